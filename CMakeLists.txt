@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.22)
+project(sluice VERSION 0.1.0 LANGUAGES C)
+
+option(SLUICE_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(SLUICE_TESTS "Build the tests" OFF)
+option(SLUICE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_FLAGS_RELEASE "-O3") # assertions stay on
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_definitions(_GNU_SOURCE)
+set(warnings -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wstrict-prototypes -Wmissing-prototypes -Wvla)
+if(SLUICE_WERROR)
+  list(APPEND warnings -Werror)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${warnings}>")
+
+# Libraries are linked statically where an archive exists, so that binaries can be copied to another machine.
+function(find_dependency variable name)
+  find_library(${variable} NAMES lib${name}.a ${name} REQUIRED)
+endfunction()
+find_package(Threads REQUIRED)
+find_dependency(PCRE2 pcre2-8)
+find_dependency(JSON_C json-c)
+
+file(GLOB library_sources CONFIGURE_DEPENDS
+  src/base/*.c src/quant/*.c src/gguf/*.c src/text/*.c src/backend/*.c src/backend/cpu/*.c
+  src/experts/*.c src/model/*.c src/engine/*.c)
+add_library(sluice_core STATIC ${library_sources})
+target_include_directories(sluice_core PUBLIC include src)
+target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} Threads::Threads m)
+
+if(SLUICE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,16 @@
+/* codebooks.h - the fixed tables that the IQ formats index. Each byte of an entry is one weight,
+ * the lowest byte first: an unsigned magnitude, or in codebook_iq1 a signed -1, 0 or 1. */
+#ifndef SLUICE_QUANT_CODEBOOKS_H
+#define SLUICE_QUANT_CODEBOOKS_H
+
+#include <stdint.h>
+
+extern const uint64_t codebook_iq1[2048]; /* IQ1_S and IQ1_M */
+extern const uint64_t codebook_iq2_xxs[256];
+extern const uint64_t codebook_iq2_xs[512];
+extern const uint64_t codebook_iq2_s[1024];
+extern const uint32_t codebook_iq3_xxs[256];
+extern const uint32_t codebook_iq3_s[512];
+extern const int8_t codebook_iq4[16]; /* IQ4_NL and IQ4_XS */
+
+#endif
