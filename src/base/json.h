@@ -1,0 +1,35 @@
+/* json.h - json-c, made strict and exact. On its own json-c accepts NaN and single quotes, clamps
+ * integers at 64 bits and cuts a key at a zero byte; what is parsed here has none of those faults.
+ * Values are json-c's: release them with json_object_put(). One thread uses a value at a time. */
+#ifndef SLUICE_BASE_JSON_H
+#define SLUICE_BASE_JSON_H
+
+#include <json-c/json.h>
+
+#include "base/buffer.h"
+
+enum { JSON_MAX_DEPTH = 128 };
+
+/* Parses one RFC 8259 value of at most 1 GiB; JSON's null gives NULL. Malformed text is SLUICE_E_ARGUMENT,
+ * with the offset. An integer too long for 64 bits has the type json_type_double, and keeps every digit
+ * when written. Half of a surrogate pair reads as U+FFFD. */
+sluice_status json_parse(span text, json_object **out, sluice_error *err);
+
+/* Writes what Python's json.dumps(value, ensure_ascii=False) would: the form that the models were
+ * trained on. Keys keep their order. */
+void json_write(buffer *out, json_object *value);
+
+/* Writes valid UTF-8 as a JSON string, or as part of one without the quotes. */
+void json_write_string(buffer *out, span text);
+void json_write_escaped(buffer *out, span text);
+
+/* NULL if `object` is not an object, or the member is absent or null. */
+json_object *json_member(json_object *object, const char *key);
+
+/* 0 if `array` is not an array. */
+size_t json_length(json_object *array);
+
+/* {NULL, 0} if `value` is not a string. Terminated. */
+span json_text(json_object *value);
+
+#endif

@@ -1,0 +1,59 @@
+/* tokenizer.h - text to token ids and back: byte-level BPE, with the vocabulary in a GGUF file.
+ * A tokenizer copies what it needs from the file and never changes, so any thread may use it. */
+#ifndef SLUICE_TEXT_TOKENIZER_H
+#define SLUICE_TEXT_TOKENIZER_H
+
+#include <stdint.h>
+
+#include "base/buffer.h"
+#include "gguf/gguf.h"
+
+enum { TOKEN_NONE = -1, TOKENIZER_MAX_STOPS = 3 };
+
+typedef struct tokenizer tokenizer;
+
+typedef enum {
+    TOKEN_TEXT,    /* bytes of ordinary text */
+    TOKEN_CONTROL, /* an added token, such as <|user|> or </think> */
+    TOKEN_PADDING  /* fills the embedding table and must never be drawn; also any id out of range */
+} token_kind;
+
+typedef enum {
+    TOKENIZE_PLAIN,  /* everything is text: for what users and tools wrote */
+    TOKENIZE_CONTROL /* the spelling of a control token becomes that token: for raw prompts */
+} tokenize_mode;
+
+/* Starts as {0}. */
+typedef struct {
+    int32_t *ids;
+    size_t count, capacity;
+} token_list;
+
+sluice_status token_list_push(token_list *list, int32_t id, sluice_error *err);
+void token_list_free(token_list *list);
+
+sluice_status tokenizer_open(tokenizer **out, const gguf *file, sluice_error *err);
+void tokenizer_close(tokenizer *tok);
+
+/* Appends the ids of `text`, which is valid UTF-8 of at most 1 GiB, in O(n log n) time. Nothing is
+ * added in front. After a failure, `out` holds what it held before. */
+sluice_status tokenizer_encode(const tokenizer *tok, span text, tokenize_mode mode, token_list *out,
+                               sluice_error *err);
+
+/* The number of ids, padding included. */
+int32_t tokenizer_size(const tokenizer *tok);
+
+token_kind tokenizer_kind(const tokenizer *tok, int32_t id);
+
+/* A control token's spelling, nothing for padding, and otherwise bytes that may be part of a
+ * character: pass them through a utf8_stream before showing them. Valid until tokenizer_close(). */
+span tokenizer_bytes(const tokenizer *tok, int32_t id);
+
+/* The control token with this spelling, or TOKEN_NONE. */
+int32_t tokenizer_control(const tokenizer *tok, const char *spelling);
+
+/* The tokens that end a turn: <|endoftext|>, <|user|> and <|observation|>. Returns how many there are. */
+int tokenizer_stops(const tokenizer *tok, int32_t ids[TOKENIZER_MAX_STOPS]);
+bool tokenizer_is_stop(const tokenizer *tok, int32_t id);
+
+#endif
