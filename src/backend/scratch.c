@@ -1,0 +1,45 @@
+#include "backend/scratch.h"
+
+#include "backend/step.h"
+#include "base/arena.h"
+#include "base/arith.h"
+
+/* Longer prompts are scored in several rounds of rows. */
+#define SCORES_BYTES (256 * MIB)
+
+/* Room to align each of the few arrays that an operation cuts from its scratch memory. */
+#define SLACK_BYTES ((uint64_t)16 * ARENA_ALIGNMENT)
+
+/* Vectors as f16, padded to whole spans, with a scale each. */
+static uint64_t packed_bytes(uint64_t vectors, int cols) {
+    return vectors * (ROUND_UP((uint64_t)cols, SPAN_COLS) * sizeof(uint16_t) + sizeof(float));
+}
+
+uint64_t residual_scratch_bytes(int rows, int hidden) {
+    return (uint64_t)rows * CEIL_DIV(hidden, HC_SLICE) * (HC_GATES + 1) * sizeof(float) + SLACK_BYTES;
+}
+
+uint64_t project_scratch_bytes(int rows, int heads, int cols) {
+    return packed_bytes((uint64_t)rows * MAX_OF(heads, 1), cols) + SLACK_BYTES;
+}
+
+uint64_t select_scratch_bytes(int rows, int max_length, int pool) {
+    const uint64_t row_bytes = ROUND_UP((uint64_t)max_length / pool + 1, PAGE_TOKENS) * sizeof(float);
+    return MIN_OF(rows * row_bytes, MAX_OF(SCORES_BYTES, row_bytes)) + SLACK_BYTES;
+}
+
+uint64_t attend_scratch_bytes(int rows, int heads) {
+    const uint64_t parts = (uint64_t)MIN_OF(rows, DECODE_ROWS) * heads * ATTEND_SPLITS;
+    return parts * (LATENT_DIM + 2) * sizeof(float) + SLACK_BYTES;
+}
+
+uint64_t experts_scratch_bytes(int rows, int hidden, int width, int experts, int used) {
+    const uint64_t pairs = (uint64_t)rows * used;
+    const uint64_t gate_and_up = 2 * pairs * width * sizeof(float);
+    const uint64_t grouping = (2 * pairs + 4 * (uint64_t)experts) * sizeof(int32_t);
+    return gate_and_up + packed_bytes(rows, hidden) + packed_bytes(pairs, width) + grouping + SLACK_BYTES;
+}
+
+uint64_t sample_scratch_bytes(int rows, int vocab) {
+    return (uint64_t)rows * ((uint64_t)vocab * sizeof(float) + SAMPLE_PARTS * sizeof(uint64_t)) + SLACK_BYTES;
+}

@@ -1,0 +1,93 @@
+/* model.h - a loaded model on one backend: weights, caches, and steps over them.
+ *
+ * It holds numbered sequences and numbered cache pages, and decides nothing about them: the caller
+ * says which pages a sequence uses and which position comes next. All memory is allocated at open.
+ * One thread at a time. */
+#ifndef SLUICE_MODEL_MODEL_H
+#define SLUICE_MODEL_MODEL_H
+
+#include "model/plan.h"
+
+typedef struct model model;
+
+/* Called on the thread that opens the model. Returning false cancels. */
+typedef bool model_progress(void *user, uint64_t done_bytes, uint64_t total_bytes);
+
+/* `source` and `be` must outlive the model, and `be` serves no other. `progress` may be NULL. */
+sluice_status model_open(model **out, const model_source *source, const model_plan *plan, backend *be,
+                         model_progress *progress, void *user, sluice_error *err);
+void model_close(model *m);
+
+/* ---- Steps */
+
+typedef struct {
+    int sequence;
+    int start; /* 0 begins the sequence anew; otherwise the number of tokens that it holds */
+    int count;
+    const int32_t *tokens; /* valid ids */
+    /* How to draw the token after this segment's last one; NULL to draw none. The model sets
+     * `adjustments` to the sequence's own. */
+    const sample_request *sampling;
+
+    /* Results. After a fault the sequence's state, and its pages from `start` on, are unusable;
+     * other sequences are unharmed. */
+    int32_t drawn;
+    sluice_status status; /* SLUICE_OK, or what model_segment_error() describes */
+    int32_t faults;
+} model_segment;
+
+typedef struct {
+    bool decode; /* at most DECODE_ROWS rows; otherwise at most limits.step_rows */
+    int segments;
+    model_segment *segment; /* of distinct sequences, whose pages are mapped */
+    /* For benchmarks: [trunk layers][rows][experts_used] picks that replace the router's, or NULL.
+     * Entries of dense layers are ignored. */
+    const int32_t *forced_picks;
+} model_batch;
+
+/* Runs the batch and waits for it. An error means that no segment's state can be used. */
+sluice_status model_step(model *m, model_batch *batch, sluice_error *err);
+
+/* Describes a segment whose status is not SLUICE_OK, and returns that status. */
+sluice_status model_segment_error(const model_segment *segment, sluice_error *err);
+
+/* Raw logits, [count][vocab], for rows of the latest step; its rows are its segments' tokens in order. */
+sluice_status model_logits(model *m, int first_row, int count, float *logits, sluice_error *err);
+
+/* Sets `count` of a sequence's sampling adjustments, from token `first` on. They start as no change. */
+void model_adjust(model *m, int sequence, int32_t first, int count, const token_adjustment *adjustments);
+
+/* ---- Sequence memory. A sequence of n tokens is its state after n tokens and its first
+ * ceil(n / PAGE_TOKENS) pages. Pages may be shared as long as no step writes positions in them. */
+
+/* Positions from index * PAGE_TOKENS on of `sequence` now lie in `page`. */
+void model_map_page(model *m, int sequence, int index, int32_t page);
+void model_copy_page(model *m, int32_t to, int32_t from);
+
+/* Saved forms are plain bytes, which suit any model with the same weights and `limits.exact`. */
+uint64_t model_page_bytes(const model *m);
+uint64_t model_state_bytes(const model *m); /* 0 for a model with no recurrent state */
+sluice_status model_save_page(model *m, int32_t page, void *host, sluice_error *err);
+sluice_status model_load_page(model *m, int32_t page, const void *host, sluice_error *err);
+sluice_status model_save_state(model *m, int sequence, void *host, sluice_error *err);
+sluice_status model_load_state(model *m, int sequence, const void *host, sluice_error *err);
+
+/* ---- Profiling */
+
+/* One kind of work, summed over the layers and over the steps that were profiled. */
+typedef struct {
+    const char *name;
+    double seconds; /* on the device's clock, until the next stage began */
+    double bytes;   /* of weights, caches and state that it had to read or write */
+    double flops;
+} model_stage;
+
+enum { MODEL_STAGES = 16 };
+
+/* Turning it on clears the totals. It costs a step well under 1%, and nothing when off. */
+void model_profile(model *m, bool on);
+
+/* The stages that ran, in the order of the forward pass. Returns their number. */
+int model_stages(const model *m, model_stage stages[MODEL_STAGES]);
+
+#endif
