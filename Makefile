@@ -1,0 +1,70 @@
+# A thin front for CMake. Pass it options with CMAKE_FLAGS, such as
+#   make CMAKE_FLAGS="-DSLUICE_CUDA=OFF"  or  make CMAKE_FLAGS="-DCMAKE_CUDA_ARCHITECTURES=121"
+BUILD       ?= build
+JOBS        ?= $(shell nproc)
+CMAKE_FLAGS ?=
+# The system's interpreter is the one that sees the python3-* packages below.
+PYTHON      ?= /usr/bin/python3
+
+BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev libevent-dev libedit-dev \
+                  libxxhash-dev
+TEST_PACKAGES  := $(BUILD_PACKAGES) check libboost-context-dev python3-pytest python3-numpy python3-jinja2
+LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy python3-venv
+
+LINTERS   := .venv/lint/bin
+sources    = $(sort $(shell find $(wildcard $(1)) -type f -regextype posix-extended -regex '.*\.($(2))'))
+CODE_DIRS := include src tests bench tools examples
+configure  = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS)
+compile    = cmake --build $(BUILD) --parallel $(JOBS)
+
+MAKEFLAGS += --no-print-directory
+.PHONY: all demo test test-gpu lint format clean
+
+all:
+	$(call configure,-DSLUICE_TESTS=OFF)
+	$(compile)
+
+demo:
+	@tools/install-packages.sh $(BUILD_PACKAGES)
+	@$(MAKE) all
+	$(BUILD)/sluice synth --like tiny-flash --out $(BUILD)/tiny.gguf
+	@echo "This model's weights are random, so its words are noise."
+	$(BUILD)/sluice run -m $(BUILD)/tiny.gguf -p Hello -n 32
+
+test:
+	@tools/install-packages.sh $(TEST_PACKAGES)
+	$(call configure,-DSLUICE_TESTS=ON)
+	$(compile)
+	ctest --test-dir $(BUILD) --label-exclude gpu --parallel $(JOBS) --output-on-failure --no-tests=error
+	SLUICE_BUILD_DIR=$(abspath $(BUILD)) $(PYTHON) -m pytest -m "not gpu"
+
+test-gpu:
+	@tools/install-packages.sh $(TEST_PACKAGES)
+	$(call configure,-DSLUICE_TESTS=ON)
+	$(compile)
+	tests/gpu/run.sh $(BUILD)
+
+lint: $(LINTERS)/installed
+	@tools/install-packages.sh $(LINT_PACKAGES)
+	$(call configure,-DSLUICE_TESTS=ON)
+	@echo clang-format; clang-format --dry-run --Werror $(call sources,$(CODE_DIRS),c|h|cu|cuh|cpp)
+	$(LINTERS)/ruff check .
+	$(LINTERS)/ruff format --check .
+	@echo mypy; echo $(call sources,tools bench,py) | xargs -r $(LINTERS)/mypy --strict
+	@echo clang-tidy; echo $(call sources,$(CODE_DIRS),c) | \
+	    xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+
+format: $(LINTERS)/installed
+	@tools/install-packages.sh clang-format
+	@echo clang-format; clang-format -i $(call sources,$(CODE_DIRS),c|h|cu|cuh|cpp)
+	$(LINTERS)/ruff check --select I --fix .
+	$(LINTERS)/ruff format .
+
+$(LINTERS)/installed: tools/requirements-lint.txt
+	@tools/install-packages.sh python3-venv
+	$(PYTHON) -m venv --clear $(dir $(LINTERS))
+	$(LINTERS)/pip install --quiet --requirement $<
+	@touch $@
+
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,61 @@
+"""Fixtures for all Python tests: where things are, and how to run the program."""
+
+import os
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+REPO = Path(__file__).resolve().parent.parent
+HANG_SECONDS = 300
+
+
+@pytest.fixture(scope="session")
+def repo() -> Path:
+    return REPO
+
+
+@pytest.fixture(scope="session")
+def build_dir() -> Path:
+    return Path(os.environ.get("SLUICE_BUILD_DIR", REPO / "build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def sluice_path(build_dir: Path) -> Path:
+    path = build_dir / "sluice"
+    if not path.is_file():
+        pytest.fail(f"{path} is missing: run make, or set SLUICE_BUILD_DIR", pytrace=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def sluice(sluice_path: Path) -> Callable[..., subprocess.CompletedProcess]:
+    """sluice("info", "-m", path) runs the program, checks its exit status and returns the finished process.
+
+    `status=None` accepts any status, but never a signal. Output is text, in which bytes that are not UTF-8
+    survive as surrogates; with `text=False` it is bytes. Other keywords go to subprocess.run.
+    """
+
+    def run(*args, status=0, text=True, **options) -> subprocess.CompletedProcess:
+        command = [str(sluice_path), *map(str, args)]
+        defaults = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "timeout": HANG_SECONDS}
+        if "input" not in options:
+            defaults["stdin"] = subprocess.DEVNULL
+        if text:
+            defaults |= {"encoding": "utf-8", "errors": "surrogateescape"}
+        done = subprocess.run(command, check=False, **(defaults | options))
+        report = f"{' '.join(command)} ended with {done.returncode}:\n{done.stderr}"
+        assert done.returncode >= 0 if status is None else done.returncode == status, report
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared() -> Path:
+    """Reference material that lies beside the repository and is not part of it."""
+    path = REPO.parent / "shared"
+    if not path.is_dir():
+        pytest.skip("needs the reference files in ../shared")
+    return path
