@@ -1,0 +1,153 @@
+/* ptx.cuh - every machine instruction that the kernels ask for by name. All exist from sm_80 on, but for
+ * the two that overlap launches, which do nothing before sm_90. The test emulator replaces this file.
+ *
+ * An f16x2 is two f16 values in a word, the first in the low half. */
+#ifndef SLUICE_BACKEND_CUDA_PTX_CUH
+#define SLUICE_BACKEND_CUDA_PTX_CUH
+
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+#define DEVICE static __device__ __forceinline__
+
+typedef uint32_t f16x2;
+
+/* ---- f16 arithmetic, rounded to nearest */
+
+DEVICE f16x2 f16x2_pack(float low, float high) {
+    f16x2 r;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+    return r;
+}
+
+DEVICE float f16_to_float(uint16_t bits) {
+    float r;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(bits));
+    return r;
+}
+
+DEVICE f16x2 f16x2_sub(f16x2 a, f16x2 b) {
+    f16x2 r;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+    return r;
+}
+
+DEVICE f16x2 f16x2_mul(f16x2 a, f16x2 b) {
+    f16x2 r;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+    return r;
+}
+
+DEVICE f16x2 f16x2_fma(f16x2 a, f16x2 b, f16x2 c) {
+    f16x2 r;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
+    return r;
+}
+
+/* ---- Bits */
+
+/* Byte i of the result is byte (nibble i of `selector`) of the eight in `high:low`. A nibble's top bit
+ * turns that byte into eight copies of its own top bit. */
+DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+    uint32_t r;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(low), "r"(high), "r"(selector));
+    return r;
+}
+
+/* The larger value, or NaN if either is. */
+DEVICE float max_or_nan(float a, float b) {
+    float r;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));
+    return r;
+}
+
+/* ---- Tensor cores. With g = lane / 4 and t = lane % 4:
+ *   a0, a2: row g, columns 2t and 2t+1, then 2t+8 and 2t+9;  a1, a3: the same of row g+8
+ *   b0, b1: column g, rows 2t and 2t+1, then 2t+8 and 2t+9
+ *   c[0], c[1]: row g, columns 2t and 2t+1;  c[2], c[3]: the same of row g+8 */
+
+/* c[16][8] += a[16][16] * b[16][8] */
+DEVICE void mma(float c[4], f16x2 a0, f16x2 a1, f16x2 a2, f16x2 a3, f16x2 b0, f16x2 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+
+/* Four 8 x 8 tiles from shared memory. Lane 8i + r gives the address of tile i's row r, and each lane
+ * gets row g, columns 2t and 2t+1 of every tile. */
+DEVICE uint4 load_tiles(const void *row) {
+    uint4 r;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return r;
+}
+
+/* The same, but each lane gets column g, rows 2t and 2t+1. */
+DEVICE uint4 load_tiles_transposed(const void *row) {
+    uint4 r;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return r;
+}
+
+/* ---- Memory */
+
+DEVICE uint8_t *dynamic_shared(void) {
+    extern __shared__ __align__(128) uint8_t dynamic_bytes[];
+    return dynamic_bytes;
+}
+
+/* Starts a copy of 16 aligned bytes: the first `valid` from global memory, and zeros for the rest. */
+DEVICE void async_copy(void *shared, const void *global, int valid) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+                 "r"(valid)
+                 : "memory");
+}
+
+/* Closes a group of this thread's copies. */
+DEVICE void async_commit(void) {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all but this thread's latest PENDING groups. Other threads see them after a barrier. */
+template <int PENDING>
+DEVICE void async_wait(void) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+DEVICE void prefetch_to_l2(const void *global) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+/* ---- Overlapped launches */
+
+/* Returns when the previous kernel has finished and its writes can be seen. */
+DEVICE void wait_for_previous_kernel(void) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* Once every block has called this or ended, the next kernel may start. */
+DEVICE void release_next_kernel(void) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE uint64_t device_time_ns(void) {
+    uint64_t r;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(r));
+    return r;
+}
+
+#endif
