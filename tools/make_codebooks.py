@@ -1,0 +1,53 @@
+#!/usr/bin/env python3
+"""Write src/quant/codebooks.c from the codebook values in the `gguf` package."""
+
+from pathlib import Path
+from typing import Any
+
+from gguf import quants
+
+PREAMBLE = r"""/* codebooks.c - written by tools/make_codebooks.py.
+ * A codebook's weights take only a few values, its levels. So an entry is listed as four hex digits
+ * that hold a level's number for each weight, the first weight lowest, and the compiler expands it. */
+#include "quant/codebooks.h"
+
+/* clang-format off */
+/* LEVELS has a byte for each level, the first lowest. */
+#define WEIGHT(code, i, bits) ((LEVELS >> 8 * ((code) >> (i) * (bits) & ((1 << (bits)) - 1)) & 0xff) << 8 * (i))
+#define WEIGHTS(code, i, bits) \
+    (WEIGHT(code, i, bits) | WEIGHT(code, (i) + 1, bits) | WEIGHT(code, (i) + 2, bits) | WEIGHT(code, (i) + 3, bits))
+#define OF8(digits) (WEIGHTS(0x##digits, 0, 2) | WEIGHTS(0x##digits, 4, 2))
+#define OF4(digits) ((uint32_t)WEIGHTS(0x##digits, 0, 4))
+#define ROW(E, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p) \
+    E(a), E(b), E(c), E(d), E(e), E(f), E(g), E(h), E(i), E(j), E(k), E(l), E(m), E(n), E(o), E(p)
+"""
+
+
+def table(name: str, kind: Any) -> str:
+    kind.init_grid()
+    levels = list(kind.grid_map)
+    entries = kind.grid.reshape(kind.grid_shape).astype(int).tolist()
+    width = len(entries[0])
+    codes = [sum(levels.index(w) << (16 // width * i) for i, w in enumerate(entry)) for entry in entries]
+    packed = sum((level & 0xFF) << (8 * i) for i, level in enumerate(levels))
+    lines = [
+        f"#define LEVELS 0x{packed:x}ULL /* {', '.join(map(str, levels))} */",
+        f"const uint{8 * width}_t codebook_{name}[{len(codes)}] = {{",
+    ]
+    for start in range(0, len(codes), 16):
+        lines.append(f"    ROW(OF{width}, {', '.join(f'{code:04x}' for code in codes[start : start + 16])}),")
+    return "\n".join([*lines, "};", "#undef LEVELS", ""])
+
+
+def main() -> None:
+    parts = [PREAMBLE, table("iq1", quants.IQ1_S)]
+    parts += [
+        table(n.lower(), getattr(quants, n)) for n in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
+    ]
+    parts.append(f"const int8_t codebook_iq4[16] = {{{', '.join(map(str, quants.IQ4_NL.kvalues))}}};")
+    parts.append("/* clang-format on */\n")
+    (Path(__file__).resolve().parent.parent / "src/quant/codebooks.c").write_text("\n".join(parts))
+
+
+if __name__ == "__main__":
+    main()
