@@ -79,6 +79,16 @@ typedef struct {
     const gguf_tensor *layer[MAX_LAYERS][TENSOR_ROLES];
 } model_catalog;
 
+typedef struct {
+    char name[64];
+    int dims;
+    uint64_t ne[GGUF_MAX_DIMS]; /* 1 beyond `dims` */
+} tensor_spec;
+
+/* The name and shape of a role in the config's dialect; false if the config does not call for it.
+ * `layer` is ignored for a global role. */
+bool catalog_describe(const model_config *config, int layer, tensor_role role, tensor_spec *out);
+
 /* Fails by name on a tensor that is missing or has another shape. */
 sluice_status catalog_bind(model_catalog *catalog, const model_config *config, const gguf *file,
                            sluice_error *err);
