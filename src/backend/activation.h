@@ -8,6 +8,7 @@
 #include "base/portable.h"
 
 #define L2_NORM_EPS 1e-6f
+#define ROUTER_SUM_EPS 1e-20f
 
 PORTABLE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__

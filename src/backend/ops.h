@@ -109,6 +109,10 @@ typedef struct {
     float *out;                 /* [rows][width] */
 } kda_op;
 
+PORTABLE kda_head_state *kda_state_of(const kda_op *op, int32_t sequence) {
+    return (kda_head_state *)((uint8_t *)op->state + sequence * op->state_stride_bytes);
+}
+
 /* ---- MLA. Caches are paged (see cache_slot()), and hold F16 or, on the CPU only, F32. */
 
 typedef struct {
@@ -129,7 +133,8 @@ typedef struct {
     float gate[RING_TOKENS][INDEX_DIM];
 } index_ring;
 
-/* Normalises the low-rank query, and appends each row's latent and index key to the caches. */
+/* Normalises the low-rank query, and appends each row's latent and index key to the caches.
+ * A key that is not finite raises FAULT_NOT_FINITE. */
 typedef struct {
     int q_rank;
     float *q;            /* in and out [rows][q_rank] */
@@ -152,6 +157,10 @@ typedef struct {
     index_ring *ring;       /* for sequence 0 */
     int64_t ring_stride_bytes;
 } append_op;
+
+PORTABLE index_ring *index_ring_of(const append_op *op, int32_t sequence) {
+    return (index_ring *)((uint8_t *)op->ring + sequence * op->ring_stride_bytes);
+}
 
 /* Scores each complete pool as the sum over heads of weight * relu(q . key), and keeps the best,
  * ties going to the earlier pool. A score that is not finite raises FAULT_NOT_FINITE. */

@@ -20,11 +20,16 @@ uint64_t residual_scratch_bytes(int rows, int hidden) {
 }
 
 uint64_t project_scratch_bytes(int rows, int heads, int cols) {
-    return packed_bytes((uint64_t)rows * MAX_OF(heads, 1), cols) + SLACK_BYTES;
+    const uint64_t vectors = (uint64_t)rows * MAX_OF(heads, 1);
+    return MAX_OF(packed_bytes(vectors, cols), vectors * cols * sizeof(float)) + SLACK_BYTES;
+}
+
+int score_stride(int max_length, int pool) {
+    return ROUND_UP(max_length / pool + 1, PAGE_TOKENS);
 }
 
 uint64_t select_scratch_bytes(int rows, int max_length, int pool) {
-    const uint64_t row_bytes = ROUND_UP((uint64_t)max_length / pool + 1, PAGE_TOKENS) * sizeof(float);
+    const uint64_t row_bytes = score_stride(max_length, pool) * sizeof(float);
     return MIN_OF(rows * row_bytes, MAX_OF(SCORES_BYTES, row_bytes)) + SLACK_BYTES;
 }
 

@@ -20,4 +20,7 @@ uint64_t attend_scratch_bytes(int rows, int heads);
 uint64_t experts_scratch_bytes(int rows, int hidden, int width, int experts, int used);
 uint64_t sample_scratch_bytes(int rows, int vocab);
 
+/* The floats that one row's index scores take. As many rows are scored at once as scratch memory holds. */
+int score_stride(int max_length, int pool);
+
 #endif
