@@ -16,3 +16,7 @@ foreach(source IN LISTS test_sources)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
+
+# Lets Python tests and tools call the tokenizer, the chat renderer and the JSON reader.
+add_executable(text_driver text/driver.c)
+target_link_libraries(text_driver PRIVATE sluice_core)

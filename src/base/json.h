@@ -8,10 +8,10 @@
 
 #include "base/buffer.h"
 
-enum { JSON_MAX_DEPTH = 128 };
+enum { JSON_MAX_DEPTH = 128 }; /* the innermost value counts as a level */
 
 /* Parses one RFC 8259 value of at most 1 GiB; JSON's null gives NULL. Malformed text is SLUICE_E_ARGUMENT,
- * with the offset. An integer too long for 64 bits has the type json_type_double, and keeps every digit
+ * with the offset. An integer that int64_t cannot hold has the type json_type_double, and keeps every digit
  * when written. Half of a surrogate pair reads as U+FFFD. */
 sluice_status json_parse(span text, json_object **out, sluice_error *err);
 

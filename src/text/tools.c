@@ -1,0 +1,147 @@
+#include "text/tools.h"
+
+#include <json-c/json_pointer.h>
+
+#include "base/arith.h"
+
+/* References may form cycles, so one question visits no more schemas than this. */
+enum { MAX_SCHEMA_VISITS = 256 };
+
+static const char *const combinators[] = {"anyOf", "oneOf", "allOf"};
+
+json_object *tool_at(const tool_set *tools, size_t index) {
+    json_object *entry = json_object_array_get_idx(tools->list, index);
+    json_object *function = json_member(entry, "function");
+    return function ? function : entry;
+}
+
+json_object *tool_find(const tool_set *tools, const char *name) {
+    return json_member(tools->by_name, name);
+}
+
+span tool_name(json_object *tool) {
+    return json_text(json_member(tool, "name"));
+}
+
+sluice_status tool_set_parse(tool_set *tools, const char *json, sluice_error *err) {
+    *tools = (tool_set){0};
+    if (!json || !*json) return SLUICE_OK;
+    const sluice_status status = json_parse(span_of(json), &tools->list, err);
+    if (status != SLUICE_OK) {
+        error_prefix(err, "tools");
+        return status;
+    }
+    if (tools->list && !json_object_is_type(tools->list, json_type_array))
+        return FAIL(err, SLUICE_E_ARGUMENT, "tools must be a JSON array");
+    tools->count = json_length(tools->list);
+    tools->by_name = json_object_new_object();
+    if (!tools->by_name) return FAIL(err, SLUICE_E_MEMORY, "out of memory for %zu tools", tools->count);
+    for (size_t i = 0; i < tools->count; i++) {
+        json_object *tool = tool_at(tools, i);
+        const span name = tool_name(tool);
+        if (name.size == 0 || name.size > TOOL_MAX_NAME_BYTES || strlen(name.data) != name.size)
+            return FAIL(err, SLUICE_E_ARGUMENT, "tool %zu needs a \"name\" of 1 to %d bytes", i,
+                        TOOL_MAX_NAME_BYTES);
+        if (tool_find(tools, name.data)) continue;
+        if (json_object_object_add(tools->by_name, name.data, tool) != 0)
+            return FAIL(err, SLUICE_E_MEMORY, "out of memory for %zu tools", tools->count);
+        json_object_get(tool);
+    }
+    return SLUICE_OK;
+}
+
+void tool_set_free(tool_set *tools) {
+    json_object_put(tools->by_name);
+    json_object_put(tools->list);
+    *tools = (tool_set){0};
+}
+
+typedef struct {
+    json_object *root;
+    int visits;
+} schema_walk;
+
+static bool may_visit(schema_walk *walk, json_object *schema) {
+    return schema && walk->visits++ < MAX_SCHEMA_VISITS;
+}
+
+static json_object *referenced_schema(const schema_walk *walk, json_object *schema) {
+    const span reference = json_text(json_member(schema, "$ref"));
+    json_object *target = NULL;
+    if (reference.size == 0 || reference.data[0] != '#') return NULL;
+    return json_pointer_get(walk->root, reference.data + 1, &target) == 0 ? target : NULL;
+}
+
+static unsigned type_named(json_object *name) {
+    static const struct {
+        const char *name;
+        unsigned type;
+    } names[] = {{"string", VALUE_STRING},   {"integer", VALUE_NUMBER}, {"number", VALUE_NUMBER},
+                 {"boolean", VALUE_BOOLEAN}, {"null", VALUE_NULL},      {"array", VALUE_ARRAY},
+                 {"object", VALUE_OBJECT}};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (span_equal(json_text(name), span_of(names[i].name))) return names[i].type;
+    return 0;
+}
+
+static unsigned type_of(json_object *value) {
+    switch (json_object_get_type(value)) {
+    case json_type_null: return VALUE_NULL;
+    case json_type_boolean: return VALUE_BOOLEAN;
+    case json_type_string: return VALUE_STRING;
+    case json_type_array: return VALUE_ARRAY;
+    case json_type_object: return VALUE_OBJECT;
+    default: return VALUE_NUMBER;
+    }
+}
+
+/* What the schema says by itself; 0 if nothing. */
+static unsigned stated_types(json_object *schema) {
+    json_object *type = json_member(schema, "type"), *choices = json_member(schema, "enum"), *constant;
+    unsigned types = type_named(type);
+    for (size_t i = 0; i < json_length(type); i++) types |= type_named(json_object_array_get_idx(type, i));
+    if (types) return types;
+    for (size_t i = 0; i < json_length(choices); i++) types |= type_of(json_object_array_get_idx(choices, i));
+    if (json_object_object_get_ex(schema, "const", &constant)) types |= type_of(constant);
+    return types;
+}
+
+static unsigned schema_types(schema_walk *walk, json_object *schema) {
+    if (!may_visit(walk, schema)) return VALUE_ANY;
+    unsigned types = stated_types(schema);
+    if (!types) types = schema_types(walk, referenced_schema(walk, schema));
+    for (size_t c = 0; c < COUNT_OF(combinators); c++) {
+        json_object *parts = json_member(schema, combinators[c]);
+        unsigned in_any = 0, in_all = VALUE_ANY;
+        for (size_t i = 0; i < json_length(parts); i++) {
+            const unsigned part = schema_types(walk, json_object_array_get_idx(parts, i));
+            in_any |= part;
+            in_all &= part;
+        }
+        if (json_length(parts)) types &= strcmp(combinators[c], "allOf") == 0 ? in_all : in_any;
+    }
+    if (json_object_get_boolean(json_member(schema, "nullable")))
+        types |= VALUE_NULL; /* OpenAPI's spelling */
+    return types;
+}
+
+/* The union of what `schema` and its parts say about the property; 0 if none lists it. */
+static unsigned property_types(schema_walk *walk, json_object *schema, const char *key) {
+    if (!may_visit(walk, schema)) return 0;
+    json_object *property = json_member(json_member(schema, "properties"), key);
+    if (property) return schema_types(walk, property);
+    unsigned types = property_types(walk, referenced_schema(walk, schema), key);
+    for (size_t c = 0; c < COUNT_OF(combinators); c++) {
+        json_object *parts = json_member(schema, combinators[c]);
+        for (size_t i = 0; i < json_length(parts); i++)
+            types |= property_types(walk, json_object_array_get_idx(parts, i), key);
+    }
+    return types;
+}
+
+unsigned tool_argument_types(json_object *tool, const char *key) {
+    schema_walk walk = {.root = json_member(tool, "parameters")};
+    unsigned types = property_types(&walk, walk.root, key);
+    if (!types) types = schema_types(&walk, json_member(walk.root, "additionalProperties"));
+    return types ? types : VALUE_ANY;
+}

@@ -1,0 +1,39 @@
+/* tools.h - a request's tool definitions, and what their schemas say about an argument's type.
+ * Shared by the renderer and the reply parser. One thread uses a set at a time. */
+#ifndef SLUICE_TEXT_TOOLS_H
+#define SLUICE_TEXT_TOOLS_H
+
+#include "base/json.h"
+
+enum { TOOL_MAX_NAME_BYTES = 256 };
+
+typedef struct {
+    json_object *list, *by_name;
+    size_t count;
+} tool_set;
+
+/* A set of JSON types. Integers are numbers. */
+enum {
+    VALUE_STRING = 1,
+    VALUE_NUMBER = 2,
+    VALUE_BOOLEAN = 4,
+    VALUE_NULL = 8,
+    VALUE_ARRAY = 16,
+    VALUE_OBJECT = 32,
+    VALUE_ANY = 63
+};
+
+/* `json` is as in chat_request, and may be NULL. Free the set after a failure too. */
+sluice_status tool_set_parse(tool_set *tools, const char *json, sluice_error *err);
+void tool_set_free(tool_set *tools);
+
+/* A tool is its function object, without any wrapper. */
+json_object *tool_at(const tool_set *tools, size_t index);
+json_object *tool_find(const tool_set *tools, const char *name); /* the first so named, or NULL */
+span tool_name(json_object *tool);
+
+/* The types that the schema allows for an argument: VALUE_ANY if it does not say, or `tool` is NULL.
+ * Follows type, enum, const, anyOf, oneOf, allOf, additionalProperties and references within the schema. */
+unsigned tool_argument_types(json_object *tool, const char *key);
+
+#endif

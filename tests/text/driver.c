@@ -1,0 +1,151 @@
+/* text_driver MODEL.gguf - answers one JSON request per line, for comparisons with Python's references.
+ *
+ *   {"encode": TEXT, "control": BOOL}            {"ids": [...]}
+ *   {"reformat": JSON_TEXT}                      {"text": ...}
+ *   {"messages": [...], "variant": N, ...}       {"ids": [...], "text": ..., "boundaries": [...], ...}
+ *
+ * A request that fails is answered with {"error": MESSAGE}. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/json.h"
+#include "text/chat.h"
+
+enum { MAX_MESSAGES = 64, MAX_PARTS = 8 };
+
+static int integer_at(json_object *object, const char *key) {
+    return json_object_get_int(json_member(object, key));
+}
+
+static span text_at(json_object *object, const char *key) {
+    return json_text(json_member(object, key));
+}
+
+static void print_ids(const token_list *tokens) {
+    printf("\"ids\": [");
+    for (size_t i = 0; i < tokens->count; i++) printf("%s%d", i ? "," : "", tokens->ids[i]);
+    printf("]");
+}
+
+/* Prints the text and frees it. */
+static void print_text(buffer *text) {
+    buffer quoted = {0};
+    json_write_string(&quoted, buffer_span(text));
+    printf("\"text\": %s", buffer_span(&quoted).data);
+    buffer_free(&quoted);
+    buffer_free(text);
+}
+
+static sluice_status encode(const tokenizer *tok, json_object *request, sluice_error *err) {
+    const tokenize_mode mode = integer_at(request, "control") ? TOKENIZE_CONTROL : TOKENIZE_PLAIN;
+    token_list tokens = {0};
+    const sluice_status status = tokenizer_encode(tok, text_at(request, "encode"), mode, &tokens, err);
+    if (status == SLUICE_OK) print_ids(&tokens);
+    token_list_free(&tokens);
+    return status;
+}
+
+static sluice_status reformat(json_object *request, sluice_error *err) {
+    json_object *value;
+    TRY(json_parse(text_at(request, "reformat"), &value, err));
+    buffer text = {0};
+    json_write(&text, value);
+    print_text(&text);
+    json_object_put(value);
+    return SLUICE_OK;
+}
+
+typedef struct {
+    chat_call calls[MAX_PARTS];
+    const char *tool_names[MAX_PARTS];
+} message_parts;
+
+static sluice_status read_message(json_object *source, chat_message *m, message_parts *parts,
+                                  sluice_error *err) {
+    json_object *calls = json_member(source, "calls"), *names = json_member(source, "tool_names");
+    *m = (chat_message){.role = (chat_role)integer_at(source, "role"),
+                        .text = text_at(source, "text"),
+                        .reasoning = text_at(source, "reasoning"),
+                        .calls = parts->calls,
+                        .call_count = json_length(calls),
+                        .call_id = text_at(source, "call_id").data,
+                        .tool_names = parts->tool_names,
+                        .tool_name_count = json_length(names)};
+    if (m->call_count > MAX_PARTS || m->tool_name_count > MAX_PARTS)
+        return FAIL(err, SLUICE_E_ARGUMENT, "more than %d calls or names", MAX_PARTS);
+    for (size_t i = 0; i < m->call_count; i++) {
+        json_object *call = json_object_array_get_idx(calls, i);
+        parts->calls[i] = (chat_call){text_at(call, "id").data, text_at(call, "name").data,
+                                      text_at(call, "arguments").data};
+    }
+    for (size_t i = 0; i < m->tool_name_count; i++)
+        parts->tool_names[i] = json_text(json_object_array_get_idx(names, i)).data;
+    return SLUICE_OK;
+}
+
+static sluice_status render(const tokenizer *tok, json_object *source, sluice_error *err) {
+    json_object *list = json_member(source, "messages");
+    chat_message messages[MAX_MESSAGES];
+    message_parts parts[MAX_MESSAGES];
+    const chat_request request = {.messages = messages,
+                                  .message_count = json_length(list),
+                                  .tools = text_at(source, "tools").data,
+                                  .effort = (chat_effort)integer_at(source, "effort"),
+                                  .history = (chat_history)integer_at(source, "history"),
+                                  .prefill = integer_at(source, "prefill")};
+    if (request.message_count > MAX_MESSAGES)
+        return FAIL(err, SLUICE_E_ARGUMENT, "more than %d messages", MAX_MESSAGES);
+    for (size_t i = 0; i < request.message_count; i++)
+        TRY(read_message(json_object_array_get_idx(list, i), &messages[i], &parts[i], err));
+
+    chat_prompt prompt;
+    TRY(chat_render(tok, (chat_variant)integer_at(source, "variant"), &request, &prompt, err));
+    buffer text = {0};
+    for (size_t i = 0; i < prompt.tokens.count; i++)
+        buffer_append(&text, tokenizer_bytes(tok, prompt.tokens.ids[i]));
+    print_text(&text);
+    printf(", \"in_reasoning\": %s, \"boundaries\": [", prompt.in_reasoning ? "true" : "false");
+    for (size_t i = 0; i < prompt.boundary_count; i++) printf("%s%zu", i ? "," : "", prompt.boundaries[i]);
+    printf("], ");
+    print_ids(&prompt.tokens);
+    chat_prompt_free(&prompt);
+    return SLUICE_OK;
+}
+
+static sluice_status answer(const tokenizer *tok, span line, sluice_error *err) {
+    json_object *request;
+    TRY(json_parse(line, &request, err));
+    const sluice_status status = json_member(request, "encode")     ? encode(tok, request, err)
+                                 : json_member(request, "reformat") ? reformat(request, err)
+                                                                    : render(tok, request, err);
+    json_object_put(request);
+    return status;
+}
+
+int main(int argc, char **argv) {
+    sluice_error err = {.message = "usage: text_driver MODEL.gguf"};
+    gguf *file = NULL;
+    tokenizer *tok = NULL;
+    const bool ready = argc == 2 && gguf_open(&file, argv[1], &err) == SLUICE_OK &&
+                       tokenizer_open(&tok, file, &err) == SLUICE_OK;
+    gguf_close(file);
+    if (!ready) {
+        fprintf(stderr, "%s\n", err.message);
+        return 1;
+    }
+    char *line = NULL;
+    size_t capacity = 0;
+    for (ssize_t size; (size = getline(&line, &capacity, stdin)) > 0;) {
+        printf("{");
+        if (answer(tok, (span){line, (size_t)size}, &err) != SLUICE_OK) {
+            buffer message = {0};
+            json_write_string(&message, span_of(err.message));
+            printf("\"error\": %s", buffer_span(&message).data);
+            buffer_free(&message);
+        }
+        printf("}\n");
+    }
+    free(line);
+    tokenizer_close(tok);
+    return 0;
+}

@@ -1,0 +1,172 @@
+#include <stdatomic.h>
+
+#include "base/json.h"
+#include "base/pool.h"
+#include "text/fixture.h"
+
+static tokenizer *tok;
+static json_object *cases;
+
+static void setup(void) {
+    sluice_error err;
+    tok = fixture_tokenizer();
+    buffer text = read_file(source_path("tests/fixtures/tokenizer/cases.json").text);
+    ASSERT_OK(json_parse(buffer_span(&text), &cases, &err));
+    buffer_free(&text);
+}
+
+static void teardown(void) {
+    tokenizer_close(tok);
+    json_object_put(cases);
+}
+
+static bool encodes_as(span text, tokenize_mode mode, json_object *ids) {
+    token_list tokens = {0};
+    bool same =
+        tokenizer_encode(tok, text, mode, &tokens, NULL) == SLUICE_OK && tokens.count == json_length(ids);
+    for (size_t i = 0; same && i < tokens.count; i++)
+        same = tokens.ids[i] == json_object_get_int(json_object_array_get_idx(ids, i));
+    token_list_free(&tokens);
+    return same;
+}
+
+static bool case_passes(size_t index) {
+    json_object *item = json_object_array_get_idx(cases, index);
+    json_object *plain = json_member(item, "plain"), *control = json_member(item, "control");
+    const span text = json_text(json_member(item, "text"));
+    return encodes_as(text, TOKENIZE_PLAIN, plain) &&
+           encodes_as(text, TOKENIZE_CONTROL, control ? control : plain);
+}
+
+START_TEST(ids_equal_those_of_the_reference) {
+    ck_assert_uint_gt(json_length(cases), 250);
+    for (size_t i = 0; i < json_length(cases); i++) ck_assert_msg(case_passes(i), "case %zu differs", i);
+}
+END_TEST
+
+static void count_pass(void *context, int64_t item, int worker) {
+    (void)worker;
+    atomic_fetch_add((atomic_size_t *)context, case_passes((size_t)item));
+}
+
+START_TEST(threads_share_one_tokenizer) {
+    sluice_error err;
+    pool *threads;
+    ASSERT_OK(pool_open(&threads, 4, &err));
+    atomic_size_t passed = 0;
+    pool_run(threads, (int64_t)json_length(cases), count_pass, &passed);
+    ck_assert_uint_eq(passed, json_length(cases));
+    pool_close(threads);
+}
+END_TEST
+
+START_TEST(a_word_that_is_a_token_stays_whole_without_merges) {
+    sluice_error err;
+    token_list tokens = {0};
+    ASSERT_OK(tokenizer_encode(tok, span_of(" zzyzx"), TOKENIZE_PLAIN, &tokens, &err));
+    ck_assert_uint_eq(tokens.count, 1);
+    token_list_free(&tokens);
+}
+END_TEST
+
+/* Quadratic work on any of these would outlast the test by hours. */
+static const char *const runs[] = {"a", " ", "7", "\n", "!", "水", "\u00a0", " \n", "a ", "<", "<|user|>"};
+
+START_TEST(a_megabyte_run_encodes_and_decodes) {
+    sluice_error err;
+    buffer text = {0};
+    while (text.size < MIB) buffer_append_string(&text, runs[_i]);
+    buffer_append_string(&text, "x");
+    token_list tokens = {0};
+    ASSERT_OK(tokenizer_encode(tok, buffer_span(&text), TOKENIZE_CONTROL, &tokens, &err));
+    buffer decoded = decode(tok, &tokens);
+    ck_assert(span_equal(buffer_span(&decoded), buffer_span(&text)));
+    buffer_free(&decoded);
+    buffer_free(&text);
+    token_list_free(&tokens);
+}
+END_TEST
+
+START_TEST(invalid_text_is_refused_with_its_offset) {
+    sluice_error err;
+    token_list tokens = {0};
+    ASSERT_OK(token_list_push(&tokens, 7, &err));
+    ASSERT_FAILS(tokenizer_encode(tok, span_of("caf\xe9 au lait"), TOKENIZE_PLAIN, &tokens, &err),
+                 SLUICE_E_ARGUMENT, "invalid UTF-8 at byte 3 (0xe9)");
+    ASSERT_OK(tokenizer_encode(tok, (span){0}, TOKENIZE_CONTROL, &tokens, &err));
+    ck_assert_uint_eq(tokens.count, 1);
+    token_list_free(&tokens);
+}
+END_TEST
+
+START_TEST(controls_stops_and_padding_are_told_apart) {
+    int32_t stops[TOKENIZER_MAX_STOPS];
+    ck_assert_int_eq(tokenizer_stops(tok, stops), 3);
+    ck_assert_int_eq(stops[0], tokenizer_control(tok, "<|endoftext|>"));
+    ck_assert_int_eq(stops[1], tokenizer_control(tok, "<|user|>"));
+    ck_assert_int_eq(stops[2], tokenizer_control(tok, "<|observation|>"));
+    const int32_t think = tokenizer_control(tok, "</think>");
+    ck_assert(tokenizer_kind(tok, think) == TOKEN_CONTROL && !tokenizer_is_stop(tok, think));
+    ck_assert(span_equal(tokenizer_bytes(tok, think), span_of("</think>")));
+    const char *const absent[] = {"", "a", "</think", "</think>x", "<|image|>"};
+    for (size_t i = 0; i < COUNT_OF(absent); i++)
+        ck_assert_int_eq(tokenizer_control(tok, absent[i]), TOKEN_NONE);
+
+    const int32_t size = tokenizer_size(tok), padding[] = {size - 4, size - 1, size, -1};
+    ck_assert_int_eq(tokenizer_kind(tok, size - 5), TOKEN_CONTROL);
+    for (size_t i = 0; i < COUNT_OF(padding); i++)
+        ck_assert(tokenizer_kind(tok, padding[i]) == TOKEN_PADDING &&
+                  tokenizer_bytes(tok, padding[i]).size == 0);
+}
+END_TEST
+
+static const struct {
+    const char *from, *to;
+    sluice_status status;
+    const char *message;
+} patches[] = {
+    {"glm4", "glm5", SLUICE_OK, NULL},
+    {"eot_token_id", "xxx_token_id", SLUICE_OK, NULL},
+    {"<|user|>", "<|usex|>", SLUICE_OK, NULL},
+    {"glm4", "qwen", SLUICE_E_UNSUPPORTED, "tokenizer.ggml.pre is \"qwen\""},
+    {"gpt2", "bert", SLUICE_E_UNSUPPORTED, "tokenizer.ggml.model is \"bert\""},
+    {"ggml.pre", "ggml.xxx", SLUICE_E_FORMAT, "tokenizer.ggml.pre is missing"},
+    {"ggml.tokens", "ggml.xxxxxx", SLUICE_E_FORMAT, "tokenizer.ggml.tokens is missing"},
+    {"ggml.merges", "ggml.xxxxxx", SLUICE_E_FORMAT, "tokenizer.ggml.merges is missing"},
+    {"token_type", "xxxxx_type", SLUICE_E_FORMAT, "token_type has 0 entries"},
+    {"zzyzx", "zz zx", SLUICE_E_FORMAT, "byte-level alphabet"},
+    {"<sop>", "<s\xffp>", SLUICE_E_FORMAT, "not valid UTF-8"},
+    {"a a", "q q", SLUICE_E_FORMAT, "not two tokens that join"},
+};
+
+START_TEST(a_changed_file_opens_or_names_its_fault) {
+    sluice_error err;
+    tokenizer *other = NULL;
+    const sluice_status status =
+        open_tokenizer(patched_fixture(patches[_i].from, patches[_i].to).text, &other, &err);
+    if (patches[_i].status == SLUICE_OK) {
+        int32_t stops[TOKENIZER_MAX_STOPS];
+        ASSERT_OK(status);
+        ck_assert_int_eq(tokenizer_stops(other, stops), 3);
+    } else {
+        ASSERT_FAILS(status, patches[_i].status, patches[_i].message);
+    }
+    tokenizer_close(other);
+}
+END_TEST
+
+Suite *test_suite(void) {
+    Suite *suite = suite_create("tokenizer");
+    TCase *tests = tcase_create("tokenizer");
+    tcase_add_checked_fixture(tests, setup, teardown);
+    tcase_set_timeout(tests, 120);
+    tcase_add_test(tests, ids_equal_those_of_the_reference);
+    tcase_add_test(tests, threads_share_one_tokenizer);
+    tcase_add_test(tests, a_word_that_is_a_token_stays_whole_without_merges);
+    tcase_add_loop_test(tests, a_megabyte_run_encodes_and_decodes, 0, COUNT_OF(runs));
+    tcase_add_test(tests, invalid_text_is_refused_with_its_offset);
+    tcase_add_test(tests, controls_stops_and_padding_are_told_apart);
+    tcase_add_loop_test(tests, a_changed_file_opens_or_names_its_fault, 0, COUNT_OF(patches));
+    suite_add_tcase(suite, tests);
+    return suite;
+}
