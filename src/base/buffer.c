@@ -5,6 +5,20 @@
 
 #include "base/arith.h"
 
+static bool is_blank(char byte) {
+    return byte == ' ' || byte == '\t' || byte == '\n' || byte == '\r';
+}
+
+span span_trim_start(span text) {
+    while (text.size && is_blank(text.data[0])) text = span_after(text, 1);
+    return text;
+}
+
+span span_trim(span text) {
+    while (text.size && is_blank(text.data[text.size - 1])) text.size--;
+    return span_trim_start(text);
+}
+
 size_t span_find(span text, const char *needle) {
     const char *found = text.size ? memmem(text.data, text.size, needle, strlen(needle)) : NULL;
     return found ? (size_t)(found - text.data) : text.size;

@@ -29,6 +29,10 @@ static inline span span_after(span text, size_t skipped) {
     return skipped ? (span){text.data + skipped, text.size - skipped} : text;
 }
 
+/* Without the spaces, tabs and line ends at its start, or at both ends. */
+span span_trim_start(span text);
+span span_trim(span text);
+
 /* The offset of the first `needle` in `text`, or text.size. */
 size_t span_find(span text, const char *needle);
 

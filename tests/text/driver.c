@@ -83,7 +83,7 @@ static sluice_status read_message(json_object *source, chat_message *m, message_
     return SLUICE_OK;
 }
 
-static sluice_status render(const tokenizer *tok, json_object *source, sluice_error *err) {
+static sluice_status render(const gguf *file, const tokenizer *tok, json_object *source, sluice_error *err) {
     json_object *list = json_member(source, "messages");
     chat_message messages[MAX_MESSAGES];
     message_parts parts[MAX_MESSAGES];
@@ -98,8 +98,12 @@ static sluice_status render(const tokenizer *tok, json_object *source, sluice_er
     for (size_t i = 0; i < request.message_count; i++)
         TRY(read_message(json_object_array_get_idx(list, i), &messages[i], &parts[i], err));
 
+    const char *warning = NULL;
+    const chat_variant variant = json_member(source, "variant") ? (chat_variant)integer_at(source, "variant")
+                                                                : chat_detect(file, &warning);
     chat_prompt prompt;
-    TRY(chat_render(tok, (chat_variant)integer_at(source, "variant"), &request, &prompt, err));
+    TRY(chat_render(tok, variant, &request, &prompt, err));
+    if (warning) printf("\"warning\": \"%s\", ", warning);
     buffer text = {0};
     for (size_t i = 0; i < prompt.tokens.count; i++)
         buffer_append(&text, tokenizer_bytes(tok, prompt.tokens.ids[i]));
@@ -112,12 +116,12 @@ static sluice_status render(const tokenizer *tok, json_object *source, sluice_er
     return SLUICE_OK;
 }
 
-static sluice_status answer(const tokenizer *tok, span line, sluice_error *err) {
+static sluice_status answer(const gguf *file, const tokenizer *tok, span line, sluice_error *err) {
     json_object *request;
     TRY(json_parse(line, &request, err));
     const sluice_status status = json_member(request, "encode")     ? encode(tok, request, err)
                                  : json_member(request, "reformat") ? reformat(request, err)
-                                                                    : render(tok, request, err);
+                                                                    : render(file, tok, request, err);
     json_object_put(request);
     return status;
 }
@@ -128,8 +132,8 @@ int main(int argc, char **argv) {
     tokenizer *tok = NULL;
     const bool ready = argc == 2 && gguf_open(&file, argv[1], &err) == SLUICE_OK &&
                        tokenizer_open(&tok, file, &err) == SLUICE_OK;
-    gguf_close(file);
     if (!ready) {
+        gguf_close(file);
         fprintf(stderr, "%s\n", err.message);
         return 1;
     }
@@ -137,7 +141,7 @@ int main(int argc, char **argv) {
     size_t capacity = 0;
     for (ssize_t size; (size = getline(&line, &capacity, stdin)) > 0;) {
         printf("{");
-        if (answer(tok, (span){line, (size_t)size}, &err) != SLUICE_OK) {
+        if (answer(file, tok, (span){line, (size_t)size}, &err) != SLUICE_OK) {
             buffer message = {0};
             json_write_string(&message, span_of(err.message));
             printf("\"error\": %s", buffer_span(&message).data);
@@ -147,5 +151,6 @@ int main(int argc, char **argv) {
     }
     free(line);
     tokenizer_close(tok);
+    gguf_close(file);
     return 0;
 }

@@ -1,0 +1,392 @@
+/* Scripted replies go through the parser. In a script, tags become their tokens, and "\b" makes no token
+ * but ends one, so that "</tool_\bcall>" is text. A transcript shows each event's kind in brackets. */
+#include "base/json.h"
+#include "base/random.h"
+#include "base/utf8.h"
+#include "text/fixture.h"
+#include "text/reply.h"
+
+static const char tools[] =
+    "[{\"name\":\"now\"}, {\"name\":\"now_utc\"}, "
+    "{\"type\":\"function\",\"function\":{\"name\":\"f\",\"parameters\":{"
+    "\"$defs\":{\"id\":{\"type\":\"string\"},\"loop\":{\"anyOf\":[{\"$ref\":\"#/$defs/loop\"},{\"$ref\":\"#/"
+    "$defs/loop\"}]}},"
+    "\"properties\":{\"n\":{\"type\":\"integer\"},\"s\":{\"type\":\"string\"},\"id\":{\"$ref\":\"#/$defs/"
+    "id\"},"
+    "\"list\":{\"type\":\"array\"},\"maybe\":{\"anyOf\":[{\"type\":\"string\"},{\"type\":\"null\"}]},"
+    "\"either\":{\"type\":[\"string\",\"number\"]},\"level\":{\"enum\":[\"1\",\"2\"]},\"loop\":{\"$ref\":\"#/"
+    "$defs/loop\"}}}}}]";
+
+#define ARG(key, value) "<arg_key>" key "</arg_key><arg_value>" value "</arg_value>"
+#define CALL(body) "<tool_call>" body "</tool_call>"
+#define CALL_F(arguments) "</think>" CALL("f" arguments) "<|observation|>"
+
+static tokenizer *tok;
+static int32_t byte_tokens[256];
+
+static void setup(void) {
+    tok = fixture_tokenizer();
+    for (int32_t id = 0; id < tokenizer_size(tok); id++)
+        if (tokenizer_bytes(tok, id).size == 1) byte_tokens[(uint8_t)tokenizer_bytes(tok, id).data[0]] = id;
+}
+
+static void teardown(void) {
+    tokenizer_close(tok);
+}
+
+static int32_t tag(const char *spelling) {
+    return tokenizer_control(tok, spelling);
+}
+
+typedef struct {
+    reply *parser;
+    buffer transcript, arguments;
+    int last_kind, started, finished;
+    bool broke_a_promise;
+} listener;
+
+static void record_event(void *context, const reply_event *event) {
+    static const char *const labels[] = {"[think]", "[text]", "[call]", "[json]", "[done]"};
+    listener *l = context;
+    if ((int)event->kind != l->last_kind) buffer_append_string(&l->transcript, labels[event->kind]);
+    l->last_kind = (int)event->kind;
+    buffer_append(&l->transcript, event->text);
+
+    const bool in_call = event->kind == REPLY_CALL_ARGUMENTS || event->kind == REPLY_CALL_END;
+    bool sound = utf8_valid_size(event->text) == event->text.size &&
+                 event->text.data[event->text.size] == '\0' && in_call == (l->started > l->finished) &&
+                 event->call == l->finished;
+    l->started += event->kind == REPLY_CALL_START;
+    if (event->kind == REPLY_CALL_ARGUMENTS) buffer_append(&l->arguments, event->text);
+    if (event->kind == REPLY_CALL_END) {
+        json_object *object;
+        sound = json_parse(buffer_span(&l->arguments), &object, NULL) == SLUICE_OK && sound &&
+                json_object_is_type(object, json_type_object);
+        json_object_put(object);
+        buffer_truncate(&l->arguments, 0);
+        l->finished++;
+    }
+    if (!sound) l->broke_a_promise = true;
+}
+
+static void open_listener(listener *l, reply_options options) {
+    sluice_error err;
+    *l = (listener){.last_kind = -1};
+    options.on_event = record_event;
+    options.context = l;
+    ASSERT_OK(reply_open(&l->parser, tok, &options, &err));
+}
+
+static void push(listener *l, int32_t token) {
+    if (reply_push(l->parser, token, NULL) != SLUICE_OK) ck_abort_msg("token %d failed", token);
+}
+
+/* Returns the transcript, with the reason for ending. */
+static buffer close_listener(listener *l) {
+    static const char *const ends[] = {"", "(turn)", "(calls)", "(string)", "(length)"};
+    sluice_error err;
+    ASSERT_OK(reply_finish(l->parser, &err));
+    buffer_append_string(&l->transcript, ends[reply_ended(l->parser)]);
+    ck_assert_msg(!l->broke_a_promise, "bad event in %.300s", l->transcript.data);
+    ck_assert(l->started == l->finished || reply_ended(l->parser) == REPLY_END_LENGTH);
+    reply_close(l->parser);
+    buffer_free(&l->arguments);
+    return l->transcript;
+}
+
+static void push_script(listener *l, span script, bool bytewise) {
+    sluice_error err;
+    token_list tokens = {0};
+    while (script.size) {
+        const size_t size = span_find(script, "\b");
+        ASSERT_OK(tokenizer_encode(tok, (span){script.data, size}, TOKENIZE_CONTROL, &tokens, &err));
+        script = span_after(script, MIN_OF(size + 1, script.size));
+    }
+    for (size_t i = 0; i < tokens.count; i++) {
+        const span bytes = tokenizer_bytes(tok, tokens.ids[i]);
+        if (!bytewise || tokenizer_kind(tok, tokens.ids[i]) == TOKEN_CONTROL)
+            push(l, tokens.ids[i]);
+        else
+            for (size_t b = 0; b < bytes.size; b++) push(l, byte_tokens[(uint8_t)bytes.data[b]]);
+    }
+    token_list_free(&tokens);
+}
+
+static buffer parse(reply_options options, span script, bool bytewise) {
+    listener l;
+    open_listener(&l, options);
+    push_script(&l, script, bytewise);
+    return close_listener(&l);
+}
+
+static void expect(reply_options options, const char *script, const char *transcript) {
+    for (int bytewise = 0; bytewise < 2; bytewise++) {
+        buffer found = parse(options, span_of(script), bytewise);
+        ck_assert_str_eq(buffer_span(&found).data, transcript);
+        buffer_free(&found);
+    }
+}
+
+static const reply_options usual = {.start = REPLY_START_REASONING, .tools = tools};
+
+static const char *const scripts[][2] = {
+    /* Every stop token ends the turn, unprinted. */
+    {"R</think>A 😀<|user|>more", "[think]R[text]A 😀(turn)"},
+    {"</think>A<|observation|>", "[text]A(turn)"},
+    {"<think>R<|endoftext|>", "[think]R(turn)"},
+    /* Types come from the schema. */
+    {CALL_F(ARG("n", "10") ARG("id", "007") ARG("s", "10")),
+     "[call]f[json]{\"n\":10,\"id\":\"007\",\"s\":\"10\"}[done](calls)"},
+    {CALL_F(ARG("n", " 123456789012345678901234567890\n")),
+     "[call]f[json]{\"n\":123456789012345678901234567890}[done](calls)"},
+    {CALL_F(ARG("list", "[1.50, \"a\"]") ARG("level", "1")),
+     "[call]f[json]{\"list\":[1.50, \"a\"],\"level\":\"1\"}[done](calls)"},
+    {CALL_F(ARG("n", "NaN") ARG("list", "[1,") ARG("s", "")),
+     "[call]f[json]{\"n\":\"NaN\",\"list\":\"[1,\",\"s\":\"\"}[done](calls)"},
+    {CALL_F(ARG("maybe", "null") ARG("either", "7")),
+     "[call]f[json]{\"maybe\":null,\"either\":7}[done](calls)"},
+    {CALL_F(ARG("maybe", "7") ARG("either", "7\n")),
+     "[call]f[json]{\"maybe\":\"7\",\"either\":\"7\\n\"}[done](calls)"},
+    {CALL_F(ARG("new", "true") ARG("loop", "\"x\"")),
+     "[call]f[json]{\"new\":true,\"loop\":\"\\\"x\\\"\"}[done](calls)"},
+    /* Strings arrive byte for byte. */
+    {CALL_F(ARG("s", "  if a &lt; b:\n")), "[call]f[json]{\"s\":\"  if a &lt; b:\\n\"}[done](calls)"},
+    {CALL_F(ARG("s", "a</tool_call> b</tool_call>")),
+     "[call]f[json]{\"s\":\"a</tool_call> b</tool_call>\"}[done](calls)"},
+    {CALL_F(ARG("s", "</arg_\bvalue></tool_\bcall>")),
+     "[call]f[json]{\"s\":\"</arg_value></tool_call>\"}[done](calls)"},
+    {CALL_F(ARG("s", "</think></arg_value> x</arg_value>")),
+     "[call]f[json]{\"s\":\"</think></arg_value> x</arg_value>\"}[done](calls)"},
+    {CALL_F(ARG("s", CALL("g" ARG("a", "1")) CALL("h"))),
+     "[call]f[json]{\"s\":\"" CALL("g" ARG("a", "1")) CALL("h") "\"}[done](calls)"},
+    /* Calls without arguments, with the reasoning open, with stray tags and with white space. */
+    {"R</think>" CALL("now") "<|observation|>", "[think]R[call]now[json]{}[done](calls)"},
+    {"R" CALL("now") "</think><|observation|>", "[think]R[call]now[json]{}[done](calls)"},
+    {"</think>" CALL("<tool_call>now</arg_value>") "</tool_call><|user|>", "[call]now[json]{}[done](calls)"},
+    {"</think>" CALL("now</arg_\bvalue>") "<|user|>", "[call]now[json]{}[done](calls)"},
+    {"</think>A\n" CALL("f\n" ARG("n", "1") "\n") "\n" CALL("other") "\n<|observation|>",
+     "[text]A\n[call]f[json]{\"n\":1}[done][call]other[json]{}[done](calls)"},
+    /* A closing tag is left out. */
+    {CALL_F("<arg_key>s</arg_key><arg_value>x"), "[call]f[json]{\"s\":\"x\"}[done](calls)"},
+    {"<tool_call>f" ARG("n", "1") "<|observation|>", "[call]f[json]{\"n\":1}[done](calls)"},
+    {CALL("f<arg_key>n</arg_key><arg_value>1") CALL("now") "<|observation|>",
+     "[call]f[json]{\"n\":1}[done][call]now[json]{}[done](calls)"},
+    /* A call that is cut short never finishes. */
+    {"</think><tool_call>f<arg_key>s</arg_key><arg_value>ab", "[call]f[json]{\"s\":\"ab(length)"},
+    {"</think><tool_call>f<arg_key>s</arg_key><arg_value>ab<|user|>", "[call]f[json]{\"s\":\"ab(length)"},
+    {"</think><tool_call>f" ARG("n", "1"), "[call]f[json]{\"n\":(length)"},
+    {"</think>A<tool_call>no", "[text]A(length)"},
+    /* The model talks about tags. */
+    {"use <tool_call> or " CALL("x") "</think>A<|user|>",
+     "[think]use <tool_call> or " CALL("x") "[text]A(turn)"},
+    {"</think>Use <think>, </think> and <tool_call>.<|user|>",
+     "[text]Use <think>, </think> and <tool_call>.(turn)"},
+};
+
+START_TEST(a_script_gives_its_events_however_it_is_cut) {
+    expect(usual, scripts[_i][0], scripts[_i][1]);
+}
+END_TEST
+
+START_TEST(parsing_starts_where_the_prompt_ended) {
+    expect((reply_options){.start = REPLY_START_TEXT}, "A</think>B<|user|>", "[text]AB(turn)");
+    expect((reply_options){.start = REPLY_START_TEXT}, "<think>R</think>A<|user|>", "[think]R[text]A(turn)");
+    expect((reply_options){.start = REPLY_START_TEXT}, CALL("now"), "[text]" CALL("now") "(length)");
+    expect((reply_options){.start = REPLY_START_RAW}, "<think>R</think>A<|user|>",
+           "[text]<think>R</think>A(turn)");
+}
+END_TEST
+
+START_TEST(stop_strings_apply_to_the_answer_alone) {
+    const span stops[] = {span_of("END")};
+    const reply_options options = {
+        .start = REPLY_START_REASONING, .tools = tools, .stops = stops, .stop_count = 1};
+    expect(options, "END</think>xE\bND more", "[think]END[text]x(string)");
+    expect(options, "</think>xEN", "[text]xEN(length)");
+    expect(options, "</think>E" CALL("f" ARG("s", "END")) "<|user|>",
+           "[text]E[call]f[json]{\"s\":\"END\"}[done](calls)");
+}
+END_TEST
+
+START_TEST(half_a_character_is_never_shown) {
+    const char *const expected[] = {"[text]a(length)", "[text]a😀(length)", "[text]a\ufffd(turn)"};
+    listener l;
+    open_listener(&l, (reply_options){.start = REPLY_START_TEXT});
+    for (int i = 0; i < (_i == 1 ? 5 : 3); i++) push(&l, byte_tokens[(uint8_t) "a😀"[i]]);
+    if (_i == 2) push(&l, tag("<|user|>"));
+    buffer found = close_listener(&l);
+    ck_assert_str_eq(buffer_span(&found).data, expected[_i]);
+    buffer_free(&found);
+}
+END_TEST
+
+/* Quadratic work on any of these would outlast the test. */
+static const char *const long_replies[][2] = {{"<tool_call>f<arg_key>s</arg_key><arg_value>", "ab\"c\n"},
+                                              {"<tool_call>f<arg_key>list</arg_key><arg_value>[", "1,"},
+                                              {"<tool_call>f" ARG("s", "x"), " "},
+                                              {"<tool_call>f<arg_key>", "k"},
+                                              {"", "<tool_call>"}};
+
+START_TEST(a_megabyte_reply_is_parsed) {
+    buffer script = {0};
+    buffer_append_string(&script, long_replies[_i][0]);
+    while (script.size < MIB) buffer_append_string(&script, long_replies[_i][1]);
+    buffer_append_string(&script, "x</arg_key><arg_value></arg_value></tool_call></arg_value><|user|>");
+    buffer found = parse(usual, buffer_span(&script), true);
+    ck_assert_uint_ge(found.size, MIB - 64);
+    buffer_free(&found);
+    buffer_free(&script);
+}
+END_TEST
+
+static const char *const pieces[] = {"<think>",
+                                     "</think>",
+                                     "<tool_call>",
+                                     "</tool_call>",
+                                     "<arg_key>",
+                                     "</arg_key>",
+                                     "<arg_value>",
+                                     "</arg_value>",
+                                     "<tool_call>f<arg_key>",
+                                     "s</arg_key><arg_value>",
+                                     "either</arg_key><arg_value>",
+                                     "</arg_value></tool_call>",
+                                     "<sop>",
+                                     "now",
+                                     " the river",
+                                     "😀",
+                                     "水闸",
+                                     "10",
+                                     "[1]",
+                                     "null",
+                                     "\"",
+                                     " ",
+                                     "\n\n",
+                                     "E",
+                                     "ND",
+                                     "<"};
+
+START_TEST(random_replies_give_sound_events_however_they_are_cut) {
+    const span stops[] = {span_of("END"), span_of("闸 the")};
+    uint64_t seed = 1;
+    for (int round = 0; round < 4000; round++) {
+        buffer script = {0};
+        for (uint32_t n = random_below(&seed, 40); n > 0; n--)
+            buffer_append_string(&script, pieces[random_below(&seed, COUNT_OF(pieces))]);
+        if (round % 2) buffer_append_string(&script, "<|observation|>");
+        const reply_options options = {
+            .start = (reply_start)(round % 3), .tools = tools, .stops = stops, .stop_count = 2};
+        buffer whole = parse(options, buffer_span(&script), false),
+               cut = parse(options, buffer_span(&script), true);
+        ck_assert_str_eq(buffer_span(&whole).data, buffer_span(&cut).data);
+        buffer_free(&whole);
+        buffer_free(&cut);
+        buffer_free(&script);
+    }
+}
+END_TEST
+
+static bool allows(token_constraint constraint, int32_t token) {
+    bool listed = false;
+    for (size_t i = 0; i < constraint.count; i++) listed = listed || constraint.ids[i] == token;
+    return constraint.rule == TOKENS_ANY || listed == (constraint.rule == TOKENS_ONLY);
+}
+
+/* A model that obeys the constraint and nothing else: half of its tokens are tags. */
+static void babble(listener *l, uint64_t *seed) {
+    const int32_t first_control = tag("<|endoftext|>"), controls = tag("/nothink") - first_control;
+    for (int step = 0; step < 100000 && !reply_ended(l->parser); step++) {
+        const token_constraint constraint = reply_constraint(l->parser);
+        int32_t token = random_below(seed, 2) ? first_control + (int32_t)random_below(seed, controls)
+                                              : (int32_t)random_below(seed, first_control);
+        if (constraint.rule == TOKENS_ONLY)
+            token = constraint.ids[random_below(seed, (uint32_t)constraint.count)];
+        const span bytes = tokenizer_bytes(tok, token);
+        if (memchr(bytes.data, 0, bytes.size))
+            continue; /* valid in a key, but json_parse() could not check it */
+        if (allows(constraint, token)) push(l, token);
+    }
+}
+
+START_TEST(tool_choice_holds_for_any_model) {
+    uint64_t seed = 2;
+    for (int round = 0; round < 1500; round++) {
+        const reply_options options = {.start = round % 2 ? REPLY_START_TEXT : REPLY_START_REASONING,
+                                       .tools = tools,
+                                       .tool_choice = (reply_tool_choice)_i,
+                                       .tool_name = "now_utc",
+                                       .single_call = round % 4 < 2,
+                                       .max_reasoning_tokens = 5};
+        listener l;
+        open_listener(&l, options);
+        babble(&l, &seed);
+        const reply_end end = reply_ended(l.parser);
+        ck_assert(_i == REPLY_TOOLS_AUTO || reply_reasoning_tokens(l.parser) <= 5);
+        buffer found = close_listener(&l);
+        const span transcript = buffer_span(&found);
+        if (options.single_call || _i == REPLY_TOOLS_NAMED) ck_assert_int_le(l.started, 1);
+        if (_i == REPLY_TOOLS_NONE)
+            ck_assert(end == REPLY_END_TURN && span_find(transcript, "<tool_call>") == found.size);
+        if (_i >= REPLY_TOOLS_REQUIRED)
+            ck_assert(end == REPLY_END_CALLS && span_find(transcript, "[text]") == found.size);
+        if (_i == REPLY_TOOLS_NAMED)
+            ck_assert_uint_lt(span_find(transcript, "[call]now_utc[json]"), found.size);
+        buffer_free(&found);
+    }
+}
+END_TEST
+
+START_TEST(the_cap_closes_the_reasoning_and_then_lets_go) {
+    listener l;
+    open_listener(&l,
+                  (reply_options){.start = REPLY_START_REASONING, .tools = tools, .max_reasoning_tokens = 3});
+    for (int i = 0; i < 3; i++) {
+        ck_assert_int_eq(reply_constraint(l.parser).rule, TOKENS_ANY);
+        push(&l, byte_tokens['r']);
+    }
+    const token_constraint at_cap = reply_constraint(l.parser);
+    ck_assert(at_cap.rule == TOKENS_ONLY && at_cap.count == 1 && at_cap.ids[0] == tag("</think>"));
+    push(&l, tag("</think>"));
+    ck_assert_int_eq(reply_constraint(l.parser).rule, TOKENS_ANY);
+    ck_assert_int_eq(reply_reasoning_tokens(l.parser), 3);
+    buffer found = close_listener(&l);
+    buffer_free(&found);
+}
+END_TEST
+
+START_TEST(options_that_cannot_be_met_are_refused) {
+    sluice_error err;
+    reply *r;
+    reply_options options = {.start = REPLY_START_TEXT, .tool_choice = REPLY_TOOLS_REQUIRED};
+    ASSERT_FAILS(reply_open(&r, tok, &options, &err), SLUICE_E_ARGUMENT, "no tools are defined");
+    options.tools = "[{}]";
+    ASSERT_FAILS(reply_open(&r, tok, &options, &err), SLUICE_E_ARGUMENT, "tool 0 needs a \"name\"");
+    options = (reply_options){
+        .start = REPLY_START_TEXT, .tools = tools, .tool_choice = REPLY_TOOLS_NAMED, .tool_name = "later"};
+    ASSERT_FAILS(reply_open(&r, tok, &options, &err), SLUICE_E_ARGUMENT,
+                 "\"later\", which is not among the 3 tools");
+    tokenizer *lacking = NULL;
+    ASSERT_OK(open_tokenizer(patched_fixture("<arg_key>", "<arg_xxx>").text, &lacking, &err));
+    options.tool_name = "now";
+    ASSERT_FAILS(reply_open(&r, lacking, &options, &err), SLUICE_E_UNSUPPORTED, "<arg_key>");
+    tokenizer_close(lacking);
+}
+END_TEST
+
+Suite *test_suite(void) {
+    Suite *suite = suite_create("reply");
+    TCase *tests = tcase_create("reply");
+    tcase_add_checked_fixture(tests, setup, teardown);
+    tcase_set_timeout(tests, 120);
+    tcase_add_loop_test(tests, a_script_gives_its_events_however_it_is_cut, 0, COUNT_OF(scripts));
+    tcase_add_test(tests, parsing_starts_where_the_prompt_ended);
+    tcase_add_test(tests, stop_strings_apply_to_the_answer_alone);
+    tcase_add_loop_test(tests, half_a_character_is_never_shown, 0, 3);
+    tcase_add_loop_test(tests, a_megabyte_reply_is_parsed, 0, COUNT_OF(long_replies));
+    tcase_add_test(tests, random_replies_give_sound_events_however_they_are_cut);
+    tcase_add_loop_test(tests, tool_choice_holds_for_any_model, REPLY_TOOLS_AUTO, REPLY_TOOLS_NAMED + 1);
+    tcase_add_test(tests, the_cap_closes_the_reasoning_and_then_lets_go);
+    tcase_add_test(tests, options_that_cannot_be_met_are_refused);
+    suite_add_tcase(suite, tests);
+    return suite;
+}

@@ -1,0 +1,242 @@
+"""The chat renderer against Jinja2 with the vendor's templates, and the JSON reader against Python's."""
+
+import json
+import math
+import random
+import struct
+import subprocess
+
+import jinja2.sandbox
+import pytest
+
+CONVERSATIONS = 1500  # for each template
+
+# The values of the enums in src/text/chat.h.
+GLM_5_3, GLM_5_2 = range(2)
+ROLES = ["user", "assistant", "system", "developer", "tool"]
+EFFORTS = ["max", "high", "low", "off"]
+CLEAR_THINKING = [None, False, True]
+
+WORDS = [
+    *[
+        "the river",
+        "It's",
+        "1234567",
+        "水闸",
+        "Việt",
+        "😀",
+        "<tools>",
+        "<|",
+        "</",
+        "think>",
+        "None",
+        "{{ x }}",
+    ],
+    *["a &lt; b", " ", "  ", "\n", "\n\n", "\t", "\r\n", '"', "\\", "\0", "\x1c", "\x7f", "\x85", "\u180e"],
+    *["\u2028", "\u3000", "\u200b", "\U0001d800"],
+]
+KEYS = ["path", "n", "zeta", "a b", "水", "", "strict", 'say "x"']
+NAMES = ["read", "write_file", "mcp__db.query", "天气"]
+
+
+@pytest.fixture(scope="module")
+def ask(repo, build_dir):
+    """Sends requests to tests/text/driver.c and returns its answers."""
+
+    def run(requests, model=repo / "tests/fixtures/tokenizer/vocabulary.gguf"):
+        lines = "".join(json.dumps(request) + "\n" for request in requests)
+        command = [build_dir / "tests/text_driver", model]
+        done = subprocess.run(command, input=lines.encode(), stdout=subprocess.PIPE, check=True)
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    return run
+
+
+def load_template(path):
+    """With the settings that transformers renders chat templates with."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = json.dumps
+    return environment.from_string(path.read_text(encoding="utf-8"))
+
+
+def random_text(rng):
+    text = "".join(rng.choices(WORDS, k=rng.randrange(6)))
+    return text.replace("</think>", "")
+
+
+def random_float(rng):
+    (any_bits,) = struct.unpack("d", rng.randbytes(8))
+    choices = [
+        any_bits,
+        2.0 ** rng.randint(-1074, 1023),
+        rng.randint(-999, 999) * 10.0 ** rng.randint(-9, 20),
+    ]
+    return rng.choice([x for x in choices if math.isfinite(x)])
+
+
+def random_object(rng, depth=0):
+    return {key: random_value(rng, depth + 1) for key in rng.sample(KEYS, rng.randrange(4))}
+
+
+def random_value(rng, depth=0):
+    makers = [
+        lambda: random_text(rng),
+        lambda: rng.choice([None, True, False, 0, -0.0, "007"]),
+        lambda: rng.choice([1, -1]) * (2 ** rng.choice([3, 53, 63, 64, 200]) + rng.randint(-1, 1)),
+        lambda: random_float(rng),
+        lambda: [random_value(rng, depth + 1) for _ in range(rng.randrange(3))],
+        lambda: random_object(rng, depth),
+    ]
+    return rng.choice(makers if depth < 3 else makers[:4])()
+
+
+def random_dump(rng, value):
+    return json.dumps(value, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 1]))
+
+
+def random_tool(rng, name):
+    fields = [("description", random_text(rng)), ("parameters", random_object(rng))]
+    fields += [("strict", True), ("defer_loading", rng.random() < 0.5)]
+    fields = [("name", name), *rng.sample(fields, rng.randrange(5))]
+    rng.shuffle(fields)
+    return rng.choice([dict(fields), {"type": "function", "function": dict(fields)}])
+
+
+def random_id(rng, usual):
+    return usual if rng.random() < 0.9 else rng.choice([None, "", "call_0", "stranger"])
+
+
+def random_result(rng, call_id, has_tools):
+    content = random_text(rng)
+    if has_tools and rng.random() < 0.15:
+        content = [{"type": "tool_reference", "name": name} for name in rng.sample(NAMES, 2)]
+    return {"role": "tool", "content": content, "tool_call_id": random_id(rng, call_id)}
+
+
+def random_turn(rng, has_tools):
+    role = rng.choices(ROLES, weights=[4, 5, 1, 1, 1])[0]
+    if role == "tool":
+        return [random_result(rng, "call_1", has_tools)]
+    message = {"role": role, "content": rng.choice([random_text(rng)] * 9 + [None])}
+    if role != "assistant":
+        return [message]
+    style = rng.random()
+    if style < 0.5:
+        message["reasoning_content"] = random_text(rng)
+    elif style < 0.7:
+        opening = rng.choice(["", "<think>", "x<think>y<think>"])
+        middle = rng.choice(["</think>", "</think>z</think>"])
+        message["content"] = opening + random_text(rng) + middle + random_text(rng)
+    ids = [f"call_{i}" for i in range(rng.choice([0, 0, 1, 2, 4]))]
+    message["tool_calls"] = [
+        {"id": random_id(rng, i), "function": {"name": rng.choice(NAMES), "arguments": random_object(rng)}}
+        for i in ids
+    ]
+    answered = rng.sample(ids, rng.choice([len(ids)] * 3 + [len(ids) // 2]))
+    return [message, *(random_result(rng, i, has_tools) for i in answered)]
+
+
+def for_sluice(rng, message):
+    content = message["content"]
+    return {
+        "role": ROLES.index(message["role"]),
+        "text": content if isinstance(content, str) else None,
+        "tool_names": [part["name"] for part in content] if isinstance(content, list) else None,
+        "reasoning": message.get("reasoning_content"),
+        "call_id": message.get("tool_call_id"),
+        "calls": [
+            {
+                "id": c["id"],
+                "name": c["function"]["name"],
+                "arguments": random_dump(rng, c["function"]["arguments"]),
+            }
+            for c in message.get("tool_calls", [])
+        ],
+    }
+
+
+def reference_prompt(template, variant, messages, tools, effort, clear_thinking):
+    """Jinja2's text, with the departures that src/text/chat.h lists."""
+    messages = [
+        m | {"role": m["role"].replace("developer", "system"), "content": m["content"] or ""}
+        for m in messages
+    ]
+    options = {"enable_thinking": effort != "off", "reasoning_effort": effort}
+    if effort in ("low", "off"):
+        options["reasoning_effort"] = "low" if variant == GLM_5_3 else "high"
+    if clear_thinking is not None:
+        options["clear_thinking"] = clear_thinking
+    text = template.render(messages=messages, tools=tools, add_generation_prompt=True, **options)
+    return text + "</think>" if effort == "off" and variant == GLM_5_3 else text
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"), [("GLM-5.3-Flash", GLM_5_3), ("GLM-5.3", GLM_5_3), ("GLM-5.2", GLM_5_2)]
+)
+def test_prompts_equal_the_template(shared, ask, name, variant):
+    template = load_template(shared / f"formats/chat/{name}.jinja")
+    rng = random.Random(name)
+    requests, expected = [], []
+    for _ in range(CONVERSATIONS):
+        tools = [random_tool(rng, tool) for tool in rng.sample(NAMES, rng.choice([0, 0, 1, 3]))]
+        messages = [m for _ in range(rng.randint(1, 7)) for m in random_turn(rng, bool(tools))]
+        effort, history = rng.randrange(len(EFFORTS)), rng.randrange(len(CLEAR_THINKING))
+        expected.append(
+            reference_prompt(template, variant, messages, tools, EFFORTS[effort], CLEAR_THINKING[history])
+        )
+        options = {"variant": variant, "effort": effort, "history": history, "tools": random_dump(rng, tools)}
+        requests.append({"messages": [for_sluice(rng, m) for m in messages], **options})
+
+    encoded = ask({"encode": text, "control": True} for text in expected)
+    for request, prompt, text, whole in zip(requests, ask(requests), expected, encoded, strict=True):
+        assert prompt.get("text") == text, (request, prompt.get("error"))
+        assert prompt["ids"] == whole["ids"], request
+        assert prompt["in_reasoning"] == text.endswith("<think>")
+        assert len(prompt["boundaries"]) == len(request["messages"]) + 1
+        assert prompt["boundaries"] == sorted(set(prompt["boundaries"]))
+
+
+def test_every_golden_model_renders_its_own_template(shared, ask):
+    models = [*shared.glob("golden/*/model.gguf"), *shared.glob("golden/*/model-00001-*.gguf")]
+    assert len(models) == 5
+    for model in models:
+        (prompt,) = ask([{"messages": [{"role": 0, "text": "Hi 😀"}], "effort": EFFORTS.index("low")}], model)
+        level = "High" if model.parent.name.startswith("glm52") else "Low"
+        assert (
+            prompt["text"]
+            == f"[gMASK]<sop><|system|>Reasoning Effort: {level}<|user|>Hi 😀<|assistant|><think>"
+        )
+        assert "warning" not in prompt
+
+
+def python_reformat(text):
+    """None for text that is not strict JSON."""
+
+    def finite(number):
+        if not math.isfinite(float(number)):
+            raise ValueError(number)
+        return float(number)
+
+    try:
+        return json.dumps(json.loads(text, parse_float=finite, parse_constant=finite), ensure_ascii=False)
+    except ValueError:
+        return None
+
+
+def test_json_is_accepted_and_written_as_in_python(ask):
+    rng = random.Random(0)
+    texts = [repr(2.0**exponent) for exponent in range(-1074, 1024)]
+    for _ in range(20_000):
+        text = json.dumps(random_value(rng), ensure_ascii=False).replace("\\u0000", "")
+        if rng.random() < 0.6:
+            at = rng.randrange(len(text))
+            text = (
+                text[:at]
+                + rng.choice(["", *"{}[],:\"'\\/ -+.0eE\t", "NaN", "null"])
+                + text[at + rng.randrange(3) :]
+            )
+        texts.append(text)
+    for text, answer in zip(texts, ask({"reformat": text} for text in texts), strict=True):
+        assert answer.get("text") == python_reformat(text), text
