@@ -8,6 +8,8 @@ decoder goes wrong. tests/quant/test_decode.c draws the same bytes.
 from pathlib import Path
 
 import gguf
+
+# isort: split
 import numpy as np
 from numpy.typing import NDArray
 

@@ -9,7 +9,7 @@
 
 /* The published files have a 9.5 MB header, under 100 keys, under 2,000 tensors and up to 40 shards. */
 enum {
-    MAX_HEADER_BYTES = 48 << 20,
+    MAX_HEADER_BYTES = 32 << 20,
     MAX_KEYS = 1 << 14,
     MAX_TENSORS = 1 << 16,
     MAX_SHARDS = 512,

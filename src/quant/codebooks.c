@@ -5,9 +5,11 @@
 
 /* clang-format off */
 /* LEVELS has a byte for each level, the first lowest. */
-#define WEIGHT(code, i, bits) ((LEVELS >> 8 * ((code) >> (i) * (bits) & ((1 << (bits)) - 1)) & 0xff) << 8 * (i))
+#define WEIGHT(code, i, bits) \
+    ((LEVELS >> 8 * ((code) >> (i) * (bits) & ((1 << (bits)) - 1)) & 0xff) << 8 * (i))
 #define WEIGHTS(code, i, bits) \
-    (WEIGHT(code, i, bits) | WEIGHT(code, (i) + 1, bits) | WEIGHT(code, (i) + 2, bits) | WEIGHT(code, (i) + 3, bits))
+    (WEIGHT(code, i, bits) | WEIGHT(code, (i) + 1, bits) | \
+     WEIGHT(code, (i) + 2, bits) | WEIGHT(code, (i) + 3, bits))
 #define OF8(digits) (WEIGHTS(0x##digits, 0, 2) | WEIGHTS(0x##digits, 4, 2))
 #define OF4(digits) ((uint32_t)WEIGHTS(0x##digits, 0, 4))
 #define ROW(E, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p) \

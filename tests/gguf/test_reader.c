@@ -241,7 +241,7 @@ START_TEST(absurd_counts_are_refused_in_little_memory) {
     }
     /* The dearest header: millions of empty strings that fit, then a key that is not there. */
     gguf_writer w = {.data_bytes = GIB, .key_count = 1};
-    gguf_put_array(&w, "k", GGUF_STRING, 6000000);
+    gguf_put_array(&w, "k", GGUF_STRING, 4000000);
     assert_refused(save_gguf(&w, "absurd.gguf").text, SLUICE_E_FORMAT, "has 0 bytes");
     ck_assert_int_lt(peak_kib() - before, 95000);
 }
