@@ -36,6 +36,11 @@ add_library(sluice_core STATIC ${library_sources})
 target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} Threads::Threads m)
 
+file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
+add_executable(sluice ${program_sources})
+target_link_libraries(sluice PRIVATE sluice_core)
+set_source_files_properties(src/engine/model_file.c PROPERTIES COMPILE_DEFINITIONS SLUICE_VERSION="${PROJECT_VERSION}")
+
 if(SLUICE_TESTS)
   enable_testing()
   add_subdirectory(tests)

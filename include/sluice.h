@@ -1,6 +1,24 @@
-/* sluice.h - the public interface of the Sluice inference engine. */
+/* sluice.h - the public interface of the Sluice inference engine.
+ *
+ *     sluice_model    a GGUF file's headers and tokenizer; needs no device
+ *     sluice_prompt   tokens made from a conversation, from text or from ids
+ *     sluice_engine   that model's weights on a device, and the requests that it is answering
+ *
+ * Threads. Models and prompts never change, so any number of threads may use them. An engine belongs to
+ * one thread at a time. Callbacks run on the calling thread, inside the call that causes them.
+ *
+ * Growth. A struct that the caller fills begins with its own size, and zeros choose defaults:
+ *
+ *     sluice_engine_options options = {.size = sizeof options, .context = 8192};
+ *
+ * Structs that the library hands out gain fields only at their ends, and enums gain values.
+ * The library never prints and never exits. Text is UTF-8. Closing or freeing NULL does nothing. */
 #ifndef SLUICE_H
 #define SLUICE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -24,6 +42,364 @@ typedef struct sluice_error {
     sluice_status status;
     char message[508];
 } sluice_error;
+
+/* Such as "0.1.0". */
+const char *sluice_version(void);
+
+/* Bytes that need no terminator and may hold zeros. */
+typedef struct sluice_text {
+    const char *data;
+    size_t size;
+} sluice_text;
+
+/* Reports on a long job. Returning false ends it with SLUICE_E_CANCELLED. */
+typedef bool sluice_progress(void *user, uint64_t done, uint64_t total);
+
+/* ---- Models */
+
+typedef struct sluice_model sluice_model;
+
+typedef struct sluice_model_info {
+    const char *name;         /* as the file gives it; may be empty */
+    const char *architecture; /* such as "glm5-next" */
+    bool synthetic;           /* made by sluice_synth(), so its words are noise */
+    const char *chat_warning; /* why conversations get a default format, or NULL */
+
+    int layers;
+    int recurrent_layers; /* those of `layers` that have a fixed state in place of a growing cache */
+    int expert_layers;    /* those of `layers` that route to experts */
+    int draft_layers;     /* beyond `layers` */
+    int hidden, heads, vocab;
+    int experts, experts_used, expert_width;
+    int selected_tokens; /* the indexer's top-k */
+    int max_context, default_context;
+
+    int shards;
+    size_t tensors;
+    uint64_t parameters;
+    uint64_t file_bytes;
+    uint64_t tensor_bytes; /* can exceed file_bytes, since tensors may share bytes */
+    uint64_t expert_bytes; /* the routed experts' part of tensor_bytes */
+} sluice_model_info;
+
+typedef struct sluice_tensor_info {
+    const char *name;
+    const char *type; /* such as "Q4_K" */
+    int dims;
+    uint64_t shape[4]; /* fastest first; 1 beyond `dims` */
+    uint64_t bytes;
+} sluice_tensor_info;
+
+/* Reads headers only. `path` is a single file, or any shard of a set. */
+sluice_status sluice_model_open(sluice_model **out, const char *path, sluice_error *err);
+void sluice_model_close(sluice_model *m);
+
+/* Valid until the model is closed. An index past the last tensor gives NULL. */
+const sluice_model_info *sluice_model_describe(const sluice_model *m);
+const sluice_tensor_info *sluice_model_tensor(const sluice_model *m, size_t index);
+
+/* ---- Prompts */
+
+typedef struct sluice_prompt sluice_prompt;
+
+typedef enum sluice_role {
+    SLUICE_ROLE_USER,
+    SLUICE_ROLE_ASSISTANT,
+    SLUICE_ROLE_SYSTEM,
+    SLUICE_ROLE_DEVELOPER,
+    SLUICE_ROLE_TOOL
+} sluice_role;
+
+typedef struct sluice_call {
+    const char *id; /* may be NULL */
+    const char *name;
+    const char *arguments; /* a JSON object; NULL for none */
+} sluice_call;
+
+typedef struct sluice_message {
+    size_t size; /* the same in every message of an array */
+    sluice_role role;
+    sluice_text text;
+
+    /* An assistant's. If reasoning.data is NULL, a "<think>...</think>" that opens `text` stands for it. */
+    sluice_text reasoning;
+    const sluice_call *calls;
+    size_t call_count;
+
+    /* A tool's. */
+    const char *call_id;           /* may be NULL */
+    const char *const *tool_names; /* deferred tools that a search found: shown in place of `text` */
+    size_t tool_name_count;
+} sluice_message;
+
+/* How long the model reasons. A level that it lacks becomes the nearest one. */
+typedef enum sluice_effort {
+    SLUICE_EFFORT_MAX,
+    SLUICE_EFFORT_HIGH,
+    SLUICE_EFFORT_LOW,
+    SLUICE_EFFORT_OFF
+} sluice_effort;
+
+/* What becomes of the reasoning in turns before the last user message. */
+typedef enum sluice_history {
+    SLUICE_HISTORY_DEFAULT, /* as the model's own template has it */
+    SLUICE_HISTORY_KEEP,
+    SLUICE_HISTORY_CLEAR
+} sluice_history;
+
+typedef struct sluice_chat {
+    size_t size;
+    const sluice_message *messages;
+    size_t message_count;
+    const char *tools; /* a JSON array of {"name", "description", "parameters"}, or NULL */
+    sluice_effort effort;
+    sluice_history history;
+    bool continue_last; /* the last message is the start of the assistant's reply */
+} sluice_chat;
+
+/* Reads the names that clients use: none, off, minimal, low, medium, high, xhigh, max. */
+sluice_status sluice_parse_effort(const char *name, sluice_effort *out, sluice_error *err);
+
+/* A prompt copies what it is made from, and its model must outlive it. In a conversation, whatever a
+ * message or a tool holds stays text. Text gets no format: the spelling of a control token becomes that
+ * token, and the reply is all text. Ids are treated likewise. */
+sluice_status sluice_prompt_from_chat(sluice_prompt **out, const sluice_model *m, const sluice_chat *chat,
+                                      sluice_error *err);
+sluice_status sluice_prompt_from_text(sluice_prompt **out, const sluice_model *m, sluice_text text,
+                                      sluice_error *err);
+sluice_status sluice_prompt_from_tokens(sluice_prompt **out, const sluice_model *m, const int32_t *tokens,
+                                        size_t count, sluice_error *err);
+void sluice_prompt_free(sluice_prompt *prompt);
+
+size_t sluice_prompt_length(const sluice_prompt *prompt);
+const int32_t *sluice_prompt_tokens(const sluice_prompt *prompt);
+
+/* Whether the prompt can be answered in a context of that many tokens (0 for the default). sluice_submit()
+ * makes the same check; this one can be made before any weights are loaded. */
+sluice_status sluice_prompt_check(const sluice_prompt *prompt, int context, sluice_error *err);
+
+/* ---- Engines */
+
+typedef struct sluice_engine sluice_engine;
+
+typedef enum sluice_device {
+    SLUICE_DEVICE_AUTO, /* the GPU if one opens, otherwise the CPU */
+    SLUICE_DEVICE_CUDA, /* never falls back */
+    SLUICE_DEVICE_CPU
+} sluice_device;
+
+enum { SLUICE_MAX_PARALLEL = 64 };
+
+typedef struct sluice_engine_options {
+    size_t size;
+    sluice_device device;
+    int context;         /* tokens in a prompt and its reply; by default, the model's default_context */
+    int parallel;        /* requests that run at once, each with a whole context; by default 1 */
+    int threads;         /* by default, one for each usable CPU */
+    bool exact;          /* the float32 reference, which runs on the CPU */
+    bool measure_memory; /* time the device's memory before loading, for memory_bytes_per_second */
+
+    sluice_progress *on_progress;                 /* bytes loaded; only while opening */
+    void (*on_log)(void *user, const char *line); /* a sentence for the user, with no newline */
+    void *user;
+} sluice_engine_options;
+
+typedef struct sluice_engine_info {
+    sluice_device device; /* never SLUICE_DEVICE_AUTO */
+    const char *device_name;
+    int context, parallel;
+    double load_seconds;
+    uint64_t planned_bytes;         /* weights, caches and activations */
+    uint64_t gpu_used_bytes;        /* by every process, as the driver reports it now; 0 on the CPU */
+    double memory_bytes_per_second; /* read plus written; 0 unless it was measured */
+} sluice_engine_info;
+
+/* Loads the weights and allocates all device memory. `options` may be NULL. The model must outlive the
+ * engine. Closing cancels the requests that remain. */
+sluice_status sluice_engine_open(sluice_engine **out, const sluice_model *m,
+                                 const sluice_engine_options *options, sluice_error *err);
+void sluice_engine_close(sluice_engine *engine);
+
+/* Valid until the engine is next used. */
+const sluice_engine_info *sluice_engine_describe(sluice_engine *engine);
+
+/* ---- Requests. A reply depends on its prompt, sampling and device, never on the other requests. */
+
+/* Start from sluice_model_sampling(): here zeros are values, not defaults. Penalties count the tokens of
+ * the reply, not those of the prompt. */
+typedef struct sluice_sampling {
+    size_t size;
+    float temperature;       /* 0 is greedy */
+    int top_k;               /* 0 is off */
+    float top_p;             /* 1 is off */
+    float min_p;             /* 0 is off */
+    float repeat_penalty;    /* divides a repeated token's logit, or multiplies a negative one; 1 is off */
+    float presence_penalty;  /* subtracted from a repeated token's logit */
+    float frequency_penalty; /* subtracted once for each time that the token has appeared */
+    uint64_t seed;
+} sluice_sampling;
+
+/* Fills `sampling`, whose size is set, with what the file recommends, and a seed of 0. */
+void sluice_model_sampling(const sluice_model *m, sluice_sampling *sampling);
+
+typedef enum sluice_end {
+    SLUICE_END_TURN,   /* the model ended its turn */
+    SLUICE_END_CALLS,  /* ... after calling tools */
+    SLUICE_END_STOP,   /* a stop string, which is not part of the text */
+    SLUICE_END_LENGTH, /* max_tokens, or the end of the context */
+    SLUICE_END_ERROR   /* see `error`; a cancelled request has SLUICE_E_CANCELLED */
+} sluice_end;
+
+typedef struct sluice_result {
+    sluice_end end;
+    sluice_error error; /* its status is SLUICE_OK unless `end` is SLUICE_END_ERROR */
+    size_t stop_index;  /* which string, for SLUICE_END_STOP */
+    int prompt_tokens;
+    int reply_tokens; /* all that were drawn: reasoning and a stop token count */
+    int reasoning_tokens;
+    double prompt_seconds; /* from leaving the queue to the first token */
+    double reply_seconds;  /* from the first token to the last */
+} sluice_result;
+
+typedef enum sluice_event_kind {
+    SLUICE_EVENT_PROMPT,         /* `position` tokens of the prompt have been read */
+    SLUICE_EVENT_TOKEN,          /* `token` was drawn for `position`; any text that it completes follows */
+    SLUICE_EVENT_REASONING,      /* `text` */
+    SLUICE_EVENT_TEXT,           /* `text` */
+    SLUICE_EVENT_CALL_START,     /* `text` is the name of the tool for call number `call` */
+    SLUICE_EVENT_CALL_ARGUMENTS, /* `text` is the next piece of a JSON object */
+    SLUICE_EVENT_CALL_END,       /* the object is complete; a call that was cut short never gets this */
+    SLUICE_EVENT_DONE            /* `result`: always sent, once, last */
+} sluice_event_kind;
+
+/* Valid during the callback. */
+typedef struct sluice_event {
+    sluice_event_kind kind;
+    int position;
+    int32_t token;
+    sluice_text text; /* whole characters, and terminated */
+    int call;
+    const sluice_result *result;
+} sluice_event;
+
+typedef enum sluice_tool_choice {
+    SLUICE_TOOLS_AUTO,
+    SLUICE_TOOLS_NONE,
+    SLUICE_TOOLS_REQUIRED,
+    SLUICE_TOOLS_NAMED
+} sluice_tool_choice;
+
+/* Only `user` need outlive the call that takes this. */
+typedef struct sluice_request {
+    size_t size;
+    const sluice_prompt *prompt;
+    const sluice_sampling *sampling; /* by default, the file's */
+    int max_tokens;                  /* by default, and at most, what the context has room for */
+    int max_reasoning_tokens;        /* by default, no cap */
+    const sluice_text *stops;        /* strings that end the reply, looked for in its text only */
+    size_t stop_count;
+
+    sluice_tool_choice tool_choice; /* among the tools of the prompt's conversation */
+    const char *tool_name;          /* for SLUICE_TOOLS_NAMED */
+    bool single_call;               /* the turn ends after one call */
+
+    /* Returning false cancels. Of the engine's functions it may call sluice_submit() and sluice_cancel(). */
+    bool (*on_event)(void *user, const sluice_event *event);
+    void *user;
+} sluice_request;
+
+/* Queues a request, and sets `*id` unless `id` is NULL. One that is refused gets no events. */
+sluice_status sluice_submit(sluice_engine *engine, const sluice_request *options, uint64_t *id,
+                            sluice_error *err);
+
+/* The request's next event is its last, sent by the end of the next step. One that has ended is ignored. */
+void sluice_cancel(sluice_engine *engine, uint64_t id);
+
+/* Runs the model once: for a token of each reply, or for a piece of the waiting prompts. Returns whether
+ * any request remains. A failure ends the requests that it touches, and leaves the engine usable. */
+bool sluice_engine_step(sluice_engine *engine);
+
+/* Submits a request, steps until it has ended, and returns the status in its result. */
+sluice_status sluice_generate(sluice_engine *engine, const sluice_request *options, sluice_error *err);
+
+/* ---- Checking and measuring. These need an engine that has no requests. */
+
+/* Takes the `vocab` raw logits that follow the token at `position`. Returning false cancels. */
+typedef bool sluice_logits_row(void *user, int position, const float *logits);
+
+enum { SLUICE_DECODE_ROWS = 16 };
+
+/* Runs the prompt `chunk` tokens at a time. Up to SLUICE_DECODE_ROWS, that takes the path of generated
+ * tokens. More takes the path of prompts, as does 0, which means as many as a step holds. */
+sluice_status sluice_logits(sluice_engine *engine, const sluice_prompt *prompt, int chunk,
+                            sluice_logits_row *on_row, void *user, sluice_error *err);
+
+/* One kind of work, summed over the layers, in a mean step. */
+typedef struct sluice_stage {
+    const char *name;
+    double seconds, bytes, flops;
+} sluice_stage;
+
+/* Valid during the callback. */
+typedef struct sluice_measurement {
+    bool decode; /* otherwise prefill */
+    int depth, tokens;
+    double seconds; /* for all the tokens: the median of the repeats */
+    double fastest_seconds, slowest_seconds;
+    double bytes_per_token;            /* of weights, caches and state that must be read or written */
+    const sluice_stage *const *stages; /* with `profile` */
+    int stage_count;
+} sluice_measurement;
+
+typedef enum sluice_routes {
+    SLUICE_ROUTES_UNIFORM, /* the router runs, then its picks are replaced by distinct random ones */
+    SLUICE_ROUTES_MODEL,   /* the router's own picks, which mean nothing with random weights */
+    SLUICE_ROUTES_FILE /* a trace, as bytes: [steps][4 rows][75 layers][8 picks], of which row 0 is used */
+} sluice_routes;
+
+typedef struct sluice_bench_options {
+    size_t size;
+    const int *depths; /* tokens already in the context */
+    size_t depth_count;
+    const int *prompt_tokens; /* a 0 is skipped */
+    size_t prompt_count;
+    int decode_tokens; /* 0 is skipped */
+    int repeats;       /* by default 3 */
+    sluice_routes routes;
+    const char *routes_path;
+    bool profile;
+
+    /* At each depth in turn: each prompt length in turn, then decode. */
+    void (*on_measurement)(void *user, const sluice_measurement *measurement);
+    sluice_progress *on_progress; /* tokens run */
+    void *user;
+} sluice_bench_options;
+
+/* Checks the options and the trace, with no weights loaded, and gives the context that they need. */
+sluice_status sluice_bench_check(const sluice_model *m, const sluice_bench_options *options, int *context,
+                                 sluice_error *err);
+
+/* Times whole steps on random tokens, sampling included, each after a warm-up. */
+sluice_status sluice_bench(sluice_engine *engine, const sluice_bench_options *options, sluice_error *err);
+
+/* ---- Random models, for measuring and testing */
+
+typedef struct sluice_synth_options {
+    size_t size;
+    const char *like; /* one of sluice_synth_name() */
+    int layers;       /* keep only the first so many; by default, all */
+    int fold;         /* layers share the expert bytes of this many layers; by default, none share */
+    int threads;
+    uint64_t seed;
+    sluice_progress *on_progress; /* bytes written */
+    void *user;
+} sluice_synth_options;
+
+/* NULL past the last. */
+const char *sluice_synth_name(size_t index);
+
+/* Writes random weights in the named model's tensor table. A failure leaves `path` as it was. */
+sluice_status sluice_synth(const char *path, const sluice_synth_options *options, sluice_error *err);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,238 @@
+/* bench.c - prefill and decode speed, each beside this machine's floor. */
+#include <stdio.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "cli/console.h"
+#include "cli/json_out.h"
+#include "cli/session.h"
+
+typedef struct {
+    session session;
+    int_list prompts, depths;
+    const char *routes;
+    bool json;
+    sluice_bench_options options;
+
+    double memory_rate; /* bytes a second */
+    json_object *root;
+    json_object *rows; /* one for each combination of depth and prompt length */
+} bench;
+
+static double speed(const sluice_measurement *m) {
+    return m->tokens / m->seconds;
+}
+
+/* The speed if moving the bytes were all that took time. */
+static double floor_speed(const bench *b, const sluice_measurement *m) {
+    return b->memory_rate / m->bytes_per_token;
+}
+
+static uint64_t peak_host_bytes(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_SELF, &usage) == 0 ? (uint64_t)usage.ru_maxrss * 1024 : 0;
+}
+
+/* ---- As text */
+
+static void print_opening(const bench *b, const sluice_engine_info *engine) {
+    const sluice_model_info *model = b->session.info;
+    printf("model    %s, %d layers, %.2f GiB%s\n", *model->name ? model->name : model->architecture,
+           model->layers, gib(model->tensor_bytes), model->synthetic ? ", random weights" : "");
+    printf("device   %s; memory copies at %.1f GB/s, read plus written\n", engine->device_name,
+           b->memory_rate / 1e9);
+    printf("load     %.2f s, for a context of %d\n", engine->load_seconds, engine->context);
+    printf("routes   %s\n\n", b->routes);
+    printf("%-8s %8s %7s %10s %21s %10s %12s %9s\n", "", "depth", "tokens", "tok/s", "slowest, fastest",
+           "MB/token", "floor tok/s", "of floor");
+}
+
+static void print_stages(const bench *b, const sluice_measurement *m) {
+    double step_seconds = 0;
+    for (int i = 0; i < m->stage_count; i++) step_seconds += m->stages[i]->seconds;
+    printf("\n    %-20s %10s %7s %10s %10s %9s\n", "stage", "ms/step", "share", "GB/s", "of memory",
+           "TFLOP/s");
+    for (int i = 0; i < m->stage_count; i++) {
+        const sluice_stage *s = m->stages[i];
+        const double per_second = s->seconds > 0 ? 1 / s->seconds : 0;
+        printf("    %-20s %10.3f %6.1f%% %10.1f %9.1f%% %9.2f\n", s->name, 1e3 * s->seconds,
+               100 * s->seconds / step_seconds, s->bytes * per_second / 1e9,
+               100 * s->bytes * per_second / b->memory_rate, s->flops * per_second / 1e12);
+    }
+    printf("    %-20s %10.3f\n\n", "all", 1e3 * step_seconds);
+}
+
+static void print_measurement(void *user, const sluice_measurement *m) {
+    const bench *b = user;
+    char range[64];
+    snprintf(range, sizeof range, "%.1f, %.1f", m->tokens / m->slowest_seconds,
+             m->tokens / m->fastest_seconds);
+    progress_clear();
+    printf("%-8s %8d %7d %10.1f %21s %10.2f %12.1f %8.1f%%\n", m->decode ? "decode" : "prefill", m->depth,
+           m->tokens, speed(m), range, m->bytes_per_token / 1e6, floor_speed(b, m),
+           100 * speed(m) / floor_speed(b, m));
+    if (m->stage_count > 0) print_stages(b, m);
+    flush_output();
+}
+
+static void print_closing(const sluice_engine_info *engine) {
+    printf("\nmemory   %.2f GiB planned", gib(engine->planned_bytes));
+    if (engine->device == SLUICE_DEVICE_CUDA)
+        printf("; %.2f GiB in use on the GPU", gib(engine->gpu_used_bytes));
+    printf("; %.2f GiB resident on the host at the peak\n", gib(peak_host_bytes()));
+}
+
+/* ---- As JSON */
+
+typedef struct {
+    char text[48];
+} json_key;
+
+static json_key key_of(const sluice_measurement *m, const char *name) {
+    json_key key;
+    snprintf(key.text, sizeof key.text, "%s_%s", m->decode ? "decode" : "prefill", name);
+    return key;
+}
+
+static void put_figures(const bench *b, json_object *row, const sluice_measurement *m) {
+    put_count(row, "depth", m->depth);
+    put_count(row, key_of(m, "tokens").text, m->tokens);
+    put_number(row, key_of(m, "tok_s").text, speed(m));
+    put_number(row, key_of(m, "slowest_tok_s").text, m->tokens / m->slowest_seconds);
+    put_number(row, key_of(m, "fastest_tok_s").text, m->tokens / m->fastest_seconds);
+    put_number(row, key_of(m, "floor_tok_s").text, floor_speed(b, m));
+    put_count(row, key_of(m, "bytes_per_token").text, (uint64_t)m->bytes_per_token);
+    if (m->stage_count == 0) return;
+    json_object *stages = put_array(row, key_of(m, "stages").text);
+    for (int i = 0; i < m->stage_count; i++) {
+        json_object *stage = put_object(stages, NULL);
+        put_text(stage, "name", m->stages[i]->name);
+        put_number(stage, "seconds", m->stages[i]->seconds);
+        put_count(stage, "bytes", (uint64_t)m->stages[i]->bytes);
+        put_count(stage, "flops", (uint64_t)m->stages[i]->flops);
+    }
+}
+
+/* A decode figure belongs to every row of its depth. The first row's figures also stand at the top level. */
+static void put_measurement(void *user, const sluice_measurement *m) {
+    bench *b = user;
+    const size_t lengths = b->prompts.count;
+    for (size_t i = 0; i < b->depths.count * lengths; i++) {
+        if (b->depths.item[i / lengths] != m->depth) continue;
+        if (!m->decode && b->prompts.item[i % lengths] != m->tokens) continue;
+        if (i == 0) put_figures(b, b->root, m);
+        if (b->rows) put_figures(b, json_object_array_get_idx(b->rows, i), m);
+    }
+}
+
+static void put_opening(bench *b, const sluice_engine_info *engine) {
+    json_object *root = b->root = json_root();
+    put_text(root, "model", b->session.info->name);
+    put_bool(root, "synthetic", b->session.info->synthetic);
+    put_count(root, "layers", b->session.info->layers);
+    put_text(root, "device", DEVICE_NAMES[engine->device]);
+    put_text(root, "device_name", engine->device_name);
+    put_number(root, "memory_gb_s", b->memory_rate / 1e9);
+    put_number(root, "load_seconds", engine->load_seconds);
+    put_count(root, "context", engine->context);
+    put_text(root, "routes", b->options.routes == SLUICE_ROUTES_FILE ? "file" : b->routes);
+    put_count(root, "repeats", b->options.repeats);
+    const size_t combinations = b->depths.count * b->prompts.count;
+    if (combinations > 1) b->rows = put_array(root, "results");
+    for (size_t i = 0; b->rows && i < combinations; i++) put_object(b->rows, NULL);
+}
+
+static void put_closing(bench *b, const sluice_engine_info *engine) {
+    put_count(b->root, "planned_bytes", engine->planned_bytes);
+    put_count(b->root, "gpu_used_bytes", engine->gpu_used_bytes);
+    put_count(b->root, "peak_host_bytes", peak_host_bytes());
+    json_print(b->root);
+    b->root = NULL;
+}
+
+/* ---- The command */
+
+static bool prepare(bench *b, sluice_error *err) {
+    sluice_bench_options *o = &b->options;
+    o->depths = b->depths.item;
+    o->depth_count = b->depths.count;
+    o->prompt_tokens = b->prompts.item;
+    o->prompt_count = b->prompts.count;
+    o->routes = strcmp(b->routes, "uniform") == 0 ? SLUICE_ROUTES_UNIFORM
+                : strcmp(b->routes, "model") == 0 ? SLUICE_ROUTES_MODEL
+                                                  : SLUICE_ROUTES_FILE;
+    o->routes_path = b->routes;
+    o->on_measurement = b->json ? put_measurement : print_measurement;
+    o->on_progress = progress_update;
+    o->user = b;
+
+    int needed, *context = &b->session.options.context;
+    if (sluice_bench_check(b->session.model, o, &needed, err) != SLUICE_OK) return false;
+    if (*context == 0) *context = needed;
+    if (*context < needed)
+        return fail(err, "this needs a context of %d tokens, and --ctx is %d", needed, *context);
+    if (b->session.info->synthetic && o->routes == SLUICE_ROUTES_MODEL)
+        say("random weights route unlike real ones, so these figures may be too good");
+    b->session.options.measure_memory = true;
+    return true;
+}
+
+static bool measure(bench *b, sluice_error *err) {
+    const sluice_engine_info *engine = sluice_engine_describe(b->session.engine);
+    b->memory_rate = engine->memory_bytes_per_second;
+    if (b->json)
+        put_opening(b, engine);
+    else
+        print_opening(b, engine);
+    flush_output();
+
+    progress_begin("measuring", PROGRESS_TOKENS);
+    if (sluice_bench(b->session.engine, &b->options, err) != SLUICE_OK) return false;
+    progress_clear();
+
+    engine = sluice_engine_describe(b->session.engine);
+    if (b->json)
+        put_closing(b, engine);
+    else
+        print_closing(engine);
+    flush_output();
+    return true;
+}
+
+static int bench_main(char **arguments) {
+    bench b = {.prompts = {{512}, 1},
+               .depths = {{0}, 1},
+               .routes = "uniform",
+               .options = {.size = sizeof b.options, .decode_tokens = 128, .repeats = 3}};
+    const option options[] = {
+        MODEL_OPTION(&b.session),
+        INT_LIST_OPTION('p', "prefill", &b.prompts, 0, MAX_TOKENS,
+                        "prompt lengths; by default 512; 0 for none"),
+        INT_OPTION('n', "decode", &b.options.decode_tokens, 0, MAX_TOKENS,
+                   "tokens to decode; by default 128; 0 for none"),
+        INT_LIST_OPTION('d', "depth", &b.depths, 0, MAX_TOKENS,
+                        "tokens already in the context; by default 0"),
+        TEXT_OPTION(0, "routes", "R", &b.routes,
+                    "which experts run: uniform, the default, model, or a trace file"),
+        INT_OPTION('r', "repeats", &b.options.repeats, 1, 1000, "report the median of N runs; by default 3"),
+        FLAG_OPTION("profile", &b.options.profile, "also time each stage of a step"),
+        FLAG_OPTION("json", &b.json, "print one JSON object"),
+        ENGINE_OPTIONS(&b.session, "as many as the runs need"),
+        {0}};
+    int status;
+    if (!parse_options(&bench_command, options, arguments, &status)) return status;
+
+    sluice_error err;
+    const bool ok = session_open(&b.session, &err) && prepare(&b, &err) && session_load(&b.session, &err) &&
+                    measure(&b, &err);
+    json_object_put(b.root);
+    session_close(&b.session);
+    return conclude(ok, &err);
+}
+
+const command bench_command = {
+    .name = "bench",
+    .summary = "Measure prefill and decode speed",
+    .synopsis = "-m FILE [-p N] [-n N] [-d DEPTH] [OPTIONS]",
+    .details = "Each figure stands beside its floor: the speed at which memory can deliver a token's bytes.",
+    .main = bench_main};

@@ -1,0 +1,142 @@
+#include "cli/console.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <time.h>
+#include <unistd.h>
+
+/* ---- Signals */
+
+static volatile sig_atomic_t was_interrupted;
+
+static void note_interrupt(int number) {
+    (void)number;
+    was_interrupted = 1;
+}
+
+void catch_signals(void) {
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    static const int stoppers[] = {SIGINT, SIGTERM, SIGHUP};
+    for (size_t i = 0; i < sizeof stoppers / sizeof *stoppers; i++) {
+        /* With no SA_RESTART, so that a wait for input ends too. What nohup ignores stays ignored. */
+        struct sigaction inherited, action = {.sa_handler = note_interrupt, .sa_flags = SA_RESETHAND};
+        if (sigaction(stoppers[i], NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN)
+            sigaction(stoppers[i], &action, NULL);
+    }
+}
+
+bool interrupted(void) {
+    return was_interrupted;
+}
+
+/* ---- Messages */
+
+void say(const char *format, ...) {
+    progress_clear();
+    va_list args;
+    va_start(args, format);
+    fputs("sluice: ", stderr);
+    vfprintf(stderr, format, args);
+    fputc('\n', stderr);
+    va_end(args);
+}
+
+void record_failure(sluice_error *err, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    err->status = SLUICE_E_ARGUMENT;
+    vsnprintf(err->message, sizeof err->message, format, args);
+    va_end(args);
+}
+
+int conclude(bool ok, const sluice_error *err) {
+    progress_clear();
+    if (ok) return EXIT_SUCCESS;
+    say("%s", interrupted() ? "interrupted" : err->message);
+    return EXIT_FAILURE;
+}
+
+static int output_errno; /* of the first write that failed */
+
+bool flush_output(void) {
+    if ((fflush(stdout) != 0 || ferror(stdout)) && output_errno == 0) output_errno = errno ? errno : EIO;
+    return output_errno == 0;
+}
+
+int conclude_output(int exit_status) {
+    if (flush_output() || output_errno == EPIPE) return exit_status;
+    say("cannot write to standard output: %s", strerror(output_errno));
+    return EXIT_FAILURE;
+}
+
+/* ---- Progress */
+
+static const double FIRST_BAR_SECONDS = 0.3, BAR_SECONDS = 0.1, LINE_SECONDS = 10;
+
+static struct {
+    const char *label;
+    progress_unit unit;
+    bool terminal, on_screen;
+    double started_at, due_at;
+} progress;
+
+static double now_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void progress_begin(const char *label, progress_unit unit) {
+    progress_clear();
+    const char *terminal = getenv("TERM");
+    progress.label = label;
+    progress.unit = unit;
+    progress.terminal = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0);
+    progress.started_at = now_seconds();
+    progress.due_at = progress.started_at + (progress.terminal ? FIRST_BAR_SECONDS : LINE_SECONDS);
+}
+
+static void draw_bar(double share, const char *amount) {
+    static const char filled[] = "########################", empty[] = "------------------------";
+    const int width = sizeof filled - 1, done = (int)(share * width);
+    char line[192];
+    snprintf(line, sizeof line, "%s [%.*s%.*s] %s", progress.label, done, filled, width - done, empty,
+             amount);
+    /* A line that wrapped could not be drawn over. */
+    struct winsize window;
+    const int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80;
+    fprintf(stderr, "\r%.*s\033[K", columns - 1, line);
+    progress.on_screen = true;
+}
+
+bool progress_update(void *user, uint64_t done, uint64_t total) {
+    (void)user;
+    const double now = now_seconds();
+    if (now < progress.due_at || done == 0 || done >= total) return !interrupted();
+    progress.due_at = now + (progress.terminal ? BAR_SECONDS : LINE_SECONDS);
+
+    const double share = (double)done / (double)total;
+    const double left = (now - progress.started_at) * (1 - share) / share;
+    char amount[96];
+    if (progress.unit == PROGRESS_BYTES)
+        snprintf(amount, sizeof amount, "%.1f of %.1f GiB, %.0f s left", gib(done), gib(total), left);
+    else
+        snprintf(amount, sizeof amount, "%" PRIu64 " of %" PRIu64 " tokens, %.0f s left", done, total, left);
+    if (progress.terminal)
+        draw_bar(share, amount);
+    else
+        say("%s: %s", progress.label, amount);
+    return !interrupted();
+}
+
+void progress_clear(void) {
+    if (progress.on_screen) fputs("\r\033[K", stderr);
+    progress.on_screen = false;
+}

@@ -1,0 +1,45 @@
+/* console.h - what the user sees on standard error, and how they interrupt. Main thread only. */
+#ifndef SLUICE_CLI_CONSOLE_H
+#define SLUICE_CLI_CONSOLE_H
+
+#include "sluice.h"
+
+/* From now on a closed pipe or a file size limit is a failed write, and the first Ctrl-C or SIGTERM only
+ * sets interrupted(), so that work can stop cleanly. A second ends the process. */
+void catch_signals(void);
+bool interrupted(void);
+
+/* One line, as "sluice: ...". */
+void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Records one of the program's own failures, and evaluates to false. A macro, so that analysers see that. */
+#define fail(err, ...) (record_failure((err), __VA_ARGS__), false)
+void record_failure(sluice_error *err, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* The exit status of a command that has succeeded or not. Says why not. */
+int conclude(bool ok, const sluice_error *err);
+
+/* Sends on what was printed to standard output. False if that has ever failed. */
+bool flush_output(void);
+
+/* Turns a failed write to standard output into the exit status. A reader that has left, as `head` does,
+ * is no failure. */
+int conclude_output(int exit_status);
+
+/* ---- Progress: a bar on a terminal, and otherwise a line now and then. A quick job shows nothing. */
+
+typedef enum { PROGRESS_BYTES, PROGRESS_TOKENS } progress_unit;
+
+void progress_begin(const char *label, progress_unit unit);
+
+/* A sluice_progress that ignores `user`, and cancels once interrupted(). */
+bool progress_update(void *user, uint64_t done, uint64_t total);
+
+/* Takes the bar off the screen until the next update. */
+void progress_clear(void);
+
+static inline double gib(uint64_t bytes) {
+    return (double)bytes / 0x1p30;
+}
+
+#endif

@@ -1,0 +1,106 @@
+/* logits.c - a row of logits for each token of a file of ids. */
+#include <ctype.h>
+#include <string.h>
+
+#include "cli/console.h"
+#include "cli/input.h"
+#include "cli/npy.h"
+#include "cli/session.h"
+
+#define SPACES " \t\n\v\f\r"
+
+typedef struct {
+    session session;
+    const char *tokens_path, *out_path;
+    int chunk;
+
+    input input;
+    int32_t *ids;
+    size_t count;
+    sluice_prompt *prompt;
+    npy_writer out;
+    sluice_error write_error;
+} logits;
+
+static bool parse_ids(logits *l, sluice_error *err) {
+    const input *in = &l->input;
+    l->ids = calloc(in->size / 2 + 1, sizeof *l->ids);
+    if (!l->ids) return fail(err, "no memory for the ids in %s", in->origin);
+    for (const char *word = in->data + strspn(in->data, SPACES); *word; word += strspn(word, SPACES)) {
+        const size_t length = strcspn(word, SPACES);
+        char *end;
+        const long long id = strtoll(word, &end, 10);
+        if (end != word + length || id < INT32_MIN || id > INT32_MAX) {
+            int shown = 0;
+            while (shown < 24 && isgraph((unsigned char)word[shown])) shown++;
+            return fail(err,
+                        "%s: '%.*s' at position %zu is not a token id: this model's ids run from 0 to %d",
+                        in->origin, shown, word, l->count, l->session.info->vocab - 1);
+        }
+        l->ids[l->count++] = (int32_t)id;
+        word = end;
+    }
+    return l->count > 0 || fail(err, "%s holds no token ids", in->origin);
+}
+
+static bool read_prompt(logits *l, sluice_error *err) {
+    if (!input_read(&l->input, l->tokens_path, err) || !parse_ids(l, err)) return false;
+    if (sluice_prompt_from_tokens(&l->prompt, l->session.model, l->ids, l->count, err) != SLUICE_OK)
+        return input_blame(&l->input, err);
+    int *context = &l->session.options.context;
+    const int limit = *context ? *context : l->session.info->max_context;
+    if (l->count > (size_t)limit)
+        return fail(err, "%s has %zu tokens, more than %s context of %d", l->input.origin, l->count,
+                    *context ? "the" : "this model's longest", limit);
+    if (*context == 0) *context = (int)l->count;
+    return true;
+}
+
+static bool write_row(void *user, int position, const float *row) {
+    logits *l = user;
+    return npy_write_row(&l->out, row, &l->write_error) &&
+           progress_update(NULL, (uint64_t)position + 1, l->count);
+}
+
+static bool write_rows(logits *l, sluice_error *err) {
+    progress_begin("computing", PROGRESS_TOKENS);
+    if (sluice_logits(l->session.engine, l->prompt, l->chunk, write_row, l, err) == SLUICE_OK)
+        return npy_commit(&l->out, err);
+    if (l->write_error.status != SLUICE_OK) *err = l->write_error;
+    return false;
+}
+
+static int logits_main(char **arguments) {
+    logits l = {0};
+    session *s = &l.session;
+    const option options[] = {
+        MODEL_OPTION(s),
+        REQUIRED_OPTION(0, "tokens", "FILE", &l.tokens_path, "token ids, separated by white space"),
+        REQUIRED_OPTION(0, "out", "FILE.npy", &l.out_path, "where to write float32 [tokens, vocab]"),
+        INT_OPTION(0, "chunk", &l.chunk, 1, MAX_TOKENS,
+                   "tokens in a step: up to 16 run as decode, more as prefill"),
+        FLAG_OPTION("exact", &s->options.exact, "use the float32 reference, on the CPU"),
+        ENGINE_OPTIONS(s, "as many as there are ids"),
+        {0}};
+    int status;
+    if (!parse_options(&logits_command, options, arguments, &status)) return status;
+    if (s->options.exact && s->device == SLUICE_DEVICE_CUDA)
+        return usage_error(&logits_command, "--exact runs on the CPU, so it cannot go with --device cuda");
+
+    sluice_error err;
+    const bool ok = session_open(s, &err) && read_prompt(&l, &err) &&
+                    npy_open(&l.out, l.out_path, l.count, (size_t)s->info->vocab, &err) &&
+                    session_load(s, &err) && write_rows(&l, &err);
+    npy_close(&l.out);
+    free(l.input.data);
+    free(l.ids);
+    sluice_prompt_free(l.prompt);
+    session_close(s);
+    return conclude(ok, &err);
+}
+
+const command logits_command = {.name = "logits",
+                                .summary = "Write the logits that follow each of some token ids",
+                                .synopsis = "-m FILE --tokens FILE --out FILE.npy [OPTIONS]",
+                                .details = "They come from the same steps that generation runs.",
+                                .main = logits_main};

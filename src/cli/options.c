@@ -1,0 +1,194 @@
+#include "cli/options.h"
+
+#include <assert.h>
+#include <ctype.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+#include "cli/console.h"
+
+#define DIGITS "0123456789"
+
+/* ---- Values */
+
+bool parse_text(const option *o, const char *text, sluice_error *wanted) {
+    (void)wanted;
+    *(const char **)o->target = text;
+    return true;
+}
+
+bool parse_text_list(const option *o, const char *text, sluice_error *wanted) {
+    text_list *list = o->target;
+    if (!*text || list->count == MAX_LIST) return fail(wanted, "some text, at most %d times", MAX_LIST);
+    list->item[list->count++] = (sluice_text){text, strlen(text)};
+    return true;
+}
+
+bool parse_choice(const option *o, const char *text, sluice_error *wanted) {
+    char names[256] = "";
+    for (int i = 0; o->choices[i]; i++) {
+        if (strcmp(text, o->choices[i]) == 0) {
+            *(int *)o->target = i;
+            return true;
+        }
+        const size_t used = strlen(names);
+        snprintf(names + used, sizeof names - used, "%s%s", i > 0 ? ", " : "", o->choices[i]);
+    }
+    return fail(wanted, "one of %s", names);
+}
+
+/* Digits only: strtoull() alone would also take spaces and signs. */
+static bool read_digits(const char **text, uint64_t *value) {
+    if (!isdigit((unsigned char)**text)) return false;
+    char *end;
+    errno = 0;
+    *value = strtoull(*text, &end, 10);
+    *text = end;
+    return errno == 0;
+}
+
+static bool read_int(const option *o, const char **text, int *out) {
+    uint64_t value;
+    if (!read_digits(text, &value) || (double)value < o->least || (double)value > o->most) return false;
+    *out = (int)value;
+    return true;
+}
+
+bool parse_int(const option *o, const char *text, sluice_error *wanted) {
+    if (read_int(o, &text, o->target) && !*text) return true;
+    return fail(wanted, "a whole number from %.0f to %.0f", o->least, o->most);
+}
+
+bool parse_int_list(const option *o, const char *text, sluice_error *wanted) {
+    int_list *list = o->target;
+    for (list->count = 0; list->count < MAX_LIST && read_int(o, &text, &list->item[list->count]);) {
+        list->count++;
+        if (!*text) return true;
+        if (*text++ != ',') break;
+    }
+    return fail(wanted, "up to %d whole numbers from %.0f to %.0f, separated by commas", MAX_LIST, o->least,
+                o->most);
+}
+
+bool parse_float(const option *o, const char *text, sluice_error *wanted) {
+    char *end;
+    const double value = strtod(text, &end);
+    const bool decimal = end != text && !*end && text[strspn(text, DIGITS "+-.eE")] == '\0';
+    if (!decimal || value < o->least || value > o->most)
+        return fail(wanted, "a number from %g to %g", o->least, o->most);
+    *(float *)o->target = (float)value;
+    return true;
+}
+
+bool parse_seed(const option *o, const char *text, sluice_error *wanted) {
+    if (read_digits(&text, o->target) && !*text) return true;
+    return fail(wanted, "a whole number from 0 to %" PRIu64, UINT64_MAX);
+}
+
+/* 0 if `suffix` is not a unit. */
+static uint64_t unit_bytes(const char *suffix) {
+    if (!*suffix || strcasecmp(suffix, "B") == 0) return 1;
+    static const char prefixes[] = "KMGT";
+    const char *prefix = strchr(prefixes, toupper((unsigned char)*suffix++));
+    if (!prefix || (*suffix && strcasecmp(suffix, "B") != 0 && strcasecmp(suffix, "iB") != 0)) return 0;
+    return (uint64_t)1 << 10 * (prefix - prefixes + 1);
+}
+
+bool parse_size(const option *o, const char *text, sluice_error *wanted) {
+    char *end;
+    const double count = strtod(text, &end);
+    const bool decimal = end != text && end == text + strspn(text, DIGITS ".");
+    const uint64_t unit = decimal ? unit_bytes(end + (*end == ' ' && end[1])) : 0;
+    const double bytes = count * (double)unit;
+    if (unit == 0 || bytes >= 0x1p53 || (unit == 1 && strchr(text, '.')))
+        return fail(wanted, "a size such as 512M, 24G or 1.5T");
+    *(uint64_t *)o->target = (uint64_t)bytes;
+    return true;
+}
+
+/* ---- Help */
+
+static void print_option(const option *o) {
+    char letter[] = "-?,", names[64];
+    letter[1] = o->letter;
+    snprintf(names, sizeof names, "%-3s --%s %s", o->letter ? letter : "", o->name, o->value ? o->value : "");
+    printf("  %-27s %s\n", names, o->help);
+}
+
+static void print_help(const command *c, const option *table) {
+    printf("Usage: sluice %s %s\n\n%s.\n", c->name, c->synopsis, c->summary);
+    if (c->details) printf("%s\n", c->details);
+    printf("\nOptions:\n");
+    for (const option *o = table; o->name; o++) print_option(o);
+    print_option(&(option){.letter = 'h', .name = "help", .help = "show this help"});
+}
+
+int usage_error(const command *c, const char *format, ...) {
+    va_list args;
+    va_start(args, format);
+    fprintf(stderr, "sluice %s: ", c->name);
+    vfprintf(stderr, format, args);
+    va_end(args);
+    fprintf(stderr, "\nUsage: sluice %s %s\nTry 'sluice %s --help'.\n", c->name, c->synopsis, c->name);
+    return EXIT_USAGE;
+}
+
+/* ---- Arguments */
+
+/* Sets `*attached` to a value that the same argument holds, or to NULL. */
+static const option *find_option(const option *table, const char *argument, const char **attached) {
+    if (argument[0] != '-' || !argument[1]) return NULL;
+    for (const option *o = table; o->name; o++) {
+        if (argument[1] == o->letter) {
+            *attached = argument[2] ? argument + 2 : NULL;
+            return o;
+        }
+        const size_t length = strlen(o->name);
+        if (argument[1] != '-' || strncmp(argument + 2, o->name, length) != 0) continue;
+        const char *rest = argument + 2 + length;
+        if (*rest && *rest != '=') continue;
+        *attached = *rest ? rest + 1 : NULL;
+        return o;
+    }
+    return NULL;
+}
+
+/* Takes the option at `*cursor`, and leaves the cursor on its last argument. */
+static bool take_option(const option *table, char ***cursor, bool *given, sluice_error *err) {
+    const char *argument = **cursor, *value;
+    const option *o = find_option(table, argument, &value);
+    if (!o)
+        return fail(err, argument[0] == '-' ? "unknown option '%s'" : "unexpected argument '%s'", argument);
+    assert(o - table < MAX_OPTIONS);
+    given[o - table] = true;
+    if (!o->value) {
+        *(bool *)o->target = true;
+        return !value || fail(err, "--%s takes no value", o->name);
+    }
+    if (!value) value = *++*cursor;
+    if (!value) return fail(err, "%s needs a value: %s", argument, o->value);
+    sluice_error wanted;
+    return o->parse(o, value, &wanted) ||
+           fail(err, "--%s takes %s, not '%s'", o->name, wanted.message, value);
+}
+
+bool parse_options(const command *c, const option *table, char **arguments, int *exit_status) {
+    bool given[MAX_OPTIONS] = {false}, ok = true;
+    sluice_error err;
+    for (char **cursor = arguments; ok && *cursor; cursor++) {
+        if (strcmp(*cursor, "--help") == 0 || strcmp(*cursor, "-h") == 0) {
+            print_help(c, table);
+            *exit_status = EXIT_SUCCESS;
+            return false;
+        }
+        ok = take_option(table, &cursor, given, &err);
+    }
+    for (const option *o = table; ok && o->name; o++)
+        if (o->required && !given[o - table]) ok = fail(&err, "--%s %s is required", o->name, o->value);
+    if (!ok) *exit_status = usage_error(c, "%s", err.message);
+    return ok;
+}

@@ -1,0 +1,173 @@
+/* run.c - one reply, streamed. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/console.h"
+#include "cli/input.h"
+#include "cli/sampling.h"
+
+typedef struct {
+    session session;
+    prompt_source source;
+    const char *system, *effort_name;
+    sluice_effort effort;
+    bool raw;
+    int max_tokens;
+    text_list stops;
+    sluice_sampling sampling;
+
+    input input;
+    sluice_prompt *prompt;
+    bool terminal, in_reasoning, mid_line; /* of standard output */
+    sluice_result result;
+} run;
+
+/* ---- The prompt */
+
+static sluice_status make_chat_prompt(run *r, sluice_text text, sluice_error *err) {
+    /* The newline that ends a file, or what `echo` wrote, is no part of the message. */
+    if (!r->source.text && text.data[text.size - 1] == '\n') text.size--;
+    const sluice_message messages[] = {{.size = sizeof *messages,
+                                        .role = SLUICE_ROLE_SYSTEM,
+                                        .text = {r->system, r->system ? strlen(r->system) : 0}},
+                                       {.size = sizeof *messages, .role = SLUICE_ROLE_USER, .text = text}};
+    const sluice_chat chat = {.size = sizeof chat,
+                              .messages = r->system ? messages : messages + 1,
+                              .message_count = r->system ? 2 : 1,
+                              .effort = r->effort};
+    if (r->session.info->chat_warning) say("%s", r->session.info->chat_warning);
+    return sluice_prompt_from_chat(&r->prompt, r->session.model, &chat, err);
+}
+
+static bool make_prompt(run *r, sluice_error *err) {
+    if (!prompt_source_read(&r->source, &r->input, err)) return false;
+    if (r->input.size == 0) return fail(err, "%s is empty: there is nothing to reply to", r->input.origin);
+    const sluice_text text = {r->input.data, r->input.size};
+    const sluice_status status = r->raw ? sluice_prompt_from_text(&r->prompt, r->session.model, text, err)
+                                        : make_chat_prompt(r, text, err);
+    if (status != SLUICE_OK) return input_blame(&r->input, err);
+    return sluice_prompt_check(r->prompt, r->session.options.context, err) == SLUICE_OK;
+}
+
+/* ---- The reply */
+
+/* Reasoning is dimmed on a terminal. Elsewhere it is between tags, so that a script can cut it out. */
+static void set_reasoning(run *r, bool reasoning) {
+    if (reasoning == r->in_reasoning) return;
+    r->in_reasoning = reasoning;
+    if (reasoning) {
+        fputs(r->terminal ? "\033[2m" : "<think>", stdout);
+    } else {
+        fputs(r->terminal ? "\033[0m\n" : "</think>\n", stdout);
+        r->mid_line = false;
+    }
+}
+
+static void write_text(run *r, sluice_text text) {
+    for (size_t i = 0; i < text.size; i++) {
+        /* A model must not be able to command the terminal. U+0080 to U+009F are controls too. */
+        const uint8_t *byte = (const uint8_t *)text.data + i;
+        const bool high_control = byte[0] == 0xc2 && byte[1] < 0xa0;
+        const bool control = high_control || *byte == 0x7f || (*byte < ' ' && *byte != '\n' && *byte != '\t');
+        if (r->terminal && control) {
+            i += high_control;
+            continue;
+        }
+        putchar(*byte);
+        r->mid_line = *byte != '\n';
+    }
+}
+
+static bool on_event(void *user, const sluice_event *event) {
+    run *r = user;
+    switch (event->kind) {
+    case SLUICE_EVENT_PROMPT: progress_update(NULL, event->position, sluice_prompt_length(r->prompt)); break;
+    case SLUICE_EVENT_TOKEN: progress_clear(); break;
+    case SLUICE_EVENT_REASONING:
+    case SLUICE_EVENT_TEXT:
+        set_reasoning(r, event->kind == SLUICE_EVENT_REASONING);
+        write_text(r, event->text);
+        break;
+    case SLUICE_EVENT_DONE:
+        set_reasoning(r, false);
+        if (r->mid_line) putchar('\n');
+        r->result = *event->result;
+        break;
+    default: break; /* no tools were offered */
+    }
+    return flush_output() && !interrupted();
+}
+
+static void report_speeds(const run *r, const sluice_sampling *sampling) {
+    const sluice_result *result = &r->result;
+    char speed[48] = "", seed[32] = "";
+    /* The first token comes with the prompt. */
+    if (result->reply_tokens > 1)
+        snprintf(speed, sizeof speed, " at %.1f tok/s", (result->reply_tokens - 1) / result->reply_seconds);
+    if (sampling->temperature > 0) snprintf(seed, sizeof seed, "; seed %" PRIu64, sampling->seed);
+    if (result->end == SLUICE_END_LENGTH && result->reply_tokens != r->max_tokens)
+        say("the reply stopped at the end of the context, %d tokens (--ctx)",
+            result->prompt_tokens + result->reply_tokens);
+    say("prompt %d tokens at %.1f tok/s; reply %d tokens%s%s", result->prompt_tokens,
+        result->prompt_tokens / result->prompt_seconds, result->reply_tokens, speed, seed);
+}
+
+static bool generate(run *r, sluice_error *err) {
+    if (r->session.info->synthetic) say("this model's weights are random, so its words are noise");
+    const sluice_sampling sampling = sampling_resolve(&r->sampling, r->session.model);
+    const sluice_request request = {.size = sizeof request,
+                                    .prompt = r->prompt,
+                                    .sampling = &sampling,
+                                    .max_tokens = r->max_tokens,
+                                    .stops = r->stops.item,
+                                    .stop_count = r->stops.count,
+                                    .on_event = on_event,
+                                    .user = r};
+    r->terminal = isatty(STDOUT_FILENO);
+    progress_begin("reading the prompt", PROGRESS_TOKENS);
+    const sluice_status status = sluice_generate(r->session.engine, &request, err);
+    if (status == SLUICE_E_CANCELLED && !interrupted()) return true; /* a failed write: main() judges it */
+    if (r->result.reply_tokens > 0 && (status == SLUICE_OK || interrupted())) report_speeds(r, &sampling);
+    return status == SLUICE_OK;
+}
+
+static int run_main(char **arguments) {
+    run r = {.sampling = sampling_unset()};
+    const option options[] = {MODEL_OPTION(&r.session),
+                              PROMPT_OPTIONS(&r.source),
+                              TEXT_OPTION(0, "system", "TEXT", &r.system, "a system message"),
+                              TEXT_OPTION(0, "think", "LEVEL", &r.effort_name,
+                                          "how long to reason: off, low, high or max, the default"),
+                              FLAG_OPTION("raw", &r.raw, "continue the text as it is, with no chat format"),
+                              INT_OPTION('n', "max-tokens", &r.max_tokens, 1, MAX_TOKENS,
+                                         "the longest reply; by default, until the context is full"),
+                              {OPTION_OF(0, "stop", "TEXT", "end the reply before this text; may be repeated",
+                                         parse_text_list, &r.stops)},
+                              SAMPLING_OPTIONS(&r.sampling),
+                              ENGINE_OPTIONS(&r.session, "32768, or the model's if that is less"),
+                              {0}};
+    int status;
+    if (!parse_options(&run_command, options, arguments, &status)) return status;
+    const char *misuse = prompt_source_misuse(&r.source);
+    if (misuse) return usage_error(&run_command, "%s", misuse);
+    if (r.raw && (r.system || r.effort_name))
+        return usage_error(&run_command, "--system and --think belong to the chat format, which --raw skips");
+    sluice_error err;
+    if (r.effort_name && sluice_parse_effort(r.effort_name, &r.effort, &err) != SLUICE_OK)
+        return usage_error(&run_command, "--think: %s", err.message);
+
+    const bool ok = session_open(&r.session, &err) && make_prompt(&r, &err) &&
+                    session_load(&r.session, &err) && generate(&r, &err);
+    free(r.input.data);
+    sluice_prompt_free(r.prompt);
+    session_close(&r.session);
+    return conclude(ok, &err);
+}
+
+const command run_command = {.name = "run",
+                             .summary = "Stream one reply to a prompt",
+                             .synopsis = "-m FILE [-p TEXT | -f FILE] [OPTIONS]",
+                             .details = "Sampling follows the model file, except where an option is given.",
+                             .main = run_main};

@@ -1,0 +1,62 @@
+#include "cli/session.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/console.h"
+
+const char *const DEVICE_NAMES[] = {
+    [SLUICE_DEVICE_AUTO] = "auto", [SLUICE_DEVICE_CUDA] = "cuda", [SLUICE_DEVICE_CPU] = "cpu", NULL};
+
+static bool find_demo_model(char found[PATH_MAX], sluice_error *err) {
+    char folder[PATH_MAX];
+    if (!realpath("/proc/self/exe", folder))
+        return fail(err, "give a model with -m: cannot look for the demo model: %s", strerror(errno));
+    char *name = strrchr(folder, '/');
+    if (name) *name = '\0';
+
+    /* From a build folder, and from an installation's bin. */
+    static const char *const places[] = {"../models/demo.gguf", "../share/sluice/demo.gguf"};
+    for (size_t i = 0; i < sizeof places / sizeof *places; i++) {
+        char path[PATH_MAX + 32];
+        snprintf(path, sizeof path, "%s/%s", folder, places[i]);
+        if (realpath(path, found)) return true;
+    }
+    return fail(err, "give a model with -m: the demo model is at neither %s nor %s, from %s", places[0],
+                places[1], folder);
+}
+
+bool session_open(session *s, sluice_error *err) {
+    char demo[PATH_MAX];
+    if (!s->path) {
+        if (!find_demo_model(demo, err)) return false;
+        say("no -m, so using the demo model %s: it is a toy, not GLM", demo);
+    }
+    if (sluice_model_open(&s->model, s->path ? s->path : demo, err) != SLUICE_OK) return false;
+    s->info = sluice_model_describe(s->model);
+    return true;
+}
+
+static void show_log(void *user, const char *line) {
+    (void)user;
+    say("%s", line);
+}
+
+bool session_load(session *s, sluice_error *err) {
+    s->options.size = sizeof s->options;
+    s->options.device = (sluice_device)s->device;
+    s->options.on_progress = progress_update;
+    s->options.on_log = show_log;
+    progress_begin("loading", PROGRESS_BYTES);
+    const sluice_status status = sluice_engine_open(&s->engine, s->model, &s->options, err);
+    progress_clear();
+    return status == SLUICE_OK;
+}
+
+void session_close(session *s) {
+    sluice_engine_close(s->engine);
+    sluice_model_close(s->model);
+}

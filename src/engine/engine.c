@@ -1,0 +1,112 @@
+#include "engine/engine.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "engine/memory_rate.h"
+#include "engine/sized.h"
+
+__attribute__((format(printf, 2, 3))) static void log_line(const sluice_engine *e, const char *format, ...) {
+    if (!e->options.on_log) return;
+    char line[1024];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    e->options.on_log(e->options.user, line);
+}
+
+static sluice_status read_options(sluice_engine *e, const sluice_engine_options *theirs, sluice_error *err) {
+    const sluice_engine_options *o = &e->options;
+    if (theirs) TRY(READ_SIZED(sluice_engine_options, &e->options, theirs, err));
+    if ((unsigned)o->device > SLUICE_DEVICE_CPU)
+        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a device", o->device);
+    if (o->exact && o->device == SLUICE_DEVICE_CUDA)
+        return FAIL(err, SLUICE_E_ARGUMENT, "the exact reference runs on the CPU, not on CUDA");
+    if (o->threads < 0) return FAIL(err, SLUICE_E_ARGUMENT, "cannot run on %d threads", o->threads);
+    if (o->parallel < 0 || o->parallel > SLUICE_MAX_PARALLEL)
+        return FAIL(err, SLUICE_E_ARGUMENT, "cannot run %d requests at once: the most is %d", o->parallel,
+                    SLUICE_MAX_PARALLEL);
+    e->info.parallel = o->parallel ? o->parallel : 1;
+    return model_file_context(e->file, o->context, &e->info.context, err);
+}
+
+static sluice_status open_backend(sluice_engine *e, sluice_error *err) {
+    const sluice_engine_options *o = &e->options;
+    if (o->device == SLUICE_DEVICE_CUDA) return backend_open_cuda(&e->backend, err);
+    if (o->device == SLUICE_DEVICE_AUTO && !o->exact) {
+        sluice_error why;
+        if (backend_open_cuda(&e->backend, &why) == SLUICE_OK) {
+            log_line(e, "using the GPU: %s", e->backend->info.name);
+            return SLUICE_OK;
+        }
+        e->backend = NULL;
+        log_line(e, "using the CPU: %s", why.message);
+    }
+    return backend_open_cpu(&e->backend, o->threads, err);
+}
+
+static sluice_status load_model(sluice_engine *e, sluice_error *err) {
+    const sluice_engine_options *o = &e->options;
+    const model_limits limits = {
+        .context = e->info.context, .sequences = e->info.parallel, .exact = o->exact, .threads = o->threads};
+    TRY(plan_make(&e->plan, e->file->source, &limits, e->backend, err));
+    e->info.planned_bytes = plan_device_bytes(&e->plan);
+    if (o->measure_memory)
+        TRY(memory_rate(e->backend, e->info.planned_bytes, o->threads, &e->info.memory_bytes_per_second,
+                        err));
+
+    const double start = clock_seconds();
+    TRY(model_open(&e->model, e->file->source, &e->plan, e->backend, o->on_progress, o->user, err));
+    e->info.load_seconds = clock_seconds() - start;
+    return SLUICE_OK;
+}
+
+static sluice_status start_engine(sluice_engine *e, const sluice_engine_options *options, sluice_error *err) {
+    TRY(read_options(e, options, err));
+    TRY(open_backend(e, err));
+    e->info.device = e->backend->info.is_gpu ? SLUICE_DEVICE_CUDA : SLUICE_DEVICE_CPU;
+    e->info.device_name = e->backend->info.name;
+    TRY(load_model(e, err));
+    TRY(page_pool_open(&e->pages, e->plan.limits.pages, err));
+    for (int i = 0; i < e->info.parallel; i++) {
+        e->sequences[i] =
+            (sequence){.model = e->model, .pool = &e->pages, .number = i, .context = e->info.context};
+        TRY(sequence_open(&e->sequences[i], e->file->info.vocab, e->file->tok, err));
+    }
+    return SLUICE_OK;
+}
+
+sluice_status sluice_engine_open(sluice_engine **out, const sluice_model *m,
+                                 const sluice_engine_options *options, sluice_error *err) {
+    *out = NULL;
+    sluice_engine *e = calloc(1, sizeof *e);
+    if (!e) return FAIL(err, SLUICE_E_MEMORY, "no memory for an engine");
+    e->file = m;
+    const sluice_status status = start_engine(e, options, err);
+    if (status == SLUICE_OK)
+        *out = e;
+    else
+        sluice_engine_close(e);
+    return status;
+}
+
+void sluice_engine_close(sluice_engine *engine) {
+    if (!engine) return;
+    scheduler_close(engine);
+    /* The model first, since a copy from a sampler's table may still be queued. */
+    if (engine->model) model_close(engine->model);
+    for (int i = 0; i < engine->info.parallel; i++) sequence_close(&engine->sequences[i]);
+    page_pool_close(&engine->pages);
+    if (engine->backend) engine->backend->call->close(engine->backend);
+    free(engine);
+}
+
+const sluice_engine_info *sluice_engine_describe(sluice_engine *engine) {
+    uint64_t free_bytes, total_bytes;
+    engine->backend->call->memory(engine->backend, &free_bytes, &total_bytes);
+    engine->info.gpu_used_bytes = total_bytes - free_bytes;
+    return &engine->info;
+}

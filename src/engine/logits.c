@@ -1,0 +1,67 @@
+/* logits.c - every row of a prompt's logits, from the same steps that generation runs. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/arith.h"
+#include "engine/engine.h"
+
+_Static_assert((int)SLUICE_DECODE_ROWS == (int)DECODE_ROWS, "sluice.h states the size of a decode step");
+
+/* A whole step's logits can take gigabytes, so they are fetched a few rows at a time. */
+enum { FETCHED_ROWS = 16 };
+
+typedef struct {
+    sequence *sequence;
+    int vocab;
+    float *rows; /* [FETCHED_ROWS][vocab] */
+    sluice_logits_row *on_row;
+    void *user;
+} logits_job;
+
+static sluice_status deliver_row(const logits_job *job, int position, const float *row, sluice_error *err) {
+    for (int id = 0; id < job->vocab; id++)
+        if (!isfinite(row[id]))
+            return FAIL(err, SLUICE_E_NUMERIC,
+                        "the logit of token %d at position %d is %s: the model file may be damaged", id,
+                        position, isnan(row[id]) ? "NaN" : "infinite");
+    if (!job->on_row(job->user, position, row))
+        return FAIL(err, SLUICE_E_CANCELLED, "cancelled at position %d", position);
+    return SLUICE_OK;
+}
+
+static sluice_status run_chunk(const logits_job *job, bool decode, const int32_t *tokens, int count,
+                               sluice_error *err) {
+    const int start = job->sequence->length;
+    TRY(sequence_run(job->sequence, (model_batch){.decode = decode}, tokens, count, NULL, err));
+    for (int first = 0; first < count; first += FETCHED_ROWS) {
+        const int rows = MIN_OF(FETCHED_ROWS, count - first);
+        TRY(model_logits(job->sequence->model, first, rows, job->rows, err));
+        for (int i = 0; i < rows; i++)
+            TRY(deliver_row(job, start + first + i, job->rows + (size_t)i * job->vocab, err));
+    }
+    return SLUICE_OK;
+}
+
+sluice_status sluice_logits(sluice_engine *engine, const sluice_prompt *prompt, int chunk,
+                            sluice_logits_row *on_row, void *user, sluice_error *err) {
+    logits_job job = {.vocab = engine->file->info.vocab, .on_row = on_row, .user = user};
+    TRY(scheduler_lend(engine, &job.sequence, err));
+    TRY(prompt_check_usable(prompt, engine->file, err));
+    if (chunk < 0) return FAIL(err, SLUICE_E_ARGUMENT, "a chunk cannot have %d tokens", chunk);
+    if (sluice_prompt_length(prompt) > (size_t)engine->info.context)
+        return FAIL(err, SLUICE_E_CONTEXT, "the prompt has %zu tokens, and the context holds %d",
+                    sluice_prompt_length(prompt), engine->info.context);
+    job.rows = calloc((size_t)FETCHED_ROWS * job.vocab, sizeof *job.rows);
+    if (!job.rows) return FAIL(err, SLUICE_E_MEMORY, "no memory for %d rows of logits", FETCHED_ROWS);
+
+    const bool decode = chunk > 0 && chunk <= DECODE_ROWS;
+    const int step_rows = engine->plan.limits.step_rows, length = (int)sluice_prompt_length(prompt);
+    if (!decode && (chunk == 0 || chunk > step_rows)) chunk = step_rows;
+    sluice_status status = SLUICE_OK;
+    for (int start = 0; start < length && status == SLUICE_OK; start += chunk)
+        status =
+            run_chunk(&job, decode, sluice_prompt_tokens(prompt) + start, MIN_OF(chunk, length - start), err);
+    sequence_truncate(job.sequence, 0);
+    free(job.rows);
+    return status;
+}

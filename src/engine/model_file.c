@@ -1,0 +1,176 @@
+#include "engine/model_file.h"
+
+#include <stdlib.h>
+
+#include "base/arith.h"
+#include "base/utf8.h"
+#include "engine/sampler.h"
+#include "model/synth.h"
+
+/* A whole context is allocated at open, and few conversations fill the million tokens that a file allows. */
+enum { DEFAULT_CONTEXT = 32768, MAX_LABEL_BYTES = 200 };
+
+const char *sluice_version(void) {
+    return SLUICE_VERSION;
+}
+
+/* A string from the file, made safe to put on a terminal or in JSON. */
+static sluice_status read_label(buffer *label, const gguf *file, const char *key, sluice_error *err) {
+    gguf_string stored;
+    if (!gguf_text(gguf_find(file, key), 0, &stored)) return SLUICE_OK;
+    const span text = {stored.data, stored.size};
+    for (size_t offset = 0; offset < text.size && label->size < MAX_LABEL_BYTES && !label->failed;) {
+        const uint32_t c = utf8_next(text, &offset);
+        const bool control = c < 0x20 || (c >= 0x7f && c < 0xa0);
+        utf8_append(label, control ? UTF8_REPLACEMENT : c);
+    }
+    return buffer_status(label, err);
+}
+
+/* A recommendation that cannot be followed is passed over: the user may not even want it. */
+static void recommend(sluice_sampling *sampling, float *field, const gguf *file, const char *key) {
+    double value;
+    if (!gguf_float(gguf_find(file, key), 0, &value)) return;
+    const float before = *field;
+    *field = (float)value;
+    if (sampling_check(sampling, NULL) != SLUICE_OK) *field = before;
+}
+
+static void read_sampling(sluice_sampling *s, const gguf *file) {
+    /* What the models' makers recommend, for files that do not say. */
+    *s = (sluice_sampling){.size = sizeof *s, .temperature = 1, .top_p = 0.95f, .repeat_penalty = 1};
+    recommend(s, &s->temperature, file, "general.sampling.temp");
+    recommend(s, &s->top_p, file, "general.sampling.top_p");
+    recommend(s, &s->min_p, file, "general.sampling.min_p");
+    recommend(s, &s->repeat_penalty, file, "general.sampling.penalty_repeat");
+    int64_t top_k;
+    if (gguf_integer(gguf_find(file, "general.sampling.top_k"), 0, &top_k) && top_k > 0 && top_k <= MAX_VOCAB)
+        s->top_k = (int)top_k;
+}
+
+static void describe_config(sluice_model_info *info, const model_source *source) {
+    const model_config *c = &source->config;
+    info->layers = c->layers;
+    info->draft_layers = c->mtp_layers;
+    info->hidden = c->hidden;
+    info->heads = c->heads;
+    info->vocab = c->vocab;
+    info->experts = c->experts;
+    info->experts_used = c->experts_used;
+    info->expert_width = c->expert_width;
+    info->selected_tokens = c->index_top_tokens;
+    info->max_context = c->max_context;
+    info->default_context = MIN_OF(c->max_context, DEFAULT_CONTEXT);
+    for (int i = 0; i < c->layers; i++) {
+        info->recurrent_layers += c->layer[i].mixer == MIXER_KDA;
+        info->expert_layers += c->layer[i].moe;
+    }
+    for (int i = 0; i < c->layers + c->mtp_layers; i++)
+        for (int role = T_EXPERTS_GATE; role <= T_EXPERTS_DOWN; role++) {
+            const gguf_tensor *tensor = source->catalog.layer[i][role];
+            if (tensor) info->expert_bytes += tensor->bytes;
+        }
+}
+
+static sluice_status describe_tensors(sluice_model *m, sluice_error *err) {
+    const gguf *file = m->source->file;
+    sluice_model_info *info = &m->info;
+    info->shards = gguf_shard_count(file);
+    for (int i = 0; i < info->shards; i++) info->file_bytes += gguf_shard_bytes(file, i);
+
+    info->tensors = gguf_tensor_count(file);
+    m->tensors = calloc(info->tensors, sizeof *m->tensors);
+    if (!m->tensors) return FAIL(err, SLUICE_E_MEMORY, "no memory to list %zu tensors", info->tensors);
+    for (size_t i = 0; i < info->tensors; i++) {
+        const gguf_tensor *t = gguf_tensor_at(file, i);
+        m->tensors[i] = (sluice_tensor_info){.name = t->name,
+                                             .type = quant_name(t->type),
+                                             .dims = t->dims,
+                                             .shape = {t->ne[0], t->ne[1], t->ne[2], t->ne[3]},
+                                             .bytes = t->bytes};
+        info->parameters += t->ne[0] * t->ne[1] * t->ne[2] * t->ne[3];
+        info->tensor_bytes += t->bytes;
+    }
+    return SLUICE_OK;
+}
+
+static sluice_status open_tokenizer(sluice_model *m, const char *path, sluice_error *err) {
+    sluice_error *cause = &m->tokenizer_error;
+    sluice_status status = tokenizer_open(&m->tok, m->source->file, cause);
+    if (status == SLUICE_OK && tokenizer_size(m->tok) > m->info.vocab) {
+        status = FAIL(cause, SLUICE_E_FORMAT, "the vocabulary has %d tokens, but the weights are for %d",
+                      tokenizer_size(m->tok), m->info.vocab);
+        tokenizer_close(m->tok);
+    }
+    if (status == SLUICE_OK) return SLUICE_OK;
+    m->tok = NULL;
+    error_prefix(cause, "%s cannot be used with text", path);
+    return status == SLUICE_E_MEMORY ? model_file_need_tokenizer(m, err) : SLUICE_OK;
+}
+
+static sluice_status read_headers(sluice_model *m, const char *path, sluice_error *err) {
+    TRY(source_open(&m->source, path, err));
+    const gguf *file = m->source->file;
+    TRY(read_label(&m->name, file, "general.name", err));
+    TRY(read_label(&m->architecture, file, "general.architecture", err));
+    m->info.name = buffer_span(&m->name).data;
+    m->info.architecture = buffer_span(&m->architecture).data;
+    m->info.synthetic = gguf_find(file, SYNTH_KEY) != NULL;
+    m->variant = chat_detect(file, &m->info.chat_warning);
+    read_sampling(&m->sampling, file);
+    describe_config(&m->info, m->source);
+    TRY(describe_tensors(m, err));
+    return open_tokenizer(m, path, err);
+}
+
+sluice_status sluice_model_open(sluice_model **out, const char *path, sluice_error *err) {
+    *out = NULL;
+    if (!path) return FAIL(err, SLUICE_E_ARGUMENT, "a model's path is needed, not NULL");
+    sluice_model *m = calloc(1, sizeof *m);
+    if (!m) return FAIL(err, SLUICE_E_MEMORY, "no memory to open %s", path);
+    const sluice_status status = read_headers(m, path, err);
+    if (status == SLUICE_OK)
+        *out = m;
+    else
+        sluice_model_close(m);
+    return status;
+}
+
+void sluice_model_close(sluice_model *m) {
+    if (!m) return;
+    if (m->tok) tokenizer_close(m->tok);
+    if (m->source) source_close(m->source);
+    buffer_free(&m->name);
+    buffer_free(&m->architecture);
+    free(m->tensors);
+    free(m);
+}
+
+const sluice_model_info *sluice_model_describe(const sluice_model *m) {
+    return &m->info;
+}
+
+const sluice_tensor_info *sluice_model_tensor(const sluice_model *m, size_t index) {
+    return index < m->info.tensors ? &m->tensors[index] : NULL;
+}
+
+void sluice_model_sampling(const sluice_model *m, sluice_sampling *sampling) {
+    sluice_sampling defaults = m->sampling;
+    defaults.size = sampling->size;
+    memcpy(sampling, &defaults, MIN_OF(defaults.size, sizeof defaults));
+}
+
+sluice_status model_file_need_tokenizer(const sluice_model *file, sluice_error *err) {
+    if (file->tok) return SLUICE_OK;
+    if (err) *err = file->tokenizer_error;
+    return file->tokenizer_error.status;
+}
+
+sluice_status model_file_context(const sluice_model *file, int asked, int *context, sluice_error *err) {
+    if (asked < 0) return FAIL(err, SLUICE_E_ARGUMENT, "a context cannot have %d tokens", asked);
+    if (asked > file->info.max_context)
+        return FAIL(err, SLUICE_E_CONTEXT, "a context of %d tokens is more than this model's limit of %d",
+                    asked, file->info.max_context);
+    *context = asked ? asked : file->info.default_context;
+    return SLUICE_OK;
+}

@@ -1,0 +1,175 @@
+#include "engine/prompt.h"
+
+#include <stdlib.h>
+
+#include "engine/sized.h"
+
+#define SAME(a, b) _Static_assert((int)(a) == (int)(b), "public values are cast to the renderer's")
+SAME(SLUICE_ROLE_USER, CHAT_USER);
+SAME(SLUICE_ROLE_ASSISTANT, CHAT_ASSISTANT);
+SAME(SLUICE_ROLE_SYSTEM, CHAT_SYSTEM);
+SAME(SLUICE_ROLE_DEVELOPER, CHAT_DEVELOPER);
+SAME(SLUICE_ROLE_TOOL, CHAT_TOOL);
+SAME(SLUICE_EFFORT_MAX, CHAT_EFFORT_MAX);
+SAME(SLUICE_EFFORT_HIGH, CHAT_EFFORT_HIGH);
+SAME(SLUICE_EFFORT_LOW, CHAT_EFFORT_LOW);
+SAME(SLUICE_EFFORT_OFF, CHAT_EFFORT_OFF);
+SAME(SLUICE_HISTORY_DEFAULT, CHAT_HISTORY_DEFAULT);
+SAME(SLUICE_HISTORY_KEEP, CHAT_HISTORY_KEEP);
+SAME(SLUICE_HISTORY_CLEAR, CHAT_HISTORY_CLEAR);
+
+static sluice_status prompt_new(sluice_prompt **out, const sluice_model *file, sluice_error *err) {
+    *out = calloc(1, sizeof **out);
+    if (!*out) return FAIL(err, SLUICE_E_MEMORY, "no memory for a prompt");
+    (*out)->file = file;
+    (*out)->start = REPLY_START_RAW;
+    return SLUICE_OK;
+}
+
+static sluice_status keep_if_ok(sluice_prompt **out, sluice_status status) {
+    if (status != SLUICE_OK) {
+        sluice_prompt_free(*out);
+        *out = NULL;
+    }
+    return status;
+}
+
+void sluice_prompt_free(sluice_prompt *prompt) {
+    if (!prompt) return;
+    chat_prompt_free(&prompt->rendered);
+    free(prompt->tools);
+    free(prompt);
+}
+
+/* ---- From a conversation */
+
+sluice_status sluice_parse_effort(const char *name, sluice_effort *out, sluice_error *err) {
+    chat_effort effort;
+    TRY(chat_parse_effort(name, &effort, err));
+    *out = (sluice_effort)effort;
+    return SLUICE_OK;
+}
+
+/* `out->calls` is allocated, also after a failure. */
+static sluice_status convert_message(chat_message *out, const void *theirs, sluice_error *err) {
+    sluice_message m;
+    TRY(READ_SIZED(sluice_message, &m, theirs, err));
+    if ((unsigned)m.role > SLUICE_ROLE_TOOL) return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a role", m.role);
+    chat_call *calls = m.call_count ? calloc(m.call_count, sizeof *calls) : NULL;
+    if (m.call_count && !calls) return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu calls", m.call_count);
+    for (size_t i = 0; i < m.call_count; i++)
+        calls[i] = (chat_call){m.calls[i].id, m.calls[i].name, m.calls[i].arguments};
+    *out = (chat_message){.role = (chat_role)m.role,
+                          .text = {m.text.data, m.text.size},
+                          .reasoning = {m.reasoning.data, m.reasoning.size},
+                          .calls = calls,
+                          .call_count = m.call_count,
+                          .call_id = m.call_id,
+                          .tool_names = m.tool_names,
+                          .tool_name_count = m.tool_name_count};
+    return SLUICE_OK;
+}
+
+static sluice_status render(sluice_prompt *p, const sluice_chat *chat, chat_message *messages,
+                            sluice_error *err) {
+    /* The array's stride is the caller's size of a message, which need not be ours. */
+    for (size_t i = 0; i < chat->message_count; i++)
+        TRY(convert_message(&messages[i], (const char *)chat->messages + i * chat->messages->size, err));
+    const chat_request request = {.messages = messages,
+                                  .message_count = chat->message_count,
+                                  .tools = chat->tools,
+                                  .effort = (chat_effort)chat->effort,
+                                  .history = (chat_history)chat->history,
+                                  .prefill = chat->continue_last};
+    TRY(chat_render(p->file->tok, p->file->variant, &request, &p->rendered, err));
+    p->start = p->rendered.in_reasoning ? REPLY_START_REASONING : REPLY_START_TEXT;
+    p->tools = chat->tools ? strdup(chat->tools) : NULL;
+    if (chat->tools && !p->tools) return FAIL(err, SLUICE_E_MEMORY, "no memory for the tools");
+    return SLUICE_OK;
+}
+
+static sluice_status fill_from_chat(sluice_prompt *p, const sluice_chat *theirs, sluice_error *err) {
+    sluice_chat chat;
+    TRY(READ_SIZED(sluice_chat, &chat, theirs, err));
+    TRY(model_file_need_tokenizer(p->file, err));
+    if (!chat.messages || chat.message_count == 0)
+        return FAIL(err, SLUICE_E_ARGUMENT, "a conversation needs at least one message");
+    if ((unsigned)chat.effort > SLUICE_EFFORT_OFF)
+        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not an effort", chat.effort);
+    if ((unsigned)chat.history > SLUICE_HISTORY_CLEAR)
+        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a way to treat history", chat.history);
+
+    chat_message *messages = calloc(chat.message_count, sizeof *messages);
+    if (!messages) return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu messages", chat.message_count);
+    const sluice_status status = render(p, &chat, messages, err);
+    for (size_t i = 0; i < chat.message_count; i++) free((void *)messages[i].calls);
+    free(messages);
+    return status;
+}
+
+sluice_status sluice_prompt_from_chat(sluice_prompt **out, const sluice_model *m, const sluice_chat *chat,
+                                      sluice_error *err) {
+    TRY(prompt_new(out, m, err));
+    return keep_if_ok(out, fill_from_chat(*out, chat, err));
+}
+
+/* ---- From text or ids */
+
+static sluice_status fill_from_text(sluice_prompt *p, span text, sluice_error *err) {
+    TRY(model_file_need_tokenizer(p->file, err));
+    return tokenizer_encode(p->file->tok, text, TOKENIZE_CONTROL, &p->rendered.tokens, err);
+}
+
+sluice_status sluice_prompt_from_text(sluice_prompt **out, const sluice_model *m, sluice_text text,
+                                      sluice_error *err) {
+    TRY(prompt_new(out, m, err));
+    return keep_if_ok(out, fill_from_text(*out, (span){text.data, text.size}, err));
+}
+
+static sluice_status fill_from_tokens(sluice_prompt *p, const int32_t *tokens, size_t count,
+                                      sluice_error *err) {
+    const int vocab = p->file->info.vocab;
+    for (size_t i = 0; i < count; i++) {
+        if (tokens[i] < 0 || tokens[i] >= vocab)
+            return FAIL(err, SLUICE_E_ARGUMENT,
+                        "token id %d at position %zu is out of range: this model's %d ids run from 0 to %d",
+                        tokens[i], i, vocab, vocab - 1);
+        TRY(token_list_push(&p->rendered.tokens, tokens[i], err));
+    }
+    return SLUICE_OK;
+}
+
+sluice_status sluice_prompt_from_tokens(sluice_prompt **out, const sluice_model *m, const int32_t *tokens,
+                                        size_t count, sluice_error *err) {
+    TRY(prompt_new(out, m, err));
+    return keep_if_ok(out, fill_from_tokens(*out, tokens, count, err));
+}
+
+/* ---- Questions about one */
+
+size_t sluice_prompt_length(const sluice_prompt *prompt) {
+    return prompt->rendered.tokens.count;
+}
+
+const int32_t *sluice_prompt_tokens(const sluice_prompt *prompt) {
+    return prompt->rendered.tokens.ids;
+}
+
+sluice_status prompt_check_usable(const sluice_prompt *prompt, const sluice_model *file, sluice_error *err) {
+    if (!prompt || sluice_prompt_length(prompt) == 0)
+        return FAIL(err, SLUICE_E_ARGUMENT, "the prompt is empty");
+    if (prompt->file != file) return FAIL(err, SLUICE_E_ARGUMENT, "the prompt was made for another model");
+    return SLUICE_OK;
+}
+
+sluice_status sluice_prompt_check(const sluice_prompt *prompt, int context, sluice_error *err) {
+    TRY(prompt_check_usable(prompt, prompt->file, err));
+    TRY(model_file_need_tokenizer(prompt->file, err));
+    TRY(model_file_context(prompt->file, context, &context, err));
+    const size_t length = sluice_prompt_length(prompt);
+    if (length < (size_t)context) return SLUICE_OK;
+    const bool can_grow = length < (size_t)prompt->file->info.max_context;
+    return FAIL(err, SLUICE_E_CONTEXT,
+                "the prompt has %zu tokens, and a context of %d must hold it and a reply: shorten it%s",
+                length, context, can_grow ? ", or raise the context (--ctx)" : "");
+}

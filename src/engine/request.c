@@ -1,0 +1,191 @@
+#include "engine/request.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+#include "base/arith.h"
+#include "base/clock.h"
+#include "engine/sized.h"
+
+void request_fail(request *r, const sluice_error *cause) {
+    if (r->ended) return;
+    r->ended = true;
+    r->result.end = SLUICE_END_ERROR;
+    r->result.error = *cause;
+}
+
+void request_cancel(request *r) {
+    request_fail(r, &(sluice_error){SLUICE_E_CANCELLED, "the request was cancelled"});
+}
+
+/* ---- Events */
+
+static void send_event(request *r, const sluice_event *event) {
+    if (!r->ended && r->on_event && !r->on_event(r->user, event)) request_cancel(r);
+}
+
+static void forward_reply_event(void *context, const reply_event *event) {
+    static const sluice_event_kind kinds[] = {[REPLY_REASONING] = SLUICE_EVENT_REASONING,
+                                              [REPLY_TEXT] = SLUICE_EVENT_TEXT,
+                                              [REPLY_CALL_START] = SLUICE_EVENT_CALL_START,
+                                              [REPLY_CALL_ARGUMENTS] = SLUICE_EVENT_CALL_ARGUMENTS,
+                                              [REPLY_CALL_END] = SLUICE_EVENT_CALL_END};
+    send_event(context, &(sluice_event){.kind = kinds[event->kind],
+                                        .text = {event->text.data, event->text.size},
+                                        .call = event->call});
+}
+
+/* ---- Opening and closing */
+
+static sluice_status open_reply(request *r, const sluice_request *asked, sluice_error *err) {
+    static const reply_tool_choice choices[] = {[SLUICE_TOOLS_AUTO] = REPLY_TOOLS_AUTO,
+                                                [SLUICE_TOOLS_NONE] = REPLY_TOOLS_NONE,
+                                                [SLUICE_TOOLS_REQUIRED] = REPLY_TOOLS_REQUIRED,
+                                                [SLUICE_TOOLS_NAMED] = REPLY_TOOLS_NAMED};
+    if ((size_t)asked->tool_choice >= COUNT_OF(choices))
+        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a tool choice", asked->tool_choice);
+    span *stops = asked->stop_count ? calloc(asked->stop_count, sizeof *stops) : NULL;
+    if (asked->stop_count && !stops)
+        return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu stop strings", asked->stop_count);
+    for (size_t i = 0; i < asked->stop_count; i++)
+        stops[i] = (span){asked->stops[i].data, asked->stops[i].size};
+    const reply_options options = {.start = asked->prompt->start,
+                                   .tools = asked->prompt->tools,
+                                   .tool_choice = choices[asked->tool_choice],
+                                   .tool_name = asked->tool_name,
+                                   .single_call = asked->single_call,
+                                   .max_reasoning_tokens = asked->max_reasoning_tokens,
+                                   .stops = stops,
+                                   .stop_count = asked->stop_count,
+                                   .on_event = forward_reply_event,
+                                   .context = r};
+    const sluice_status status = reply_open(&r->reply, asked->prompt->file->tok, &options, err);
+    free(stops);
+    return status;
+}
+
+static sluice_status read_request(request *r, const sluice_model *file, int context,
+                                  const sluice_request *theirs, sluice_error *err) {
+    sluice_request asked;
+    TRY(READ_SIZED(sluice_request, &asked, theirs, err));
+    TRY(prompt_check_usable(asked.prompt, file, err));
+    TRY(sluice_prompt_check(asked.prompt, context, err));
+    TRY(READ_SIZED(sluice_sampling, &r->sampling, asked.sampling ? asked.sampling : &file->sampling, err));
+    TRY(sampling_check(&r->sampling, err));
+    if (asked.max_tokens < 0 || asked.max_reasoning_tokens < 0)
+        return FAIL(err, SLUICE_E_ARGUMENT, "a reply cannot be limited to %d tokens",
+                    MIN_OF(asked.max_tokens, asked.max_reasoning_tokens));
+
+    const token_list *prompt = &asked.prompt->rendered.tokens;
+    for (size_t i = 0; i < prompt->count; i++) TRY(token_list_push(&r->tokens, prompt->ids[i], err));
+    r->result.prompt_tokens = (int)prompt->count;
+    const int room = context - r->result.prompt_tokens;
+    r->max_tokens = asked.max_tokens ? MIN_OF(asked.max_tokens, room) : room;
+    r->on_event = asked.on_event;
+    r->user = asked.user;
+    return open_reply(r, &asked, err);
+}
+
+static void request_free(request *r) {
+    if (r->reply) reply_close(r->reply);
+    token_list_free(&r->tokens);
+    free(r);
+}
+
+sluice_status request_open(request **out, const sluice_model *file, int context, const sluice_request *theirs,
+                           sluice_error *err) {
+    request *r = calloc(1, sizeof *r);
+    if (!r) return FAIL(err, SLUICE_E_MEMORY, "no memory for a request");
+    const sluice_status status = read_request(r, file, context, theirs, err);
+    if (status == SLUICE_OK)
+        *out = r;
+    else
+        request_free(r);
+    return status;
+}
+
+void request_close(request *r) {
+    assert(r->ended);
+    if (r->sequence) sequence_truncate(r->sequence, 0);
+    r->result.reasoning_tokens = (int)reply_reasoning_tokens(r->reply);
+    if (r->on_event) r->on_event(r->user, &(sluice_event){.kind = SLUICE_EVENT_DONE, .result = &r->result});
+    request_free(r);
+}
+
+/* ---- Running */
+
+void request_start(request *r, sequence *s) {
+    r->sequence = s;
+    r->started_at = clock_seconds();
+    sampler_begin(s->sampler, &r->sampling);
+    send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = s->length});
+}
+
+bool request_is_replying(const request *r) {
+    return r->result.reply_tokens > 0;
+}
+
+int request_pending(const request *r) {
+    return (int)r->tokens.count - r->sequence->length;
+}
+
+bool request_segment(request *r, int count, model_segment *segment) {
+    sequence *s = r->sequence;
+    sluice_error err;
+    if (sequence_segment(s, r->tokens.ids + s->length, count, segment, &err) != SLUICE_OK) {
+        request_fail(r, &err);
+        return false;
+    }
+    if (count == request_pending(r)) {
+        sampler_constrain(s->sampler, reply_constraint(r->reply));
+        r->draw = sampler_draw(s->sampler, (int)r->tokens.count);
+        segment->sampling = &r->draw;
+    }
+    return true;
+}
+
+static sluice_status finish_reply(request *r, sluice_error *err) {
+    static const sluice_end ends[] = {[REPLY_OPEN] = SLUICE_END_LENGTH,
+                                      [REPLY_END_TURN] = SLUICE_END_TURN,
+                                      [REPLY_END_CALLS] = SLUICE_END_CALLS,
+                                      [REPLY_END_STRING] = SLUICE_END_STOP,
+                                      [REPLY_END_LENGTH] = SLUICE_END_LENGTH};
+    TRY(reply_finish(r->reply, err));
+    if (r->ended) return SLUICE_OK; /* cancelled from one of the last events */
+    r->ended = true;
+    r->result.end = ends[reply_ended(r->reply)];
+    if (r->result.end == SLUICE_END_STOP) r->result.stop_index = reply_stop_index(r->reply);
+    return SLUICE_OK;
+}
+
+static sluice_status take_token(request *r, int32_t token, sluice_error *err) {
+    const double now = clock_seconds();
+    if (!request_is_replying(r)) {
+        r->first_token_at = now;
+        r->result.prompt_seconds = now - r->started_at;
+    }
+    r->result.reply_seconds = now - r->first_token_at;
+
+    const int position = (int)r->tokens.count;
+    TRY(token_list_push(&r->tokens, token, err));
+    r->result.reply_tokens++;
+    sampler_count(r->sequence->sampler, token);
+    send_event(r, &(sluice_event){.kind = SLUICE_EVENT_TOKEN, .position = position, .token = token});
+    TRY(reply_push(r->reply, token, err));
+    const bool over = reply_ended(r->reply) != REPLY_OPEN || r->result.reply_tokens == r->max_tokens;
+    return over ? finish_reply(r, err) : SLUICE_OK;
+}
+
+void request_advance(request *r, const model_segment *segment) {
+    sluice_error err;
+    if (segment->status != SLUICE_OK) {
+        model_segment_error(segment, &err);
+        request_fail(r, &err);
+        return;
+    }
+    r->sequence->length += segment->count;
+    if (!request_is_replying(r))
+        send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = r->sequence->length});
+    if (segment->sampling && !r->ended && take_token(r, segment->drawn, &err) != SLUICE_OK)
+        request_fail(r, &err);
+}

@@ -1,0 +1,56 @@
+/* request.h - one request, from its prompt to its last event. It turns drawn tokens into the caller's
+ * events and decides when the reply is over. When it runs is the scheduler's business. Engine thread only.
+ *
+ *     queued -> reading its prompt -> replying -> ended -> closed, which sends SLUICE_EVENT_DONE
+ *
+ * It can end at any point, and then sends nothing more until it is closed. */
+#ifndef SLUICE_ENGINE_REQUEST_H
+#define SLUICE_ENGINE_REQUEST_H
+
+#include "engine/prompt.h"
+#include "engine/sequence.h"
+
+typedef struct request {
+    struct request *next; /* the scheduler's */
+    uint64_t id;
+    sequence *sequence; /* NULL while queued */
+    uint64_t last_step; /* the latest that it had rows in */
+
+    token_list tokens; /* the prompt, then the reply */
+    int max_tokens;
+    sluice_sampling sampling;
+    sample_request draw;
+    reply *reply;
+    bool (*on_event)(void *user, const sluice_event *event);
+    void *user;
+
+    bool ended;
+    sluice_result result;
+    double started_at, first_token_at;
+} request;
+
+sluice_status request_open(request **out, const sluice_model *file, int context, const sluice_request *theirs,
+                           sluice_error *err);
+
+/* Empties its sequence, sends the last event and frees it. It must have ended. */
+void request_close(request *r);
+
+/* Gives it an empty sequence. */
+void request_start(request *r, sequence *s);
+
+bool request_is_replying(const request *r);
+
+/* The tokens that its sequence does not hold yet: the rest of the prompt, or the latest one drawn. */
+int request_pending(const request *r);
+
+/* Describes a step over the first `count` of those. False if that failed, which ends the request. */
+bool request_segment(request *r, int count, model_segment *segment);
+
+/* Takes that step's results. */
+void request_advance(request *r, const model_segment *segment);
+
+/* These do nothing to a request that has ended. */
+void request_fail(request *r, const sluice_error *cause);
+void request_cancel(request *r);
+
+#endif

@@ -1,0 +1,26 @@
+/* routes.h - the experts that a benchmark forces in place of the router's picks. Random weights route
+ * every token to much the same experts, which would flatter any cache. One thread at a time. */
+#ifndef SLUICE_ENGINE_ROUTES_H
+#define SLUICE_ENGINE_ROUTES_H
+
+#include "model/config.h"
+
+/* A trace is bytes, [steps][TRACE_ROWS][TRACE_LAYERS][TRACE_PICKS]. Row 0 of a step is a token that was
+ * kept, and the others are drafts. Its layers are those that have experts, in order. */
+enum { TRACE_ROWS = 4, TRACE_LAYERS = 75, TRACE_PICKS = 8 };
+
+typedef struct {
+    const model_config *config;
+    uint64_t random;
+    uint8_t *trace; /* NULL for uniform picks */
+    size_t trace_steps, next_step;
+} routes;
+
+/* `trace_path` is NULL for uniform picks. Closing is safe after a failure, and on {0}. */
+sluice_status routes_open(routes *r, const model_config *config, const char *trace_path, sluice_error *err);
+void routes_close(routes *r);
+
+/* The picks of the next `rows` tokens, as model_batch.forced_picks. A trace starts again at its end. */
+void routes_next(routes *r, int rows, int32_t *picks);
+
+#endif

@@ -1,0 +1,32 @@
+/* sampler.h - the host's half of drawing tokens for one sequence. The device does the drawing; this keeps
+ * its table of per-token adjustments up to date, and sends only the entries that change.
+ * Padding ids are always banned. Engine thread only. */
+#ifndef SLUICE_ENGINE_SAMPLER_H
+#define SLUICE_ENGINE_SAMPLER_H
+
+#include "model/model.h"
+#include "text/reply.h"
+
+typedef struct sampler sampler;
+
+/* Fails, by name, on a value outside its range. */
+sluice_status sampling_check(const sluice_sampling *sampling, sluice_error *err);
+
+/* `tok` may be NULL, and then no id is padding. */
+sluice_status sampler_open(sampler **out, model *m, int sequence, int vocab, const tokenizer *tok,
+                           sluice_error *err);
+void sampler_close(sampler *s);
+
+/* Starts a reply, with no token counted and no constraint. `sampling` has passed sampling_check(). */
+void sampler_begin(sampler *s, const sluice_sampling *sampling);
+
+/* Counts a token of the reply, for the penalties. */
+void sampler_count(sampler *s, int32_t token);
+
+/* Holds until the next call. */
+void sampler_constrain(sampler *s, token_constraint constraint);
+
+/* How to draw the token at `position`. Its seed depends on nothing but the reply's seed and the position. */
+sample_request sampler_draw(const sampler *s, int position);
+
+#endif

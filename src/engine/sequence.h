@@ -1,0 +1,36 @@
+/* sequence.h - one of a model's numbered sequences: how many tokens it holds, and in which pages.
+ * Engine thread only. */
+#ifndef SLUICE_ENGINE_SEQUENCE_H
+#define SLUICE_ENGINE_SEQUENCE_H
+
+#include "engine/pages.h"
+#include "engine/sampler.h"
+
+typedef struct {
+    model *model;
+    page_pool *pool;
+    int number, context;
+    int length;     /* whoever runs a step advances it */
+    int32_t *pages; /* [page_count], with room for a context */
+    int page_count;
+    sampler *sampler;
+} sequence;
+
+/* Takes a sequence whose first four fields are set. Closing is safe after a failure, and on {0}. */
+sluice_status sequence_open(sequence *s, int vocab, const tokenizer *tok, sluice_error *err);
+void sequence_close(sequence *s);
+
+/* Maps pages for the next `count` tokens, which must fit the context, and describes the segment. */
+sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, model_segment *segment,
+                               sluice_error *err);
+
+/* Runs the next `count` tokens in a step of their own. `batch` gives the kind of step and any forced picks.
+ */
+sluice_status sequence_run(sequence *s, model_batch batch, const int32_t *tokens, int count,
+                           const sample_request *sampling, sluice_error *err);
+
+/* Releases the pages past `length`. Recurrent state cannot be cut back, so unless `length` is 0 the caller
+ * loads the state that was saved there. */
+void sequence_truncate(sequence *s, int length);
+
+#endif
