@@ -20,3 +20,6 @@ endforeach()
 # Lets Python tests and tools call the tokenizer, the chat renderer and the JSON reader.
 add_executable(text_driver text/driver.c)
 target_link_libraries(text_driver PRIVATE sluice_core)
+
+enable_language(CXX)
+add_subdirectory(emulator)

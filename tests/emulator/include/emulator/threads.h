@@ -1,0 +1,88 @@
+/* threads.h - how an emulated thread meets the others of its block.
+ *
+ * One thread runs at a time, until it reaches a warp collective or a barrier. The lanes of a warp take one
+ * turn each; the last to arrive computes every lane's result; and the warp goes round again, until all of it
+ * waits at a barrier or has ended. Then the next warp runs. For kernels only. */
+#ifndef SLUICE_TESTS_EMULATOR_THREADS_H
+#define SLUICE_TESTS_EMULATOR_THREADS_H
+
+#include <boost/context/detail/fcontext.hpp>
+#include <stdint.h>
+#include <string.h>
+
+namespace emulator {
+
+constexpr int WARP_LANES = 32;
+constexpr int POISON_BYTE = 0xff; /* NaN in every float format, and -1 as an index */
+
+/* As a default argument, this is the caller's place in the source. */
+struct site {
+    const char *file;
+    int line;
+    site(const char *caller_file = __builtin_FILE(), int caller_line = __builtin_LINE())
+        : file(caller_file), line(caller_line) {}
+};
+
+/* What each lane brings to a collective, and what it takes away. */
+struct exchange {
+    uint32_t live_lanes;
+    alignas(64) unsigned char in[WARP_LANES][64], out[WARP_LANES][16];
+
+    bool is_live(int lane) const {
+        return live_lanes >> lane & 1;
+    }
+    template <typename T>
+    T &input(int lane) {
+        static_assert(sizeof(T) <= sizeof in[0]);
+        return *reinterpret_cast<T *>(in[lane]);
+    }
+    template <typename T>
+    T &output(int lane) {
+        static_assert(sizeof(T) <= sizeof out[0]);
+        return *reinterpret_cast<T *>(out[lane]);
+    }
+};
+
+typedef void combiner(exchange &warp);
+
+/* Only one warp is ever between barriers, so one exchange serves them all. */
+extern exchange running_warp;
+extern int running_lane;
+
+/* Where the running thread must jump (nowhere, if it is its own successor), and where its place is kept. */
+struct handover {
+    boost::context::detail::fcontext_t to, *from;
+};
+
+handover arrive_at_collective(combiner *combine, site where);
+handover arrive_at_barrier(bool vote, site where);
+int barrier_votes();
+
+/* Inline, because a return that follows a change of stack is mispredicted. */
+__attribute__((always_inline)) inline void pass_turn(handover next) {
+    if (!next.to) return;
+    const auto previous = boost::context::detail::jump_fcontext(next.to, next.from);
+    *static_cast<boost::context::detail::fcontext_t *>(previous.data) = previous.fctx;
+}
+
+template <typename Result, typename Operand>
+__attribute__((always_inline)) inline Result collective(const Operand &operand, combiner *combine,
+                                                        site where) {
+    running_warp.input<Operand>(running_lane) = operand;
+    pass_turn(arrive_at_collective(combine, where));
+    return running_warp.output<Result>(running_lane);
+}
+
+/* Reports something that a GPU would punish, with the running kernel, block and thread, and aborts. */
+[[noreturn]] void trap(site where, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+uint8_t *dynamic_shared_memory();
+void check_shared(const void *address, size_t bytes, site where);
+void start_copy(void *shared, const void *global, int valid_bytes, site where);
+void commit_copies();
+void deliver_copies(int pending_groups);
+void note_wait_for_previous_kernel();
+
+} // namespace emulator
+
+#endif
