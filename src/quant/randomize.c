@@ -38,10 +38,33 @@ static void set_scale(quant_type type, uint8_t *block, float d) {
     }
 }
 
+static int random_near(int value, int reach, int most, uint64_t *state) {
+    const int near = value - reach + (int)random_below(state, (uint32_t)(2 * reach + 1));
+    return MIN_OF(MAX_OF(near, 0), most);
+}
+
+/* A quantiser gives each group an offset that roughly follows its scale. Unrelated ones would put most of a
+ * row's energy into its group means, and a product of two such matrices would have several times its gain. */
+static void draw_offsets_near_scales(quant_type type, uint8_t *block, uint64_t *state) {
+    if (type == QUANT_Q2_K) {
+        for (int g = 0; g < 16; g++)
+            block[g] = (uint8_t)((block[g] & 15) | random_near(block[g] & 15, 2, 15, state) << 4);
+    } else if (type == QUANT_Q4_K || type == QUANT_Q5_K) {
+        uint8_t *packed = block + 4; /* laid out as in six_bits() of decode.c */
+        for (int g = 0; g < 4; g++) {
+            const int early = random_near(packed[g] & 63, 6, 63, state);
+            const int late = random_near((packed[8 + g] & 15) | (packed[g] >> 6) << 4, 6, 63, state);
+            packed[4 + g] = (uint8_t)(early | (late >> 4) << 6);
+            packed[8 + g] = (uint8_t)((packed[8 + g] & 15) | (late & 15) << 4);
+        }
+    }
+}
+
 static void randomize_block(quant_type type, uint8_t *block, float deviation, uint64_t *state) {
     const int bytes = quant_block_bytes(type), weights = quant_block_weights(type);
     for (int i = 0; i < bytes; i += 8)
         memcpy(block + i, &(uint64_t){random_next(state)}, (size_t)MIN_OF(8, bytes - i));
+    draw_offsets_near_scales(type, block, state);
 
     float decoded[MAX_BLOCK_WEIGHTS], squares[8] = {0}, sum = 0;
     set_scale(type, block, 1);

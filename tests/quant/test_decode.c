@@ -65,6 +65,21 @@ START_TEST(random_weights_have_the_asked_size) {
 }
 END_TEST
 
+/* Independent weights keep 1/32 of their energy in the means of groups of 32. */
+START_TEST(random_weights_do_not_move_in_groups) {
+    uint64_t state = 4;
+    quant_randomize(types[_i], blocks, SAMPLE_WEIGHTS, 1, &state);
+    quant_decode(types[_i], blocks, weights, SAMPLE_WEIGHTS);
+    double energy = 0;
+    for (int group = 0; group < SAMPLE_WEIGHTS; group += 32) {
+        double sum = 0;
+        for (int i = 0; i < 32; i++) sum += weights[group + i];
+        energy += sum * sum / 32;
+    }
+    ck_assert_msg(energy / SAMPLE_WEIGHTS < 0.1, "%s: %g", quant_name(types[_i]), energy / SAMPLE_WEIGHTS);
+}
+END_TEST
+
 START_TEST(random_weights_stay_finite_at_any_size) {
     static const float deviations[] = {0, 1e-30f, 1e30f};
     uint64_t state = 2;
@@ -109,6 +124,7 @@ Suite *test_suite(void) {
     TCase *cases = tcase_create("decode");
     tcase_add_loop_test(cases, random_bytes_decode_as_in_the_gguf_package, 0, COUNT_OF(types));
     tcase_add_loop_test(cases, random_weights_have_the_asked_size, 0, COUNT_OF(types));
+    tcase_add_loop_test(cases, random_weights_do_not_move_in_groups, 0, COUNT_OF(types));
     tcase_add_loop_test(cases, random_weights_stay_finite_at_any_size, 0, COUNT_OF(types));
     tcase_add_loop_test(cases, random_blocks_vary_in_every_byte_and_stay_in_bounds, 0, COUNT_OF(types));
     tcase_add_test(cases, unsupported_types_keep_their_names);
