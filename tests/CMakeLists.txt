@@ -23,3 +23,4 @@ target_link_libraries(text_driver PRIVATE sluice_core)
 
 enable_language(CXX)
 add_subdirectory(emulator)
+add_subdirectory(ops)

@@ -1,0 +1,23 @@
+# One list of cases holds each backend's operations against the CPU's. See main.c for the options.
+file(GLOB case_sources CONFIGURE_DEPENDS cases_*.c)
+add_library(op_cases OBJECT compare.c layout.c run.c trial.c values.c ${case_sources})
+target_include_directories(op_cases PUBLIC ..)
+target_link_libraries(op_cases PUBLIC sluice_core)
+
+if(TARGET sluice_gpu)
+  add_executable(ops_gpu main.c)
+  target_compile_definitions(ops_gpu PRIVATE EMULATED=false)
+  target_link_libraries(ops_gpu PRIVATE op_cases sluice_gpu)
+  set_target_properties(ops_gpu PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_test(NAME ops_gpu COMMAND ops_gpu)
+  set_tests_properties(ops_gpu PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
+  add_test(NAME ops_cpu COMMAND ops_gpu --cpu --small)
+endif()
+
+if(TARGET sluice_gpu_emulated)
+  add_executable(ops_emulated main.c)
+  target_compile_definitions(ops_emulated PRIVATE EMULATED=true)
+  target_link_libraries(ops_emulated PRIVATE op_cases sluice_gpu_emulated)
+  set_target_properties(ops_emulated PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  add_test(NAME ops_emulated COMMAND ops_emulated)
+endif()

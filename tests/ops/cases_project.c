@@ -1,0 +1,235 @@
+/* The embedding and the dense projections. */
+#include <math.h>
+
+#include "backend/scratch.h"
+#include "base/arith.h"
+#include "base/random.h"
+#include "ops/models.h"
+#include "ops/trial.h"
+
+static void embed_case(trial_suite *suite, trial_size size, layout shape, quant_type type, int hidden,
+                       int streams) {
+    enum { TOKENS = 37 };
+    trial t;
+    if (!trial_begin(&t, suite, size, &shape, "embed/%s/%dx%d", quant_name(type), streams, hidden)) return;
+    step_row *rows = (step_row *)t.step.row;
+    for (int i = 0; i < t.step.rows; i++)
+        rows[i].token = i == 0 ? TOKENS - 1 : (int)random_below(&t.random, TOKENS);
+    const operation op = {
+        EMBED, .embed = {.table = random_matrix(&t, type, TOKENS, hidden),
+                         .streams = streams,
+                         .residual = new_rows(&t, "residual", OUTPUT, sizeof(float) * streams * hidden)}};
+    if (trial_run(&t, &op, 0))
+        expect_rows(&t, op.embed.residual, (int64_t)t.step.rows * streams, hidden, F32_BOUND);
+    trial_end(&t);
+}
+
+void embed_cases(trial_suite *suite) {
+    for (int i = 0; i < TYPE_COUNT; i++) {
+        const int hidden = quant_block_weights(all_types[i]) < 256 ? 288 : 768;
+        embed_case(suite, SMALL, usual_layout(i % 8, 0), all_types[i], hidden, i % 3 ? HC_STREAMS : 1);
+        embed_case(suite, REAL, prefill_rows(17, 0), all_types[i], i % 2 ? FLASH_HIDDEN : GLM52_HIDDEN,
+                   i % 2 ? HC_STREAMS : 1);
+    }
+}
+
+typedef enum {
+    PLAIN,
+    OUTLIERS,
+    EXTREMES, /* rows far above and far below what an f16 holds, and one of zeros */
+    ONE_NAN
+} input_kind;
+
+typedef struct {
+    quant_type type;
+    int rows, cols;
+    int heads, head_stride;
+    float clamp; /* if not 0, the input is SwiGLU */
+} job_shape;
+
+typedef struct {
+    const char *name;
+    job_shape job[MAX_PROJECTIONS];
+    input_kind input;
+} project_shape;
+
+static int input_width(const job_shape *shape) {
+    return shape->heads > 1 ? shape->heads * shape->head_stride : shape->cols;
+}
+
+/* Columns that no head reads stay NaN. */
+static float *random_input(trial *t, const job_shape *shape, int stride, input_kind kind) {
+    float *x = new_rows(t, "x", INPUT, stride * sizeof *x);
+    const float usual = shape->clamp == 0 ? 1 : isinf(shape->clamp) ? 300 : 6;
+    const float extremes[] = {1e9f, 1e-9f, 1, 0};
+    for (int64_t row = 0; row < t->step.rows; row++)
+        for (int64_t head = 0; head < MAX_OF(shape->heads, 1); head++) {
+            float *vector = x + row * stride + head * shape->head_stride;
+            fill_floats(t, vector, shape->cols, 0, kind == EXTREMES ? extremes[(row + head) % 4] : usual);
+            if (kind == OUTLIERS) add_outliers(t, vector, 1, shape->cols);
+        }
+    if (kind == ONE_NAN) x[stride + 5] = NAN;
+    return x;
+}
+
+/* A few outputs can all be small by chance, so their error is taken against the size to be expected. */
+static void expect_narrow_rows(trial *t, const projection *job, double bound) {
+    const float *got = result_of(t, job->y);
+    for (int64_t row = 0; row < t->step.rows; row++) {
+        double input = 0, error = 0;
+        for (int i = 0; i < job->w.cols; i++) input += pow(job->x[row * job->x_stride + i], 2);
+        for (int64_t i = row * job->w.rows; i < (row + 1) * job->w.rows; i++)
+            error += pow(got[i] - job->y[i], 2);
+        expect_error_within(t, sqrt(error / (input * job->w.rows)) / WEIGHT_DEVIATION, 1.5 * bound, job->y,
+                            row);
+    }
+}
+
+static void project_case(trial_suite *suite, trial_size size, layout rows, const project_shape *shape) {
+    const job_shape *first = &shape->job[0];
+    trial t;
+    if (!trial_begin(&t, suite, size, &rows, "project/%s/%s/%dx%d", shape->name, quant_name(first->type),
+                     first->rows, first->cols))
+        return;
+    operation op = {.kind = PROJECT};
+    uint64_t scratch_bytes = 0;
+    for (int i = 0; i < MAX_PROJECTIONS && shape->job[i].rows > 0; i++) {
+        const job_shape *s = &shape->job[i];
+        projection *job = &op.project.job[op.project.count++];
+        *job = (projection){.w = random_matrix(&t, s->type, s->rows, s->cols),
+                            .x_stride = input_width(s) + (size == SMALL ? 32 : 0),
+                            .heads = s->heads,
+                            .head_stride = s->head_stride,
+                            .clamp = s->clamp,
+                            .y = new_rows(&t, "y", OUTPUT, s->rows * sizeof(float))};
+        const bool shares_input = i > 0 && s->cols == s[-1].cols && s->heads == s[-1].heads;
+        job->x = shares_input ? job[-1].x : random_input(&t, s, job->x_stride, shape->input);
+        if (s->clamp != 0) job->up = random_input(&t, s, job->x_stride, shape->input);
+        scratch_bytes = MAX_OF(scratch_bytes, project_scratch_bytes(t.step.rows, s->heads, s->cols));
+        t.bytes_moved += (double)quant_bytes(s->type, (uint64_t)s->rows * s->cols);
+        t.flops += 2.0 * t.step.rows * s->rows * s->cols;
+    }
+    if (trial_run(&t, &op, scratch_bytes))
+        for (const projection *job = op.project.job; job < op.project.job + op.project.count; job++) {
+            const double bound = job->w.type == QUANT_F32 ? F32_BOUND : F16_BOUND;
+            const int heads = MAX_OF(job->heads, 1);
+            if (job->w.rows < 32)
+                expect_narrow_rows(&t, job, bound);
+            else
+                expect_rows(&t, job->y, (int64_t)t.step.rows * heads, job->w.rows / heads, bound);
+        }
+    trial_end(&t);
+}
+
+#define JOB(name, height, width) .type = QUANT_##name, .rows = (height), .cols = (width)
+#define HEADS(count, stride) .heads = (count), .head_stride = (stride)
+
+static void type_cases(trial_suite *suite, int index) {
+    const quant_type type = all_types[index];
+    const bool fine = quant_block_weights(type) < 256;
+    const project_shape narrow = {"type", {{.type = type, .rows = 131, .cols = fine ? 96 : 256}}, PLAIN},
+                        wide = {"type", {{.type = type, .rows = 50, .cols = fine ? 1568 : 1536}}, PLAIN},
+                        trained = {"outliers",
+                                   {{.type = type, .rows = 64, .cols = fine ? 288 : 768}},
+                                   OUTLIERS},
+                        real = {"type", {{.type = type, .rows = 8192, .cols = FLASH_HIDDEN}}, PLAIN},
+                        real_trained = {
+                            "outliers", {{.type = type, .rows = 512, .cols = GLM52_HIDDEN}}, OUTLIERS};
+    project_case(suite, SMALL, decode_rows(1, 0), &wide);
+    project_case(suite, SMALL, usual_layout(1 + index % 4, 0), &narrow);
+    project_case(suite, SMALL, usual_layout(1 + (index + 2) % 4, 0), &trained);
+    project_case(suite, SMALL, prefill_rows(17, 0), &narrow);
+    project_case(suite, SMALL, prefill_rows(1, 0), &trained);
+    project_case(suite, REAL, decode_rows(1, 0), &real);
+    project_case(suite, TIMED, decode_rows(16, 0), &real);
+    project_case(suite, TIMED, prefill_rows(2048, 0), &real);
+    if (suite->timing) return;
+    project_case(suite, REAL, decode_rows(16, 0), &real_trained);
+    project_case(suite, REAL, prefill_rows(150, 0), &real_trained);
+}
+
+static const project_shape every_layout_shapes[] = {
+    {"rows", {{JOB(Q5_K, 387, 256)}}, PLAIN},
+    {"rows", {{JOB(F32, 35, 288)}}, OUTLIERS},
+};
+
+static const project_shape small_shapes[] = {
+    {"narrow", {{JOB(Q8_0, 2, 96)}, {JOB(F32, 3, 96)}, {JOB(Q6_K, 3, 256)}, {JOB(F16, 1, 32)}}, PLAIN},
+    {"mixed",
+     {{JOB(Q5_K, 96, 768)},
+      {JOB(Q6_K, 40, 768)},
+      {JOB(F32, 32, 768)},
+      {JOB(Q8_0, 130, 768)},
+      {JOB(BF16, 64, 96)},
+      {JOB(Q5_K, 33, 256)}},
+     OUTLIERS},
+    {"heads", {{JOB(Q8_0, 3 * 128, 192), HEADS(3, 256)}}, PLAIN},
+    {"heads", {{JOB(Q4_K, 2 * 256, 512), HEADS(2, 512)}}, EXTREMES},
+    {"heads", {{JOB(F32, 2 * 128, 192), HEADS(2, 256)}}, PLAIN},
+    {"heads", {{JOB(F16, 512, 192), HEADS(1, 256)}}, PLAIN},
+    {"swiglu-clamped", {{JOB(Q6_K, 96, 768), .clamp = FLASH_CLAMP}}, PLAIN},
+    {"swiglu-clamped", {{JOB(F32, 64, 96), .clamp = FLASH_CLAMP}}, PLAIN},
+    {"swiglu-huge", {{JOB(Q8_0, 96, 288), .clamp = INFINITY}}, PLAIN},
+    {"swiglu-nan", {{JOB(Q8_0, 64, 96), .clamp = FLASH_CLAMP}}, ONE_NAN},
+    {"extremes", {{JOB(Q4_K, 64, 256)}, {JOB(BF16, 64, 256)}}, EXTREMES},
+    {"nan", {{JOB(Q4_K, 64, 256)}, {JOB(F32, 32, 256)}}, ONE_NAN},
+    {"long", {{JOB(Q6_K, 33, MODEL_DENSE_WIDTH + 256)}}, PLAIN},
+};
+
+/* The projections of the real layers, in the formats of the benchmarked files. */
+static const project_shape real_shapes[] = {
+    {"flash-kda-in",
+     {{JOB(Q5_K, 8192, FLASH_HIDDEN)},
+      {JOB(Q6_K, 8192, FLASH_HIDDEN)},
+      {JOB(Q6_K, 8192, FLASH_HIDDEN)},
+      {JOB(Q8_0, KDA_DIM, FLASH_HIDDEN)},
+      {JOB(Q8_0, KDA_DIM, FLASH_HIDDEN)},
+      {JOB(Q8_0, MODEL_HEADS, FLASH_HIDDEN)}},
+     OUTLIERS},
+    {"flash-kda-gates", {{JOB(Q8_0, 8192, KDA_DIM)}, {JOB(Q8_0, 8192, KDA_DIM)}}, PLAIN},
+    {"flash-kda-out", {{JOB(Q5_K, FLASH_HIDDEN, 8192)}}, PLAIN},
+    {"flash-mla-in",
+     {{JOB(Q5_K, FLASH_Q_RANK, FLASH_HIDDEN)},
+      {JOB(Q8_0, LATENT_DIM, FLASH_HIDDEN)},
+      {JOB(Q8_0, INDEX_DIM, FLASH_HIDDEN)},
+      {JOB(Q8_0, INDEX_DIM, FLASH_HIDDEN)},
+      {JOB(F32, MODEL_INDEX_HEADS, FLASH_HIDDEN)}},
+     OUTLIERS},
+    {"flash-query", {{JOB(Q8_0, 16384, FLASH_Q_RANK)}, {JOB(Q8_0, 4096, FLASH_Q_RANK)}}, PLAIN},
+    {"flash-absorb", {{JOB(Q8_0, 32768, QK_DIM), HEADS(MODEL_HEADS, QK_DIM)}}, PLAIN},
+    {"values", {{JOB(Q8_0, 16384, LATENT_DIM), HEADS(MODEL_HEADS, LATENT_DIM)}}, PLAIN},
+    {"flash-mla-out", {{JOB(Q5_K, FLASH_HIDDEN, 16384)}}, PLAIN},
+    {"flash-moe-in",
+     {{JOB(F32, FLASH_EXPERTS, FLASH_HIDDEN)},
+      {JOB(Q5_K, MODEL_EXPERT_WIDTH, FLASH_HIDDEN)},
+      {JOB(Q5_K, MODEL_EXPERT_WIDTH, FLASH_HIDDEN)}},
+     OUTLIERS},
+    {"flash-shared-down", {{JOB(Q6_K, FLASH_HIDDEN, MODEL_EXPERT_WIDTH), .clamp = FLASH_CLAMP}}, PLAIN},
+    {"flash-dense-down", {{JOB(Q6_K, FLASH_HIDDEN, MODEL_DENSE_WIDTH), .clamp = FLASH_CLAMP}}, PLAIN},
+    {"glm52-mla-in",
+     {{JOB(Q8_0, GLM52_Q_RANK, GLM52_HIDDEN)}, {JOB(Q8_0, LATENT_DIM + ROPE_DIMS, GLM52_HIDDEN)}},
+     OUTLIERS},
+    {"glm52-query", {{JOB(Q8_0, 16384, GLM52_Q_RANK)}}, PLAIN},
+    {"glm52-absorb", {{JOB(Q8_0, 32768, QK_DIM - ROPE_DIMS), HEADS(MODEL_HEADS, QK_DIM)}}, PLAIN},
+    {"glm52-mla-out", {{JOB(Q8_0, GLM52_HIDDEN, 16384)}}, PLAIN},
+    {"glm52-dense-down", {{JOB(Q8_0, GLM52_HIDDEN, MODEL_DENSE_WIDTH), .clamp = INFINITY}}, PLAIN},
+};
+
+void project_cases(trial_suite *suite) {
+    for (int i = 0; i < TYPE_COUNT; i++) type_cases(suite, i);
+    for (size_t i = 0; i < COUNT_OF(every_layout_shapes); i++)
+        for (int j = 0; j < USUAL_LAYOUTS; j++)
+            project_case(suite, SMALL, usual_layout(j, 0), &every_layout_shapes[i]);
+    for (size_t i = 0; i < COUNT_OF(small_shapes); i++) {
+        project_case(suite, SMALL, decode_rows(i % 2 ? 9 : 3, 0), &small_shapes[i]);
+        project_case(suite, SMALL, prefill_rows(i % 4 == 2 ? 70 : 17, 0), &small_shapes[i]);
+    }
+    for (size_t i = 0; i < COUNT_OF(real_shapes); i++) {
+        project_case(suite, REAL, decode_rows(1, 0), &real_shapes[i]);
+        project_case(suite, REAL, decode_rows(i % 2 ? 9 : 16, 0), &real_shapes[i]);
+        if (!suite->timing) project_case(suite, REAL, prefill_rows(i == 2 ? 300 : 70, 0), &real_shapes[i]);
+        project_case(suite, TIMED, prefill_rows(2048, 0), &real_shapes[i]);
+    }
+    const project_shape head = {"head", {{JOB(Q4_K, MODEL_VOCAB, FLASH_HIDDEN)}}, OUTLIERS};
+    project_case(suite, REAL, decode_rows(1, 0), &head);
+}
