@@ -37,11 +37,15 @@ target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} Threads::Threads m)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
-add_executable(sluice ${program_sources})
-target_link_libraries(sluice PRIVATE sluice_core)
+list(FILTER program_sources EXCLUDE REGEX "/main\\.c$") # so that tests can link the rest
+add_library(sluice_cli STATIC ${program_sources})
+target_link_libraries(sluice_cli PUBLIC sluice_core)
+add_executable(sluice src/cli/main.c)
+target_link_libraries(sluice PRIVATE sluice_cli)
 set_source_files_properties(src/engine/model_file.c PROPERTIES COMPILE_DEFINITIONS SLUICE_VERSION="${PROJECT_VERSION}")
 
 if(SLUICE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  target_link_libraries(cli_options PRIVATE sluice_cli)
 endif()

@@ -322,7 +322,8 @@ bool sluice_engine_step(sluice_engine *engine);
 /* Submits a request, steps until it has ended, and returns the status in its result. */
 sluice_status sluice_generate(sluice_engine *engine, const sluice_request *options, sluice_error *err);
 
-/* ---- Checking and measuring. These need an engine that has no requests. */
+/* ---- Checking and measuring. These need an engine that has no requests, and callbacks that leave it alone.
+ */
 
 /* Takes the `vocab` raw logits that follow the token at `position`. Returning false cancels. */
 typedef bool sluice_logits_row(void *user, int position, const float *logits);

@@ -37,8 +37,8 @@ static uint64_t peak_host_bytes(void) {
 
 static void print_opening(const bench *b, const sluice_engine_info *engine) {
     const sluice_model_info *model = b->session.info;
-    printf("model    %s, %d layers, %.2f GiB%s\n", *model->name ? model->name : model->architecture,
-           model->layers, gib(model->tensor_bytes), model->synthetic ? ", random weights" : "");
+    printf("model    %s, %d layers, %.2f GiB\n", *model->name ? model->name : model->architecture,
+           model->layers, gib(model->tensor_bytes));
     printf("device   %s; memory copies at %.1f GB/s, read plus written\n", engine->device_name,
            b->memory_rate / 1e9);
     printf("load     %.2f s, for a context of %d\n", engine->load_seconds, engine->context);

@@ -62,7 +62,7 @@ static amount count_text(uint64_t count) {
 }
 
 static void print_summary(const sluice_model_info *m, const sluice_sampling *s) {
-    printf("name          %s%s\n", *m->name ? m->name : "(none)", m->synthetic ? " (random weights)" : "");
+    printf("name          %s\n", *m->name ? m->name : "(none)");
     printf("architecture  %s\n", m->architecture);
     printf("parameters    %s in %zu tensors\n", count_text(m->parameters).text, m->tensors);
     printf("weights       %s, of which routed experts %s\n", bytes_text(m->tensor_bytes).text,

@@ -14,6 +14,7 @@ typedef bool option_parser(const option *o, const char *text, sluice_error *want
 /* A table ends with {0}. */
 struct option {
     char letter; /* 0 for none */
+    bool required;
     const char *name;
     const char *value; /* its name in the help; NULL for a flag, whose target is a bool */
     const char *help;
@@ -21,7 +22,6 @@ struct option {
     void *target;
     double least, most;         /* of a number */
     const char *const *choices; /* ending with NULL */
-    bool required;
 };
 
 enum { MAX_OPTIONS = 64, MAX_LIST = 64 };

@@ -37,7 +37,8 @@ static sluice_status make_chat_prompt(run *r, sluice_text text, sluice_error *er
                               .messages = r->system ? messages : messages + 1,
                               .message_count = r->system ? 2 : 1,
                               .effort = r->effort};
-    if (r->session.info->chat_warning) say("%s", r->session.info->chat_warning);
+    const sluice_model_info *info = r->session.info;
+    if (info->chat_warning && !info->synthetic) say("%s", info->chat_warning);
     return sluice_prompt_from_chat(&r->prompt, r->session.model, &chat, err);
 }
 

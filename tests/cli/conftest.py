@@ -1,0 +1,37 @@
+"""Fixtures for the tests of the program."""
+
+import numpy as np
+import pytest
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def models(repo):
+    return repo / "tests" / "fixtures" / "models"
+
+
+@pytest.fixture(scope="session")
+def tiny(sluice, tmp_path_factory):
+    """A random Flash with 1,024 ids, of which those from 1,000 on are padding."""
+    path = tmp_path_factory.mktemp("tiny") / "tiny-flash.gguf"
+    sluice("synth", "--like", "tiny-flash", "--out", path)
+    return path
+
+
+@pytest.fixture
+def logits(sluice, tmp_path):
+    """logits(model, ids, *options) gives the rows."""
+
+    def compute(model, ids, *options):
+        out = tmp_path / "logits.npy"
+        done = sluice(
+            "logits", "-m", model, "--tokens", "-", "--out", out, *options, input=" ".join(map(str, ids))
+        )
+        assert done.stdout == ""
+        return np.load(out)
+
+    return compute

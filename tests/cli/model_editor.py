@@ -1,0 +1,101 @@
+"""Makes altered copies of a single-file GGUF model: damaged ones, and ones that say what a test wants."""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+
+FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY, F32, ALIGNMENT = 8, 9, 0, 32
+
+
+class Editor:
+    """Changes header fields in place, and appends the data of replaced tensors."""
+
+    def __init__(self, path: Path):
+        self.data = bytearray(path.read_bytes())
+        self.keys = {}  # name -> kind, offset of the value
+        self.shapes = {}
+        self.type_offsets = {}
+        self.cursor = 8
+        tensors, keys = self._take("QQ")
+        for _ in range(keys):
+            name, (kind,) = self._string(), self._take("I")
+            self.keys[name] = kind, self.cursor
+            self._skip(kind)
+        for _ in range(tensors):
+            name, (dims,) = self._string(), self._take("I")
+            self.shapes[name] = self._take("Q" * dims)
+            self.type_offsets[name] = self.cursor
+            self._take("IQ")
+        self.data_start = self.cursor + -self.cursor % ALIGNMENT
+
+    def _take(self, layout):
+        values = struct.unpack_from("<" + layout, self.data, self.cursor)
+        self.cursor += struct.calcsize("<" + layout)
+        return values
+
+    def _string(self):
+        (size,) = self._take("Q")
+        return self._take(f"{size}s")[0].decode()
+
+    def _skip(self, kind):
+        if kind == STRING:
+            self._string()
+        elif kind == ARRAY:
+            element, length = self._take("IQ")
+            for _ in range(length):
+                self._skip(element)
+        else:
+            self._take(FORMATS[kind])
+
+    def set_number(self, key_ending: str, value):
+        ((kind, offset),) = (place for name, place in self.keys.items() if name.endswith(key_ending))
+        struct.pack_into("<" + FORMATS[kind], self.data, offset, value)
+        return self
+
+    def replace(self, old: bytes, new: bytes):
+        """The first occurrence, with bytes of the same length."""
+        assert len(old) == len(new) and old in self.data
+        self.data = self.data.replace(old, new, 1)
+        return self
+
+    def set_type(self, tensor: str, type_id: int):
+        struct.pack_into("<I", self.data, self.type_offsets[tensor], type_id)
+        return self
+
+    def set_shape(self, tensor: str, *shape: int):
+        """Fastest dimension first, and as many as before."""
+        struct.pack_into(
+            "<" + "Q" * len(shape), self.data, self.type_offsets[tensor] - 8 * len(shape), *shape
+        )
+        return self
+
+    def zeros(self, tensor: str) -> np.ndarray:
+        return np.zeros(self.shapes[tensor][::-1], np.float32)
+
+    def set_values(self, tensor: str, values: np.ndarray):
+        self.data += bytes(-len(self.data) % ALIGNMENT)
+        struct.pack_into("<IQ", self.data, self.type_offsets[tensor], F32, len(self.data) - self.data_start)
+        self.data += values.astype("<f4").tobytes()
+        return self
+
+    def recite(self, script: list[int]):
+        """After a token of `script` the model says the next one, and after any other token the first.
+
+        The script starts again at its end. The second choice is always id 0.
+        Each embedding is one huge channel, which the layers hardly disturb and the head reads.
+        """
+        assert len(set(script)) == len(script)
+        embedding, head = self.zeros("token_embd.weight"), self.zeros("output.weight")
+        channels = np.zeros(len(embedding), int)
+        channels[script] = np.arange(1, len(script) + 1)
+        embedding[np.arange(len(embedding)), channels] = 1e4
+        head[0, : len(script) + 1] = 5
+        head[[*script, script[0]], np.arange(len(script) + 1)] = 10
+        self.set_values("token_embd.weight", embedding).set_values("output.weight", head)
+        return self.set_values("output_norm.weight", self.zeros("output_norm.weight") + 1)
+
+    def save(self, path: Path) -> Path:
+        path.write_bytes(self.data)
+        return path

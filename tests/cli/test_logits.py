@@ -1,0 +1,130 @@
+"""`sluice logits` against transformers, by every path through the engine."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from model_editor import Editor
+
+FIXTURES = sorted(path.parent.name for path in Path(__file__).parents[1].glob("fixtures/models/*/logits.npy"))
+GOLDEN = ["flash-q8", "flash-iq-shards", "flash-iq-shards:A", "flash-ds4", "glm52", "glm52-listed"]
+
+# The median, 90th percentile and worst relative error of a row, and the share with the same best token.
+TOLERANCES = {"exact": (3e-5, 5e-5, 2e-4, 0.98), "fast": (0.05, 0.13, 0.9, 0.8)}
+
+every_chunk = pytest.mark.parametrize(
+    "chunk", [None, 1, 3, 5, 64], ids=lambda n: f"chunk{n}" if n else "whole"
+)
+every_path = pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        pytest.param(["--exact"], "exact", id="exact"),
+        pytest.param(["--device", "cpu"], "fast", id="cpu"),
+        pytest.param(["--device", "cuda"], "fast", id="cuda", marks=pytest.mark.gpu),
+    ],
+)
+
+
+def chunked(chunk):
+    return ["--chunk", chunk] if chunk else []
+
+
+def row_errors(expected, got):
+    return np.linalg.norm(got.astype(np.float64) - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def assert_within(expected, got, tolerance):
+    assert got.dtype == np.float32 and got.shape == expected.shape
+    *limits, same_best = TOLERANCES[tolerance]
+    errors = row_errors(expected, got)
+    assert np.all(np.quantile(errors, [0.5, 0.9, 1]) <= limits), f"errors by position: {errors}"
+    assert np.mean(expected.argmax(1) == got.argmax(1)) >= same_best
+
+
+def first_file(case):
+    return min(case.glob("model*.gguf"))
+
+
+@every_chunk
+@every_path
+@pytest.mark.parametrize("name", FIXTURES)
+def test_fixture(logits, models, name, options, tolerance, chunk):
+    case = models / name
+    got = logits(first_file(case), (case / "tokens.txt").read_text().split(), *options, *chunked(chunk))
+    assert_within(np.load(case / "logits.npy"), got, tolerance)
+
+
+@pytest.fixture(scope="session")
+def golden(repo):
+    path = Path(os.environ.get("SLUICE_SHARED_DIR", repo.parent / "shared")) / "golden"
+    if not path.is_dir():
+        pytest.skip("needs the reference files in ../shared")
+    return path.resolve()
+
+
+@every_chunk
+@every_path
+@pytest.mark.parametrize("name", GOLDEN)
+def test_golden(sluice, golden, tmp_path, name, options, tolerance, chunk):
+    name, _, dialect = name.partition(":")
+    case, out = golden / name, tmp_path / "logits.npy"
+    for shard in case.glob("model*.gguf"):
+        other = shard.with_name(f"{shard.name}.dialect-{dialect}")
+        (tmp_path / shard.name).symlink_to(other if other.exists() else shard)
+    model = first_file(tmp_path)
+    assert not dialect or model.resolve().name.endswith(dialect)
+    sluice("logits", "-m", model, "--tokens", case / "tokens.txt", "--out", out, *options, *chunked(chunk))
+    command = [sys.executable, golden / "compare.py", case, out, "--tolerance", tolerance]
+    verdict = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert verdict.returncode == 0, verdict.stdout + verdict.stderr
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_bits_do_not_depend_on_the_rows_in_a_step(logits, models, name, device):
+    model, ids = first_file(models / name), (models / name / "tokens.txt").read_text().split()
+    for one, other in [(1, 16), (17, None)]:
+        rows = [logits(model, ids, "--device", device, *chunked(chunk)) for chunk in (one, other)]
+        assert np.array_equal(*rows), f"chunks of {one} and {other} differ"
+
+
+def test_any_shard_opens_the_set(logits, models):
+    first, *others = (logits(shard, [1, 2, 3]) for shard in (models / "flash-narrow").glob("*.gguf"))
+    assert len(others) == 2 and all(np.array_equal(first, rows) for rows in others)
+
+
+def with_top_k(model, top_k, tmp_path):
+    return Editor(model).set_number("indexer.top_k", top_k).save(tmp_path / f"top-{top_k}.gguf")
+
+
+# Flash also attends to a tail of up to three tokens.
+@pytest.mark.parametrize(("name", "seen_whole"), [("flash-iq", 2051), ("dsa-narrow", 2048)])
+def test_selection_begins_exactly_past_the_real_top_k(logits, models, tmp_path, name, seen_whole, device):
+    ids = np.random.default_rng(1).integers(0, 256, 2060)
+    sparse, dense = (
+        logits(with_top_k(models / name / "model.gguf", top_k, tmp_path), ids, "--device", device)
+        for top_k in (2048, 4096)
+    )
+    errors = row_errors(dense, sparse)
+    if device == "cpu":
+        assert np.flatnonzero(errors)[0] == seen_whole
+    else:  # its sums are split by the top-k
+        assert np.median(errors[:seen_whole]) < 2e-3 and np.median(errors[seen_whole:]) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("chunk", [None, 16])
+@pytest.mark.parametrize("name", ["flash-iq", "dsa-narrow"])
+def test_the_gpu_follows_the_reference_past_twice_the_real_top_k(logits, models, tmp_path, name, chunk):
+    model = with_top_k(models / name / "model.gguf", 2048, tmp_path)
+    ids = np.random.default_rng(2).integers(0, 256, 4300)
+    expected, got = logits(model, ids, "--exact"), logits(model, ids, "--device", "cuda", *chunked(chunk))
+    for part in (slice(0, 2048), slice(2048, 4096), slice(4096, None)):
+        assert_within(expected[part], got[part], "fast")
+
+
+def test_output_can_be_a_pipe(sluice, logits, tiny):
+    done = sluice("logits", "-m", tiny, "--tokens", "-", "--out", "/dev/stdout", input=b"1 2", text=False)
+    assert done.stdout.endswith(logits(tiny, [1, 2]).tobytes()) and done.stdout.startswith(b"\x93NUMPY")
