@@ -42,7 +42,7 @@ typedef struct {
 
     /* A fence stands for the work that its queue held at the latest signal(); at first, for none. */
     sluice_status (*fence_open)(backend *be, backend_fence **out, sluice_error *err);
-    void (*fence_close)(backend *be, backend_fence *fence);
+    void (*fence_close)(backend *be, backend_fence *fence); /* NULL is ignored */
     void (*signal)(backend *be, backend_queue queue, backend_fence *fence);
     void (*follow)(backend *be, backend_queue queue, backend_fence *fence);      /* the queue waits */
     sluice_status (*wait)(backend *be, backend_fence *fence, sluice_error *err); /* the caller waits */
@@ -51,7 +51,8 @@ typedef struct {
      * then on, so a key must always stand for the same calls with the same arguments. */
     void (*replay)(backend *be, uint64_t key, backend_program *program, void *context);
 
-    /* The next operation stores in device memory the time, in nanoseconds, at which it began. */
+    /* The next operation stores in device memory the time, in nanoseconds, at which it began. If none
+     * follows before the queue is finished or a program ends, that end is what is timed. */
     void (*stamp)(backend *be, uint64_t *time_ns);
 
     void (*embed)(backend *be, const step *s, const embed_op *op);

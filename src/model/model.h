@@ -82,7 +82,7 @@ typedef struct {
     double flops;
 } model_stage;
 
-enum { MODEL_STAGES = 16 };
+enum { MODEL_STAGES = 24 };
 
 /* Turning it on clears the totals. It costs a step well under 1%, and nothing when off. */
 void model_profile(model *m, bool on);

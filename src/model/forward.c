@@ -1,0 +1,250 @@
+/* A layer is a mixer (KDA, or sparse MLA) and then a feed-forward (dense, or a mixture of experts).
+ * Before each stands a residual operation, which also adds in the result of the one before. */
+#include "model/forward.h"
+
+/* One layer's part of the model. */
+typedef struct {
+    int index;
+    const layer_config *config;
+    const matrix *w; /* by role */
+    const layer_memory *memory;
+} layer;
+
+static void begin(const forward_pass *f, stage next) {
+    profiler_mark(f->profile, f->be, next);
+}
+
+static projection product(float *y, matrix w, const float *x) {
+    return (projection){.w = w, .x = x, .x_stride = w.cols, .y = y};
+}
+
+/* Each head's share of `w` times that head's `stride` channels of x. */
+static projection product_by_head(float *y, matrix w, const float *x, int heads, int stride) {
+    return (projection){
+        .w = w, .x = x, .x_stride = heads * stride, .heads = heads, .head_stride = stride, .y = y};
+}
+
+/* Runs the jobs whose matrix this layer has. */
+static void project(const forward_pass *f, stage name, const projection jobs[MAX_PROJECTIONS]) {
+    project_op op = {0};
+    for (int i = 0; i < MAX_PROJECTIONS; i++)
+        if (jobs[i].w.data) op.job[op.count++] = jobs[i];
+    if (op.count == 0) return;
+    begin(f, name);
+    f->be->call->project(f->be, &f->step, &op);
+}
+
+#define PROJECT(f, name, ...) project((f), (name), (const projection[MAX_PROJECTIONS]){__VA_ARGS__})
+
+/* What a sublayer leaves for the next residual operation. */
+typedef struct {
+    bool branch, experts;
+} result;
+
+/* `hc` is the three mHC tensors of the coming sublayer, or NULL. */
+static void residual(const forward_pass *f, result last, const matrix *norm, const matrix *hc) {
+    const model_config *c = f->config;
+    const activations *a = f->a;
+    residual_op op = {
+        .hidden = c->hidden,
+        .streams = c->streams,
+        .residual = a->residual,
+        .gates = a->gates,
+        .picks = last.experts ? c->experts_used : 0,
+        .expert_out = a->ffn.expert_out,
+        .pick_weights = a->ffn.pick_weights,
+        .branch = last.branch ? a->branch : NULL,
+        .sinkhorn_iterations = c->sinkhorn_iterations,
+        .hc_eps = c->hc_eps,
+        .norm_eps = c->norm_eps,
+        .norm = norm->data,
+        .x = a->x,
+    };
+    if (hc) op.hc = (hc_weights){.fn = hc[0].data, .base = hc[1].data, .scale = hc[2].data};
+    begin(f, STAGE_RESIDUAL);
+    f->be->call->residual(f->be, &f->step, &op);
+}
+
+static result kda(const forward_pass *f, const layer *l) {
+    const activations *a = f->a;
+    const matrix *w = l->w;
+    PROJECT(f, STAGE_KDA_IN, product(a->kda.qkv[0], w[T_KDA_Q], a->x),
+            product(a->kda.qkv[1], w[T_KDA_K], a->x), product(a->kda.qkv[2], w[T_KDA_V], a->x),
+            product(a->kda.decay_low, w[T_KDA_DECAY_A], a->x),
+            product(a->kda.gate_low, w[T_KDA_GATE_A], a->x), product(a->kda.beta, w[T_KDA_BETA], a->x));
+    PROJECT(f, STAGE_KDA_GATES, product(a->kda.decay, w[T_KDA_DECAY_B], a->kda.decay_low),
+            product(a->kda.gate, w[T_KDA_GATE_B], a->kda.gate_low));
+
+    const kda_op op = {
+        .heads = f->config->kda_heads,
+        .qkv = {a->kda.qkv[0], a->kda.qkv[1], a->kda.qkv[2]},
+        .conv = {w[T_KDA_Q_CONV].data, w[T_KDA_K_CONV].data, w[T_KDA_V_CONV].data},
+        .decay = a->kda.decay,
+        .decay_bias = w[T_KDA_DECAY_BIAS].data,
+        .decay_rate = w[T_KDA_DECAY_RATE].data,
+        .decay_floor = f->config->kda_decay_floor,
+        .beta = a->kda.beta,
+        .gate = a->kda.gate,
+        .norm = w[T_KDA_NORM].data,
+        .norm_eps = f->config->norm_eps,
+        .state = l->memory->kda,
+        .state_stride_bytes = f->memory->state_bytes,
+        .out = a->kda.out,
+    };
+    begin(f, STAGE_KDA);
+    f->be->call->kda(f->be, &f->step, &op);
+    PROJECT(f, STAGE_MIXER_OUT, product(a->branch, w[T_KDA_OUT], a->kda.out));
+    return (result){.branch = true};
+}
+
+static void append_to_caches(const forward_pass *f, const layer *l) {
+    const activations *a = f->a;
+    const append_op op = {
+        .q_rank = f->config->q_rank,
+        .q = a->mla.q_low,
+        .q_norm = l->w[T_MLA_Q_NORM].data,
+        .kv = a->mla.kv,
+        .kv_norm = l->w[T_MLA_KV_NORM].data,
+        .norm_eps = f->config->norm_eps,
+        .latents = l->memory->latents,
+        .key = l->config->mixer == MIXER_MLA ? a->mla.index_key : NULL,
+        .key_norm = l->w[T_INDEX_K_NORM].data,
+        .key_norm_bias = l->w[T_INDEX_K_NORM_BIAS].data,
+        .key_norm_eps = f->config->index_norm_eps,
+        .keys = l->memory->keys,
+        .pool_gate = a->mla.pool_gate,
+        .pool_bias = l->w[T_INDEX_POOL_BIAS].data,
+        .ring = l->memory->ring,
+        .ring_stride_bytes = f->memory->state_bytes,
+    };
+    begin(f, STAGE_APPEND);
+    f->be->call->append(f->be, &f->step, &op);
+}
+
+static void select_tokens(const forward_pass *f, const layer *l) {
+    const select_op op = {
+        .heads = f->config->index_heads,
+        .q = f->a->mla.index_q,
+        .head_weights = f->a->mla.index_weights,
+        .keys = l->memory->keys,
+        .top_tokens = f->config->index_top_tokens,
+        .selection = f->a->selection,
+    };
+    begin(f, STAGE_SELECT);
+    f->be->call->select(f->be, &f->step, &op);
+}
+
+/* MLA is "absorbed": in place of expanding every cached latent into each head's key and value, the
+ * query is carried into the latent space, and the attended latent is carried back out. */
+static result mla(const forward_pass *f, const layer *l) {
+    const model_config *c = f->config;
+    const activations *a = f->a;
+    const matrix *w = l->w;
+    PROJECT(f, STAGE_MLA_IN, product(a->mla.index_weights, w[T_INDEX_WEIGHTS], a->x),
+            product(a->mla.q_low, w[T_MLA_Q_A], a->x), product(a->mla.kv, w[T_MLA_KV_A], a->x),
+            product(a->mla.index_key, w[T_INDEX_K], a->x),
+            product(a->mla.pool_gate, w[T_INDEX_POOL_GATE], a->x));
+    append_to_caches(f, l);
+    PROJECT(f, STAGE_QUERY, product(a->mla.q, w[T_MLA_Q_B], a->mla.q_low),
+            product(a->mla.index_q, w[T_INDEX_Q], a->mla.q_low));
+    if (l->config->mixer == MIXER_MLA) select_tokens(f, l);
+    PROJECT(f, STAGE_ABSORB, product_by_head(a->mla.latent, w[T_MLA_K_B], a->mla.q, c->heads, QK_DIM));
+
+    const attend_op op = {
+        .heads = c->heads,
+        .latent_q = a->mla.latent,
+        .q = a->mla.q,
+        .latents = l->memory->latents,
+        .pool = c->index_pool,
+        .top_tokens = c->index_top_tokens,
+        .selection = a->selection,
+    };
+    begin(f, STAGE_ATTEND);
+    f->be->call->attend(f->be, &f->step, &op);
+    PROJECT(f, STAGE_VALUES, product_by_head(a->mla.q, w[T_MLA_V_B], a->mla.latent, c->heads, LATENT_DIM));
+    PROJECT(f, STAGE_MIXER_OUT, product(a->branch, w[T_MLA_OUT], a->mla.q));
+    return (result){.branch = true};
+}
+
+static void route(const forward_pass *f, const layer *l) {
+    const model_config *c = f->config;
+    const int64_t layer_picks = (int64_t)f->step.rows * c->experts_used;
+    const route_op op = {
+        .experts = c->experts,
+        .used = c->experts_used,
+        .logits = f->a->ffn.router_logits,
+        .bias = l->w[T_ROUTER_BIAS].data,
+        .normalize = c->expert_normalize,
+        .scale = c->expert_scale,
+        .forced = f->forced_picks ? f->forced_picks + l->index * layer_picks : NULL,
+        .picks = f->a->ffn.picks,
+        .weights = f->a->ffn.pick_weights,
+    };
+    begin(f, STAGE_ROUTE);
+    f->be->call->route(f->be, &f->step, &op);
+}
+
+static void run_experts(const forward_pass *f, const layer *l) {
+    const model_config *c = f->config;
+    const experts_op op = {
+        .hidden = c->hidden,
+        .width = c->expert_width,
+        .experts = c->experts,
+        .used = c->experts_used,
+        .type = {l->w[T_EXPERTS_GATE].type, l->w[T_EXPERTS_UP].type, l->w[T_EXPERTS_DOWN].type},
+        .clamp = l->config->routed_clamp,
+        .table = f->weights->expert_table + (int64_t)l->index * c->experts,
+        .picks = f->a->ffn.picks,
+        .x = f->a->x,
+        .out = f->a->ffn.expert_out,
+    };
+    begin(f, STAGE_EXPERTS);
+    f->be->call->experts(f->be, &f->step, &op);
+}
+
+/* A mixture's shared expert is a dense feed-forward. Its second half comes between the router and the
+ * routed experts, so that their weights can be on the way while it runs. */
+static result feed_forward(const forward_pass *f, const layer *l) {
+    const activations *a = f->a;
+    PROJECT(f, STAGE_FFN_IN, product(a->ffn.router_logits, l->w[T_ROUTER], a->x),
+            product(a->ffn.gate, l->w[T_FFN_GATE], a->x), product(a->ffn.up, l->w[T_FFN_UP], a->x));
+    if (l->config->moe) route(f, l);
+
+    projection down = product(a->branch, l->w[T_FFN_DOWN], a->ffn.gate);
+    down.up = a->ffn.up;
+    down.clamp = l->config->dense_clamp;
+    PROJECT(f, STAGE_FFN_OUT, down);
+    if (l->config->moe) run_experts(f, l);
+    return (result){.branch = down.w.data != NULL, .experts = l->config->moe};
+}
+
+void forward_trunk(const forward_pass *f) {
+    const model_config *c = f->config;
+    const embed_op embed = {f->weights->global[T_EMBEDDING], c->streams, f->a->residual};
+    begin(f, STAGE_EMBED);
+    f->be->call->embed(f->be, &f->step, &embed);
+
+    result last = {0};
+    for (int i = 0; i < c->layers; i++) {
+        const layer l = {i, &c->layer[i], f->weights->layer[i], &f->memory->layer[i]};
+        residual(f, last, &l.w[T_MIXER_NORM], &l.w[T_MIXER_HC_FN]);
+        last = l.config->mixer == MIXER_KDA ? kda(f, &l) : mla(f, &l);
+        residual(f, last, &l.w[T_FFN_NORM], &l.w[T_FFN_HC_FN]);
+        last = feed_forward(f, &l);
+    }
+    residual(f, last, &f->weights->global[T_OUTPUT_NORM], NULL);
+}
+
+/* The head always rounds as in decode, so a hidden state has the same logits in any step. */
+void forward_head(const forward_pass *f, int first_row, int rows) {
+    forward_pass head = *f;
+    head.step = (step){.decode = true, .rows = rows};
+    const float *hidden = f->a->x + (int64_t)first_row * f->config->hidden;
+    PROJECT(&head, STAGE_HEAD, product(f->a->logits, f->weights->global[T_OUTPUT], hidden));
+}
+
+void forward_sample(const forward_pass *f, int rows, const sample_request *requests, int32_t *tokens) {
+    const sample_op op = {f->config->vocab, f->a->logits, requests, f->memory->adjustments, tokens};
+    begin(f, STAGE_SAMPLE);
+    f->be->call->sample(f->be, &(step){.decode = true, .rows = rows}, &op);
+}

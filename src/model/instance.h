@@ -1,0 +1,30 @@
+/* instance.h - the inside of a loaded model, for the files that implement model.h. */
+#ifndef SLUICE_MODEL_INSTANCE_H
+#define SLUICE_MODEL_INSTANCE_H
+
+#include "backend/host_block.h"
+#include "model/forward.h"
+
+struct model {
+    const model_source *source;
+    const model_config *config;
+    model_limits limits;
+    backend *be;
+
+    void *device_memory; /* everything below that lies on the device */
+    model_weights weights;
+    model_memory memory;
+    activations activations;
+    profiler profile;
+
+    host_block host_step; /* a step_block, and its twin on the device */
+    uint8_t *device_step;
+    int latest_rows;
+    float rope_frequency[ROPE_DIMS / 2];
+
+    /* Entries [stale_from, stale_to) of the device's page table are behind the host's. */
+    host_block host_page_table;
+    int64_t stale_from, stale_to;
+};
+
+#endif

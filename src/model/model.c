@@ -1,0 +1,90 @@
+/* Opening and closing a model. */
+#include "model/model.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/arith.h"
+#include "model/instance.h"
+
+static void lay_out(model *m, arena *all) {
+    weights_lay_out(&m->weights, m->source, all, all);
+    memory_lay_out(&m->memory, m->config, &m->limits, all, all);
+    activations_lay_out(&m->activations, m->config, &m->limits, all);
+    m->device_step = arena_take(all, step_block_bytes(m->config, &m->limits));
+    m->profile.times_ns = ARENA_ARRAY(all, uint64_t, MAX_MARKS);
+}
+
+static sluice_status clear_adjustments(model *m, sluice_error *err) {
+    const int vocab = m->config->vocab;
+    token_adjustment *none = malloc(vocab * sizeof *none);
+    if (!none) return FAIL(err, SLUICE_E_MEMORY, "out of memory for %d tokens' sampling adjustments", vocab);
+    for (int t = 0; t < vocab; t++) none[t] = (token_adjustment){.bias = 0, .penalty = 1};
+    for (int sequence = 0; sequence < m->limits.sequences; sequence++)
+        model_adjust(m, sequence, 0, vocab, none);
+    free(none);
+    return m->be->call->finish(m->be, QUEUE_COMPUTE, err);
+}
+
+static sluice_status allocate(model *m, sluice_error *err) {
+    backend *be = m->be;
+    arena counter = {0};
+    lay_out(m, &counter);
+    TRY(be->call->allocate(be, counter.used_bytes, &m->device_memory, err));
+    lay_out(m, &(arena){m->device_memory, 0});
+    be->scratch = m->activations.scratch;
+    be->scratch_bytes = m->activations.scratch_bytes;
+
+    const uint64_t table_bytes =
+        (uint64_t)m->limits.sequences * m->memory.pages_per_sequence * sizeof(int32_t);
+    be->call->fill(be, QUEUE_COMPUTE, m->memory.page_table, 0, table_bytes);
+    be->call->fill(be, QUEUE_COMPUTE, m->memory.states, 0, m->memory.state_bytes * m->limits.sequences);
+    TRY(host_block_open(&m->host_page_table, be, table_bytes, err));
+    TRY(host_block_open(&m->host_step, be, step_block_bytes(m->config, &m->limits), err));
+    return clear_adjustments(m, err);
+}
+
+sluice_status model_open(model **out, const model_source *source, const model_plan *plan, backend *be,
+                         model_progress *progress, void *user, sluice_error *err) {
+    *out = NULL;
+    model *m = calloc(1, sizeof *m);
+    if (!m) return FAIL(err, SLUICE_E_MEMORY, "out of memory for a model's tables");
+    m->source = source;
+    m->config = &source->config;
+    m->limits = plan->limits;
+    m->be = be;
+    for (int i = 0; i < m->config->rope_dims / 2; i++)
+        m->rope_frequency[i] = 1.0f / powf(m->config->rope_base, (float)(2 * i) / ROPE_DIMS);
+
+    sluice_status status = allocate(m, err);
+    if (status == SLUICE_OK)
+        status = weights_load(&m->weights, source, be, m->limits.threads, progress, user, err);
+    if (status == SLUICE_OK)
+        *out = m;
+    else
+        model_close(m);
+    return status;
+}
+
+void model_close(model *m) {
+    if (!m) return;
+    backend *be = m->be;
+    for (int queue = 0; queue < QUEUES; queue++) be->call->finish(be, queue, NULL);
+    host_block_close(&m->host_step, be);
+    host_block_close(&m->host_page_table, be);
+    be->call->release(be, m->device_memory);
+    be->scratch = NULL;
+    be->scratch_bytes = 0;
+    free(m);
+}
+
+void model_profile(model *m, bool on) {
+    profiler_reset(&m->profile, on);
+}
+
+int model_stages(const model *m, model_stage stages[MODEL_STAGES]) {
+    int count = 0;
+    for (const model_stage *s = m->profile.total; s < m->profile.total + STAGES; s++)
+        if (s->seconds > 0 || s->bytes > 0) stages[count++] = *s;
+    return count;
+}

@@ -1,0 +1,36 @@
+/* weights.h - the trunk's weights in device memory, by role.
+ * Matrices keep the file's blocks. Small tensors that operations read as plain numbers (norms, biases,
+ * convolutions, the router, mHC) are widened to F32, whatever the file holds. */
+#ifndef SLUICE_MODEL_WEIGHTS_H
+#define SLUICE_MODEL_WEIGHTS_H
+
+#include "backend/backend.h"
+#include "base/arena.h"
+#include "model/source.h"
+
+/* A stack of matrices counts as one with all their rows. `data` is NULL for a role that is not used.
+ * T_KDA_DECAY_RATE holds exp(A_log) in every dialect. */
+typedef struct {
+    matrix global[FIRST_LAYER_ROLE];
+    matrix layer[MAX_LAYERS][TENSOR_ROLES];
+    expert_address *expert_table; /* [layers][experts], in device memory */
+} model_weights;
+
+/* Called on the thread that loads. Returning false cancels. */
+typedef bool load_progress(void *user, uint64_t done_bytes, uint64_t total_bytes);
+
+static inline bool is_expert_role(int role) {
+    return role >= T_EXPERTS_GATE && role <= T_EXPERTS_DOWN;
+}
+
+/* The bytes that a tensor takes in device memory. */
+uint64_t weight_bytes(const gguf_tensor *tensor, tensor_role role);
+
+/* Gives each weight its place. `weights` may be NULL where the arenas only count. */
+void weights_lay_out(model_weights *weights, const model_source *source, arena *dense, arena *experts);
+
+/* Fills those places from the files, on `threads` threads. `progress` may be NULL. */
+sluice_status weights_load(const model_weights *weights, const model_source *source, backend *be, int threads,
+                           load_progress *progress, void *user, sluice_error *err);
+
+#endif
