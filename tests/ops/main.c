@@ -1,4 +1,5 @@
 /* Holds every operation of a GPU backend, real or emulated, against the CPU backend. */
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,6 +53,10 @@ int main(int argc, char **argv) {
             return EXIT_USAGE;
         }
     }
+
+    /* Freed memory is kept for the next case: new pages would cost more than most cases do. */
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, -1);
 
     sluice_error err;
     if ((on_cpu ? backend_open_cpu(&suite.tested, 3, &err) : backend_open_cuda(&suite.tested, &err)) !=
