@@ -35,17 +35,18 @@ file(GLOB library_sources CONFIGURE_DEPENDS
 add_library(sluice_core STATIC ${library_sources})
 target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} Threads::Threads m)
+include(cmake/gpu.cmake)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(FILTER program_sources EXCLUDE REGEX "/main\\.c$") # so that tests can link the rest
 add_library(sluice_cli STATIC ${program_sources})
 target_link_libraries(sluice_cli PUBLIC sluice_core)
 add_executable(sluice src/cli/main.c)
-target_link_libraries(sluice PRIVATE sluice_cli)
+target_link_libraries(sluice PRIVATE sluice_cli sluice_gpu)
 set_source_files_properties(src/engine/model_file.c PROPERTIES COMPILE_DEFINITIONS SLUICE_VERSION="${PROJECT_VERSION}")
 
 if(SLUICE_TESTS)
   enable_testing()
   add_subdirectory(tests)
-  target_link_libraries(cli_options PRIVATE sluice_cli)
+  target_link_libraries(cli_options PRIVATE sluice_cli sluice_gpu)
 endif()

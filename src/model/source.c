@@ -2,20 +2,13 @@
 
 #include <stdlib.h>
 
-static sluice_status understand(model_source *source, sluice_error *err) {
-    TRY(config_read(&source->config, source->file, err));
-    return catalog_bind(&source->catalog, &source->config, source->file, err);
-}
-
 sluice_status source_open(model_source **out, const char *path, sluice_error *err) {
     *out = NULL;
     model_source *source = calloc(1, sizeof *source);
     if (!source) return FAIL(err, SLUICE_E_MEMORY, "out of memory to open %s", path);
     sluice_status status = gguf_open(&source->file, path, err);
-    if (status == SLUICE_OK) {
-        status = understand(source, err);
-        if (status != SLUICE_OK) error_prefix(err, "%s", path);
-    }
+    if (status == SLUICE_OK) status = config_read(&source->config, source->file, err);
+    if (status == SLUICE_OK) status = catalog_bind(&source->catalog, &source->config, source->file, err);
     if (status == SLUICE_OK)
         *out = source;
     else

@@ -1,0 +1,40 @@
+# Defines sluice_gpu, the library that holds backend_open_cuda(): the CUDA backend where nvcc is found, and
+# otherwise a refusal.
+if(SLUICE_CUDA)
+  find_program(SLUICE_NVCC NAMES $ENV{CUDACXX} nvcc HINTS /usr/local/cuda/bin)
+endif()
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
+if(NOT SLUICE_CUDA OR NOT SLUICE_NVCC OR NOT kernel_sources)
+  if(SLUICE_CUDA)
+    message(NOTICE "nvcc was not found, so this build runs on the CPU only")
+  endif()
+  add_library(sluice_gpu STATIC src/backend/cuda/absent.c)
+  target_link_libraries(sluice_gpu PUBLIC sluice_core)
+  return()
+endif()
+
+# By default, the GPUs in this machine; with none that we can use, an H100 or H200.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE capabilities ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
+  list(FILTER capabilities EXCLUDE REGEX "^[0-7]\\.")
+  list(REMOVE_DUPLICATES capabilities)
+  string(REPLACE "." "" capabilities "${capabilities}")
+  if(NOT capabilities)
+    set(capabilities 90)
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES ${capabilities} CACHE STRING "GPU generations to compile for, such as 90;121")
+endif()
+
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${SLUICE_NVCC})
+endif()
+enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2") # assertions stay on
+
+add_library(sluice_gpu STATIC ${kernel_sources})
+target_link_libraries(sluice_gpu PUBLIC sluice_core)
+target_compile_options(sluice_gpu PRIVATE -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers
+  $<$<BOOL:${SLUICE_WERROR}>:-Werror=all-warnings>)
