@@ -42,11 +42,11 @@ list(FILTER program_sources EXCLUDE REGEX "/main\\.c$") # so that tests can link
 add_library(sluice_cli STATIC ${program_sources})
 target_link_libraries(sluice_cli PUBLIC sluice_core)
 add_executable(sluice src/cli/main.c)
-target_link_libraries(sluice PRIVATE sluice_cli sluice_gpu)
+target_link_libraries(sluice PRIVATE sluice_cli sluice_core sluice_gpu)
 set_source_files_properties(src/engine/model_file.c PROPERTIES COMPILE_DEFINITIONS SLUICE_VERSION="${PROJECT_VERSION}")
 
 if(SLUICE_TESTS)
   enable_testing()
   add_subdirectory(tests)
-  target_link_libraries(cli_options PRIVATE sluice_cli sluice_gpu)
+  target_link_libraries(cli_options PRIVATE sluice_cli sluice_core sluice_gpu)
 endif()

@@ -12,7 +12,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */
 foreach(source IN LISTS test_sources)
   string(REGEX REPLACE "^(.*)/test_(.*)\\.c$" "\\1_\\2" name ${source})
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE test_support sluice_gpu)
+  target_link_libraries(${name} PRIVATE test_support sluice_core sluice_gpu)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
