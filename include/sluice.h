@@ -98,6 +98,10 @@ void sluice_model_close(sluice_model *m);
 const sluice_model_info *sluice_model_describe(const sluice_model *m);
 const sluice_tensor_info *sluice_model_tensor(const sluice_model *m, size_t index);
 
+/* A token's bytes, which may be part of a character, or a control token's spelling. Empty for an id that
+ * has none. Valid until the model is closed. */
+sluice_text sluice_model_token(const sluice_model *m, int32_t token);
+
 /* ---- Prompts */
 
 typedef struct sluice_prompt sluice_prompt;
@@ -202,6 +206,12 @@ typedef struct sluice_engine_options {
     sluice_progress *on_progress;                 /* bytes loaded; only while opening */
     void (*on_log)(void *user, const char *line); /* a sentence for the user, with no newline */
     void *user;
+
+    /* The prefix cache: a prompt is read from where it departs from earlier ones. It changes no reply. */
+    bool prefix_cache;
+    uint64_t cache_ram_bytes; /* a cap on its host memory; by default, chosen from the machine's */
+    const char *cache_dir;    /* keeps it across restarts, and implies `prefix_cache`; made if absent */
+    uint64_t cache_dir_bytes; /* a cap on the files there; by default 16 GiB */
 } sluice_engine_options;
 
 typedef struct sluice_engine_info {
@@ -212,6 +222,11 @@ typedef struct sluice_engine_info {
     uint64_t planned_bytes;         /* weights, caches and activations */
     uint64_t gpu_used_bytes;        /* by every process, as the driver reports it now; 0 on the CPU */
     double memory_bytes_per_second; /* read plus written; 0 unless it was measured */
+
+    int requests_running, requests_waiting;
+    int pages, pages_used;         /* of 64 tokens; used by requests or by the prefix cache */
+    int snapshots, snapshots_used; /* the prefix cache's room for recurrent states */
+    uint64_t cache_ram_bytes;      /* the host memory that it took */
 } sluice_engine_info;
 
 /* Loads the weights and allocates all device memory. `options` may be NULL. The model must outlive the
@@ -259,10 +274,11 @@ typedef struct sluice_result {
     int reasoning_tokens;
     double prompt_seconds; /* from leaving the queue to the first token */
     double reply_seconds;  /* from the first token to the last */
+    int cached_tokens;     /* those of prompt_tokens that the prefix cache supplied */
 } sluice_result;
 
 typedef enum sluice_event_kind {
-    SLUICE_EVENT_PROMPT,         /* `position` tokens of the prompt have been read */
+    SLUICE_EVENT_PROMPT,         /* `position` tokens of the prompt have been read; the first: cached */
     SLUICE_EVENT_TOKEN,          /* `token` was drawn for `position`; any text that it completes follows */
     SLUICE_EVENT_REASONING,      /* `text` */
     SLUICE_EVENT_TEXT,           /* `text` */
@@ -272,6 +288,14 @@ typedef enum sluice_event_kind {
     SLUICE_EVENT_DONE            /* `result`: always sent, once, last */
 } sluice_event_kind;
 
+enum { SLUICE_MAX_TOP_LOGPROBS = 20 };
+
+/* The natural logarithm of the model's own probability, before any temperature, penalty or bias. */
+typedef struct sluice_logprob {
+    int32_t token;
+    float logprob;
+} sluice_logprob;
+
 /* Valid during the callback. */
 typedef struct sluice_event {
     sluice_event_kind kind;
@@ -280,6 +304,11 @@ typedef struct sluice_event {
     sluice_text text; /* whole characters, and terminated */
     int call;
     const sluice_result *result;
+
+    /* With SLUICE_EVENT_TOKEN, if the request asks for logprobs. */
+    float logprob;
+    const sluice_logprob *top_logprobs; /* likeliest first */
+    int top_logprob_count;
 } sluice_event;
 
 typedef enum sluice_tool_choice {
@@ -288,6 +317,11 @@ typedef enum sluice_tool_choice {
     SLUICE_TOOLS_REQUIRED,
     SLUICE_TOOLS_NAMED
 } sluice_tool_choice;
+
+typedef struct sluice_logit_bias {
+    int32_t token;
+    float bias; /* from -100 to 100, added to the token's logit */
+} sluice_logit_bias;
 
 /* Only `user` need outlive the call that takes this. */
 typedef struct sluice_request {
@@ -306,6 +340,11 @@ typedef struct sluice_request {
     /* Returning false cancels. Of the engine's functions it may call sluice_submit() and sluice_cancel(). */
     bool (*on_event)(void *user, const sluice_event *event);
     void *user;
+
+    bool logprobs;    /* report each drawn token's */
+    int top_logprobs; /* and those of so many of the likeliest, up to SLUICE_MAX_TOP_LOGPROBS */
+    const sluice_logit_bias *logit_biases; /* of a token that is listed twice, the last holds */
+    size_t logit_bias_count;
 } sluice_request;
 
 /* Queues a request, and sets `*id` unless `id` is NULL. One that is refused gets no events. */

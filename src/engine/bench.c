@@ -227,7 +227,7 @@ static sluice_status run_bench(bench *b, const sluice_bench_options *options, sl
                     b->engine->info.context);
     TRY(allocate_arrays(b, err));
     b->total_tokens = total_tokens(o);
-    sampler_begin(b->sequence->sampler, &b->engine->file->sampling);
+    sampler_begin(b->sequence->sampler, &b->engine->file->sampling, NULL, 0);
     for (size_t i = 0; i < o->depth_count; i++) {
         TRY(move_to_depth(b, o->depths[i], err));
         for (size_t j = 0; j < o->prompt_count; j++) TRY(measure(b, false, o->prompt_tokens[j], err));

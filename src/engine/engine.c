@@ -108,5 +108,8 @@ const sluice_engine_info *sluice_engine_describe(sluice_engine *engine) {
     uint64_t free_bytes, total_bytes;
     engine->backend->call->memory(engine->backend, &free_bytes, &total_bytes);
     engine->info.gpu_used_bytes = total_bytes - free_bytes;
+    scheduler_count(engine, &engine->info.requests_running, &engine->info.requests_waiting);
+    engine->info.pages = engine->pages.count;
+    engine->info.pages_used = engine->pages.count - engine->pages.free_count;
     return &engine->info;
 }

@@ -30,6 +30,8 @@ struct sluice_engine {
     scheduler scheduler;
 };
 
+void scheduler_count(const sluice_engine *e, int *running, int *waiting);
+
 /* Cancels every request, and refuses new ones. */
 void scheduler_close(sluice_engine *e);
 

@@ -154,6 +154,11 @@ const sluice_tensor_info *sluice_model_tensor(const sluice_model *m, size_t inde
     return index < m->info.tensors ? &m->tensors[index] : NULL;
 }
 
+sluice_text sluice_model_token(const sluice_model *m, int32_t token) {
+    const span bytes = m->tok ? tokenizer_bytes(m->tok, token) : (span){0};
+    return (sluice_text){bytes.size ? bytes.data : "", bytes.size};
+}
+
 void sluice_model_sampling(const sluice_model *m, sluice_sampling *sampling) {
     sluice_sampling defaults = m->sampling;
     defaults.size = sampling->size;

@@ -5,6 +5,7 @@
 
 #include "base/arith.h"
 #include "base/clock.h"
+#include "engine/logprobs.h"
 #include "engine/sized.h"
 
 void request_fail(request *r, const sluice_error *cause) {
@@ -64,6 +65,28 @@ static sluice_status open_reply(request *r, const sluice_request *asked, sluice_
     return status;
 }
 
+static sluice_status read_biases(request *r, const sluice_request *asked, int vocab, sluice_error *err) {
+    if (asked->logit_bias_count == 0) return SLUICE_OK;
+    r->biases = calloc(asked->logit_bias_count, sizeof *r->biases);
+    if (!r->biases)
+        return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu logit biases", asked->logit_bias_count);
+    for (size_t i = 0; i < asked->logit_bias_count; i++) {
+        TRY(sampling_check_bias(asked->logit_biases[i], vocab, err));
+        r->biases[r->bias_count++] = asked->logit_biases[i];
+    }
+    return SLUICE_OK;
+}
+
+static sluice_status read_logprobs(request *r, const sluice_request *asked, int vocab, sluice_error *err) {
+    if (asked->top_logprobs < 0 || asked->top_logprobs > SLUICE_MAX_TOP_LOGPROBS)
+        return FAIL(err, SLUICE_E_ARGUMENT, "%d top logprobs were asked for; use 0 to %d",
+                    asked->top_logprobs, SLUICE_MAX_TOP_LOGPROBS);
+    if (!asked->logprobs && asked->top_logprobs == 0) return SLUICE_OK;
+    r->top_logprobs = asked->top_logprobs;
+    r->logits = calloc(vocab, sizeof *r->logits);
+    return r->logits ? SLUICE_OK : FAIL(err, SLUICE_E_MEMORY, "no memory for a row of logits");
+}
+
 static sluice_status read_request(request *r, const sluice_model *file, int context,
                                   const sluice_request *theirs, sluice_error *err) {
     sluice_request asked;
@@ -72,6 +95,8 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
     TRY(sluice_prompt_check(asked.prompt, context, err));
     TRY(READ_SIZED(sluice_sampling, &r->sampling, asked.sampling ? asked.sampling : &file->sampling, err));
     TRY(sampling_check(&r->sampling, err));
+    TRY(read_biases(r, &asked, file->info.vocab, err));
+    TRY(read_logprobs(r, &asked, file->info.vocab, err));
     if (asked.max_tokens < 0 || asked.max_reasoning_tokens < 0)
         return FAIL(err, SLUICE_E_ARGUMENT, "a reply cannot be limited to %d tokens",
                     MIN_OF(asked.max_tokens, asked.max_reasoning_tokens));
@@ -81,6 +106,7 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
     r->result.prompt_tokens = (int)prompt->count;
     const int room = context - r->result.prompt_tokens;
     r->max_tokens = asked.max_tokens ? MIN_OF(asked.max_tokens, room) : room;
+    r->tok = file->tok;
     r->on_event = asked.on_event;
     r->user = asked.user;
     return open_reply(r, &asked, err);
@@ -89,6 +115,8 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
 static void request_free(request *r) {
     if (r->reply) reply_close(r->reply);
     token_list_free(&r->tokens);
+    free(r->biases);
+    free(r->logits);
     free(r);
 }
 
@@ -117,7 +145,7 @@ void request_close(request *r) {
 void request_start(request *r, sequence *s) {
     r->sequence = s;
     r->started_at = clock_seconds();
-    sampler_begin(s->sampler, &r->sampling);
+    sampler_begin(s->sampler, &r->sampling, r->biases, r->bias_count);
     send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = s->length});
 }
 
@@ -158,7 +186,18 @@ static sluice_status finish_reply(request *r, sluice_error *err) {
     return SLUICE_OK;
 }
 
-static sluice_status take_token(request *r, int32_t token, sluice_error *err) {
+static void send_token(request *r, int position, int32_t token) {
+    const logprobs odds = r->logits ? logprobs_of(r->logits, r->tok, token, r->top_logprobs) : (logprobs){0};
+    send_event(r, &(sluice_event){.kind = SLUICE_EVENT_TOKEN,
+                                  .position = position,
+                                  .token = token,
+                                  .logprob = odds.drawn,
+                                  .top_logprobs = odds.top,
+                                  .top_logprob_count = odds.top_count});
+}
+
+static sluice_status take_token(request *r, int32_t token, int row, sluice_error *err) {
+    if (r->logits) TRY(model_logits(r->sequence->model, row, 1, r->logits, err));
     const double now = clock_seconds();
     if (!request_is_replying(r)) {
         r->first_token_at = now;
@@ -170,13 +209,13 @@ static sluice_status take_token(request *r, int32_t token, sluice_error *err) {
     TRY(token_list_push(&r->tokens, token, err));
     r->result.reply_tokens++;
     sampler_count(r->sequence->sampler, token);
-    send_event(r, &(sluice_event){.kind = SLUICE_EVENT_TOKEN, .position = position, .token = token});
+    send_token(r, position, token);
     TRY(reply_push(r->reply, token, err));
     const bool over = reply_ended(r->reply) != REPLY_OPEN || r->result.reply_tokens == r->max_tokens;
     return over ? finish_reply(r, err) : SLUICE_OK;
 }
 
-void request_advance(request *r, const model_segment *segment) {
+void request_advance(request *r, const model_segment *segment, int first_row) {
     sluice_error err;
     if (segment->status != SLUICE_OK) {
         model_segment_error(segment, &err);
@@ -186,6 +225,7 @@ void request_advance(request *r, const model_segment *segment) {
     r->sequence->length += segment->count;
     if (!request_is_replying(r))
         send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = r->sequence->length});
-    if (segment->sampling && !r->ended && take_token(r, segment->drawn, &err) != SLUICE_OK)
+    const int last_row = first_row + segment->count - 1;
+    if (segment->sampling && !r->ended && take_token(r, segment->drawn, last_row, &err) != SLUICE_OK)
         request_fail(r, &err);
 }

@@ -19,7 +19,12 @@ typedef struct request {
     token_list tokens; /* the prompt, then the reply */
     int max_tokens;
     sluice_sampling sampling;
+    sluice_logit_bias *biases;
+    size_t bias_count;
     sample_request draw;
+    float *logits; /* [vocab], if it asked for logprobs */
+    int top_logprobs;
+    const tokenizer *tok;
     reply *reply;
     bool (*on_event)(void *user, const sluice_event *event);
     void *user;
@@ -46,8 +51,8 @@ int request_pending(const request *r);
 /* Describes a step over the first `count` of those. False if that failed, which ends the request. */
 bool request_segment(request *r, int count, model_segment *segment);
 
-/* Takes that step's results. */
-void request_advance(request *r, const model_segment *segment);
+/* Takes the results of that step, in which the segment began at `first_row`. */
+void request_advance(request *r, const model_segment *segment, int first_row);
 
 /* These do nothing to a request that has ended. */
 void request_fail(request *r, const sluice_error *cause);

@@ -9,6 +9,7 @@
 
 typedef struct {
     int32_t appearances;
+    float bias;
     bool padding;
     bool listed; /* by the constraint */
 } token_state;
@@ -39,6 +40,14 @@ sluice_status sampling_check(const sluice_sampling *sampling, sluice_error *err)
     TRY(check_range("the repeat penalty", sampling->repeat_penalty, 0.01f, 100, err));
     TRY(check_range("the presence penalty", sampling->presence_penalty, -100, 100, err));
     return check_range("the frequency penalty", sampling->frequency_penalty, -100, 100, err);
+}
+
+sluice_status sampling_check_bias(sluice_logit_bias bias, int vocab, sluice_error *err) {
+    if (bias.token < 0 || bias.token >= vocab)
+        return FAIL(err, SLUICE_E_ARGUMENT,
+                    "a logit bias names token %d, and this model's ids run from 0 to %d", bias.token,
+                    vocab - 1);
+    return check_range("a logit bias", bias.bias, -100, 100, err);
 }
 
 sluice_status sampler_open(sampler **out, model *m, int sequence, int vocab, const tokenizer *tok,
@@ -73,9 +82,10 @@ void sampler_close(sampler *s) {
 
 static token_adjustment adjustment_of(const sampler *s, token_state token) {
     if (token.padding || token.listed != s->only_listed) return (token_adjustment){-INFINITY, 1};
-    if (token.appearances == 0) return (token_adjustment){0, 1};
+    if (token.appearances == 0) return (token_adjustment){token.bias, 1};
     const sluice_sampling *p = &s->sampling;
-    return (token_adjustment){-p->presence_penalty - p->frequency_penalty * (float)token.appearances,
+    return (token_adjustment){token.bias - p->presence_penalty -
+                                  p->frequency_penalty * (float)token.appearances,
                               p->repeat_penalty};
 }
 
@@ -93,11 +103,13 @@ static void send_changes(sampler *s, int32_t first, int32_t end) {
         model_adjust(s->model, s->sequence, lowest, highest - lowest + 1, &s->sent[lowest]);
 }
 
-void sampler_begin(sampler *s, const sluice_sampling *sampling) {
+void sampler_begin(sampler *s, const sluice_sampling *sampling, const sluice_logit_bias *biases,
+                   size_t bias_count) {
     s->sampling = *sampling;
     s->only_listed = false;
     s->listed_count = 0;
     for (int32_t id = 0; id < s->vocab; id++) s->token[id] = (token_state){.padding = s->token[id].padding};
+    for (size_t i = 0; i < bias_count; i++) s->token[biases[i].token].bias = biases[i].bias;
     send_changes(s, 0, s->vocab);
 }
 

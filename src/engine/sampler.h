@@ -11,14 +11,16 @@ typedef struct sampler sampler;
 
 /* Fails, by name, on a value outside its range. */
 sluice_status sampling_check(const sluice_sampling *sampling, sluice_error *err);
+sluice_status sampling_check_bias(sluice_logit_bias bias, int vocab, sluice_error *err);
 
 /* `tok` may be NULL, and then no id is padding. */
 sluice_status sampler_open(sampler **out, model *m, int sequence, int vocab, const tokenizer *tok,
                            sluice_error *err);
 void sampler_close(sampler *s);
 
-/* Starts a reply, with no token counted and no constraint. `sampling` has passed sampling_check(). */
-void sampler_begin(sampler *s, const sluice_sampling *sampling);
+/* Starts a reply, with no token counted and no constraint. The arguments have passed their checks. */
+void sampler_begin(sampler *s, const sluice_sampling *sampling, const sluice_logit_bias *biases,
+                   size_t bias_count);
 
 /* Counts a token of the reply, for the penalties. */
 void sampler_count(sampler *s, int32_t token);

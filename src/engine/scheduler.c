@@ -46,6 +46,12 @@ static bool has_requests(const sluice_engine *e) {
     return e->scheduler.queue.first != NULL;
 }
 
+void scheduler_count(const sluice_engine *e, int *running, int *waiting) {
+    *running = *waiting = 0;
+    for (int i = 0; i < e->info.parallel; i++) *running += e->scheduler.running[i] != NULL;
+    for (const request *r = e->scheduler.queue.first; r; r = r->next) ++*waiting;
+}
+
 /* ---- Joining and leaving */
 
 sluice_status sluice_submit(sluice_engine *engine, const sluice_request *options, uint64_t *id,
@@ -155,9 +161,9 @@ static void run_step(sluice_engine *e, request_list *ready, bool decode, int row
     sluice_error err;
     model_batch batch = {.decode = decode, .segments = count, .segment = segments};
     const sluice_status status = model_step(e->model, &batch, &err);
-    for (int i = 0; i < count; i++) {
+    for (int i = 0, row = 0; i < count; row += segments[i++].count) {
         if (status == SLUICE_OK)
-            request_advance(owners[i], &segments[i]);
+            request_advance(owners[i], &segments[i], row);
         else
             request_fail(owners[i], &err);
     }
