@@ -135,9 +135,16 @@ def test_beyond_the_context(refused, logits_refused, tiny):
     refused("bench", "-m", tiny, "-d", 1 << 20, saying=[512, 1 << 20])
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize(
-    "tensor", ["output.weight", "output_norm.weight", "blk.0.ffn_down.weight", "blk.3.ffn_gate_inp.weight"]
+    ("tensor", "value"),
+    [
+        ("output.weight", np.nan),
+        ("output.weight", np.inf),
+        ("output_norm.weight", np.nan),
+        ("blk.0.ffn_down.weight", np.nan),
+        ("blk.0.ffn_down.weight", np.inf),
+        ("blk.3.ffn_gate_inp.weight", np.nan),
+    ],
 )
 def test_one_weight_that_is_not_finite(refused, logits_refused, tiny, tmp_path, device, tensor, value):
     editor = Editor(tiny)

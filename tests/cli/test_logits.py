@@ -100,7 +100,14 @@ def with_top_k(model, top_k, tmp_path):
 
 
 # Flash also attends to a tail of up to three tokens.
-@pytest.mark.parametrize(("name", "seen_whole"), [("flash-iq", 2051), ("dsa-narrow", 2048)])
+@pytest.mark.parametrize(
+    ("name", "seen_whole", "device"),
+    [
+        ("flash-iq", 2051, "cpu"),
+        pytest.param("flash-iq", 2051, "cuda", marks=pytest.mark.gpu),
+        pytest.param("dsa-narrow", 2048, "cuda", marks=pytest.mark.gpu),
+    ],
+)
 def test_selection_begins_exactly_past_the_real_top_k(logits, models, tmp_path, name, seen_whole, device):
     ids = np.random.default_rng(1).integers(0, 256, 2060)
     sparse, dense = (
