@@ -27,9 +27,8 @@ all:
 demo:
 	@tools/install-packages.sh $(BUILD_PACKAGES)
 	@$(MAKE) all
-	$(BUILD)/sluice synth --like tiny-flash --out $(BUILD)/tiny.gguf
-	@echo "This model's weights are random, so its words are noise."
-	$(BUILD)/sluice run -m $(BUILD)/tiny.gguf -p Hello -n 32
+	@echo "The demo model is a toy with GLM-5.3-Flash's architecture. It is not GLM."
+	$(BUILD)/sluice run -m models/demo.gguf -p "What is the capital of France?"
 
 test:
 	@tools/install-packages.sh $(TEST_PACKAGES)
