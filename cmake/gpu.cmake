@@ -36,5 +36,5 @@ set(CMAKE_CUDA_FLAGS_RELEASE "-O2") # assertions stay on
 
 add_library(sluice_gpu STATIC ${kernel_sources})
 target_link_libraries(sluice_gpu PUBLIC sluice_core)
-target_compile_options(sluice_gpu PRIVATE -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers
+target_compile_options(sluice_gpu PRIVATE -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unused-parameter
   $<$<BOOL:${SLUICE_WERROR}>:-Werror=all-warnings>)

@@ -1,6 +1,7 @@
 /* ops.h - the operations that a forward pass is made of. The code in cpu/ is their specification.
  *
- * Every pointer is device memory aligned to 16 bytes, except that quantised matrices need only 2.
+ * Every pointer is device memory aligned to 16 bytes, except that a quantised matrix needs only the
+ * alignment of an array of its blocks: the largest power of two, up to 16, that divides their size.
  * Activations are f32, one row for each row of the step. An operation reads and writes nothing but
  * the arrays it names and the backend's scratch memory. */
 #ifndef SLUICE_BACKEND_OPS_H
@@ -17,7 +18,8 @@ typedef struct {
     int rows, cols;
 } matrix;
 
-/* ---- Embedding: each residual stream of a row starts as its token's row of the table. */
+/* ---- Embedding: each residual stream of a row starts as its token's row of the table.
+ * A GPU rounds it to 11 bits, like any other weights. */
 
 typedef struct {
     matrix table;

@@ -46,5 +46,6 @@ uint64_t experts_scratch_bytes(int rows, int hidden, int width, int experts, int
 }
 
 uint64_t sample_scratch_bytes(int rows, int vocab) {
-    return (uint64_t)rows * ((uint64_t)vocab * sizeof(float) + SAMPLE_PARTS * sizeof(uint64_t)) + SLACK_BYTES;
+    return (uint64_t)rows * ((uint64_t)vocab * sizeof(float) + sizeof(uint64_t[4][SAMPLE_PARTS])) +
+           SLACK_BYTES;
 }

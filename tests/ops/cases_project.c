@@ -20,7 +20,7 @@ static void embed_case(trial_suite *suite, trial_size size, layout shape, quant_
                          .streams = streams,
                          .residual = new_rows(&t, "residual", OUTPUT, sizeof(float) * streams * hidden)}};
     if (trial_run(&t, &op, 0))
-        expect_rows(&t, op.embed.residual, (int64_t)t.step.rows * streams, hidden, F32_BOUND);
+        expect_rows(&t, op.embed.residual, (int64_t)t.step.rows * streams, hidden, F16_BOUND);
     trial_end(&t);
 }
 

@@ -56,7 +56,8 @@ float *random_rows(trial *t, const char *name, array_role role, int64_t width, f
 }
 
 int weight_alignment(quant_type type) {
-    return quant_block_weights(type) == 1 ? 16 : 2;
+    const int bytes = quant_block_bytes(type);
+    return quant_block_weights(type) == 1 ? 16 : MIN_OF(bytes & -bytes, 16);
 }
 
 matrix random_matrix(trial *t, quant_type type, int rows, int cols) {

@@ -1,0 +1,228 @@
+/* Sparse attention in the latent space. Reference: cpu_attend().
+ *
+ * All heads of a row read the same selected latents, so the heads are the rows of a tensor-core product.
+ * A pair of warps serves 16 heads, each warp with half of the channels of the queries and of the result in
+ * registers; they swap partial scores through shared memory. Latents are gathered 32 at a time, the next
+ * tile while this one is used, and the softmax is kept online.
+ *
+ * In decode there are too few rows to fill the GPU, so a selection is cut into parts, by its greatest
+ * length alone, and a second kernel merges them. */
+#include "backend/cuda/collective.cuh"
+
+enum { PAIR_HEADS = 16, MAX_PAIRS = 4, TILE_KEYS = 32, HALF_DIM = LATENT_DIM / 2 };
+
+struct attend_args {
+    step s;
+    attend_op op;
+    int part_keys, parts;
+    float *part_sums;   /* [rows][heads][parts][LATENT_DIM], not normalised; NULL if there is no merge */
+    float2 *part_scale; /* [rows][heads][parts]: the highest score, and the total weight */
+};
+
+/* Rows of a tile are padded so that eight of them fall in different banks. */
+constexpr __host__ __device__ int key_pitch(int width) {
+    return 2 * width + 16;
+}
+
+constexpr int shared_bytes(int width, int warps) {
+    return 2 * TILE_KEYS * key_pitch(width) + warps * PAIR_HEADS * TILE_KEYS * (int)sizeof(float);
+}
+
+/* Lane i has the slot of the tile's key i, or -1 past the end, which gives a row of zeros. */
+template <int WIDTH>
+DEVICE void gather_tile(uint8_t *tile, const latent_cache &cache, int32_t own_slot) {
+    for (int key = warp_id(); key < TILE_KEYS; key += blockDim.x / WARP) {
+        const int32_t slot = __shfl_sync(ALL_LANES, own_slot, key);
+        const uint8_t *from = (const uint8_t *)cache.data + (int64_t)max(slot, 0) * (2 * WIDTH);
+#pragma unroll
+        for (int first = 0; first < 2 * WIDTH; first += 16 * WARP) {
+            const int at = first + 16 * lane_id();
+            if (at < 2 * WIDTH) async_copy(tile + key * key_pitch(WIDTH) + at, from + at, slot >= 0 ? 16 : 0);
+        }
+    }
+    async_commit();
+}
+
+/* Two channels of a head's query, scaled so that scores are logarithms to base 2. */
+DEVICE f16x2 query_pair(const attend_args &a, int64_t row, int head, int channel) {
+    constexpr float SCALE = 1.4426950408889634f / 16;
+    static_assert(QK_DIM == 16 * 16, "the scale above");
+    const int64_t query = row * a.op.heads + min(head, a.op.heads - 1);
+    const int rope = channel - LATENT_DIM;
+    const float2 q = rope < 0 ? *(const float2 *)(a.op.latent_q + query * LATENT_DIM + channel)
+                              : rotated(*(const float2 *)(a.op.q + (query + 1) * QK_DIM - ROPE_DIMS + rope),
+                                        a.s, row, rope / 2);
+    return f16x2_pack(q.x * SCALE, q.y * SCALE);
+}
+
+/* A warp's running softmax for heads g and g + 8. `total` is this lane's share. */
+struct running_sum {
+    float top[2], total[2];
+    float sum[HALF_DIM / 8][4];
+};
+
+/* Turns a tile's scores into weights, rescaling what is already summed if a score beats all before. */
+DEVICE void weigh(running_sum &run, float (&scores)[TILE_KEYS / 8][4], int valid_keys) {
+    float shrink[2];
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+        float top = run.top[r];
+#pragma unroll
+        for (int i = 0; i < TILE_KEYS / 4; i++) {
+            float &score = scores[i / 2][2 * r + i % 2];
+            if (i / 2 * 8 + lane_id() % 4 * 2 + i % 2 >= valid_keys) score = -INFINITY;
+            top = fmaxf(top, score);
+        }
+        top = warp_reduce<4>(top, larger_value());
+        shrink[r] = exp2f(run.top[r] - top);
+        run.top[r] = top;
+        run.total[r] *= shrink[r];
+#pragma unroll
+        for (int i = 0; i < TILE_KEYS / 4; i++) {
+            float &score = scores[i / 2][2 * r + i % 2];
+            run.total[r] += score = exp2f(score - top);
+        }
+    }
+    if (!__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1)) return;
+#pragma unroll
+    for (int i = 0; i < HALF_DIM / 2; i++) run.sum[i / 4][i % 4] *= shrink[i % 4 / 2];
+}
+
+DEVICE void write_result(const attend_args &a, const running_sum &run, int64_t row, int first_head,
+                         int half) {
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+        const int head = first_head + lane_id() / 4 + 8 * r;
+        const float total = warp_sum<4>(run.total[r]), scale = a.part_sums ? 1 : 1 / total;
+        if (head >= a.op.heads) continue;
+        const int64_t query = row * a.op.heads + head, part = query * a.parts + blockIdx.z;
+        float *out = (a.part_sums ? a.part_sums + part * LATENT_DIM : a.op.latent_q + query * LATENT_DIM) +
+                     half * HALF_DIM + lane_id() % 4 * 2;
+#pragma unroll
+        for (int n = 0; n < HALF_DIM / 8; n++)
+            *(float2 *)(out + 8 * n) = make_float2(run.sum[n][2 * r] * scale, run.sum[n][2 * r + 1] * scale);
+        if (a.part_sums && half == 0 && lane_id() % 4 == 0)
+            a.part_scale[part] = make_float2(run.top[r], total);
+    }
+}
+
+template <int WIDTH>
+static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KERNEL_PARAMETERS(attend_args)) {
+    constexpr int PITCH = key_pitch(WIDTH), TILE_BYTES = TILE_KEYS * PITCH, STEPS = WIDTH / 2 / 16;
+    const attend_op &op = a.op;
+    const int64_t row = blockIdx.x;
+    const int lane = lane_id(), half = warp_id() % 2,
+              first_head = (blockIdx.y * (blockDim.x / WARP / 2) + warp_id() / 2) * PAIR_HEADS;
+    const int first_key = blockIdx.z * a.part_keys;
+    const int keys =
+        min(selected_tokens(a.s.row[row].position, op.pool, op.top_tokens) - first_key, a.part_keys);
+    begin_kernel(stamp);
+    if (keys <= 0) return;
+
+    const int32_t *slots = op.selection + row * most_selected_tokens(op.pool, op.top_tokens) + first_key;
+    const auto slot_of = [&](int tile) {
+        return tile * TILE_KEYS + lane < keys ? slots[tile * TILE_KEYS + lane] : -1;
+    };
+    int32_t next_slot = slot_of(1);
+    gather_tile<WIDTH>(dynamic_shared(), op.latents, slot_of(0));
+
+    f16x2 q[STEPS][4];
+#pragma unroll
+    for (int i = 0; i < 4 * STEPS; i++)
+        q[i / 4][i % 4] = query_pair(a, row, first_head + lane / 4 + i % 2 * 8,
+                                     (WIDTH / 2 * half + 8 * (i / 2) + lane % 4 * 2) % WIDTH);
+    float4 *swap = (float4 *)(dynamic_shared() + 2 * TILE_BYTES) + lane;
+    running_sum run = {{-INFINITY, -INFINITY}};
+
+    for (int tile = 0; tile * TILE_KEYS < keys; tile++) {
+        const uint8_t *latents = dynamic_shared() + tile % 2 * TILE_BYTES;
+        async_wait<0>();
+        __syncthreads();
+        if ((tile + 1) * TILE_KEYS < keys)
+            gather_tile<WIDTH>(dynamic_shared() + (tile + 1) % 2 * TILE_BYTES, op.latents, next_slot);
+        next_slot = slot_of(tile + 2);
+
+        float scores[TILE_KEYS / 8][4] = {};
+#pragma unroll
+        for (int k = 0; k < STEPS; k += 2)
+#pragma unroll
+            for (int n = 0; n < TILE_KEYS / 8; n++) {
+                const uint4 b =
+                    load_tiles(latents + (8 * n + lane % 8) * PITCH + WIDTH * half + 32 * k + lane / 8 * 16);
+                mma(scores[n], q[k][0], q[k][1], q[k][2], q[k][3], b.x, b.y);
+                mma(scores[n], q[k + 1][0], q[k + 1][1], q[k + 1][2], q[k + 1][3], b.z, b.w);
+            }
+#pragma unroll
+        for (int n = 0; n < TILE_KEYS / 8; n++)
+            swap[(warp_id() * (TILE_KEYS / 8) + n) * WARP] =
+                make_float4(scores[n][0], scores[n][1], scores[n][2], scores[n][3]);
+        __syncthreads();
+#pragma unroll
+        for (int n = 0; n < TILE_KEYS / 8; n++) {
+            const float4 other = swap[((warp_id() ^ 1) * (TILE_KEYS / 8) + n) * WARP];
+            scores[n][0] += other.x, scores[n][1] += other.y, scores[n][2] += other.z,
+                scores[n][3] += other.w;
+        }
+        weigh(run, scores, keys - tile * TILE_KEYS);
+
+#pragma unroll
+        for (int k = 0; k < TILE_KEYS / 16; k++) {
+            const float(&low)[4] = scores[2 * k], (&high)[4] = scores[2 * k + 1];
+            const f16x2 p[4] = {f16x2_pack(low[0], low[1]), f16x2_pack(low[2], low[3]),
+                                f16x2_pack(high[0], high[1]), f16x2_pack(high[2], high[3])};
+#pragma unroll
+            for (int n = 0; n < HALF_DIM / 8; n += 2) {
+                const uint4 b = load_tiles_transposed(latents + (16 * k + lane % 16) * PITCH +
+                                                      2 * HALF_DIM * half + 16 * (n + lane / 16));
+                mma(run.sum[n], p[0], p[1], p[2], p[3], b.x, b.y);
+                mma(run.sum[n + 1], p[0], p[1], p[2], p[3], b.z, b.w);
+            }
+        }
+    }
+    write_result(a, run, row, first_head, half);
+}
+
+/* A block for each head of each row. All parts are read at once, since the time here is latency. */
+static __global__ void __launch_bounds__(LATENT_DIM) merge_parts_kernel(KERNEL_PARAMETERS(attend_args)) {
+    const int64_t query = (int64_t)blockIdx.y * a.op.heads + blockIdx.x;
+    const int parts =
+        CEIL_DIV(selected_tokens(a.s.row[blockIdx.y].position, a.op.pool, a.op.top_tokens), a.part_keys);
+    begin_kernel(stamp);
+    float value[ATTEND_SPLITS], top = -INFINITY, total = 0, sum = 0;
+    float2 scale[ATTEND_SPLITS];
+#pragma unroll
+    for (int i = 0; i < ATTEND_SPLITS; i++) {
+        scale[i] = i < parts ? a.part_scale[query * a.parts + i] : make_float2(-INFINITY, 0);
+        value[i] = i < parts ? a.part_sums[(query * a.parts + i) * LATENT_DIM + threadIdx.x] : 0;
+        top = fmaxf(top, scale[i].x);
+    }
+#pragma unroll
+    for (int i = 0; i < ATTEND_SPLITS; i++) {
+        const float weight = exp2f(scale[i].x - top);
+        total = fmaf(weight, scale[i].y, total);
+        sum = fmaf(weight, value[i], sum);
+    }
+    a.op.latent_q[query * LATENT_DIM + threadIdx.x] = sum / total;
+}
+
+void cuda_attend(backend *be, const step *s, const attend_op *op) {
+    assert(op->latents.type == QUANT_F16);
+    const int most_keys = most_selected_tokens(op->pool, op->top_tokens),
+              all_pairs = CEIL_DIV(op->heads, PAIR_HEADS);
+    attend_args a = {*s, *op, most_keys, 1};
+    if (s->decode) {
+        a.part_keys = ROUND_UP(CEIL_DIV(most_keys, ATTEND_SPLITS), TILE_KEYS);
+        a.parts = CEIL_DIV(most_keys, a.part_keys);
+        arena scratch = scratch_of(be);
+        a.part_sums = ARENA_ARRAY(&scratch, float, (int64_t)s->rows * op->heads * a.parts * LATENT_DIM);
+        a.part_scale = ARENA_ARRAY(&scratch, float2, s->rows * op->heads * a.parts);
+    }
+    const int pairs =
+        MIN_OF(MIN_OF(all_pairs, MAX_PAIRS), s->rows < MAX_PAIRS ? CEIL_DIV(s->rows, 2) : MAX_PAIRS);
+    const int width = LATENT_DIM + op->latents.rope_dims;
+    const launch_shape shape = {dim3(s->rows, CEIL_DIV(all_pairs, pairs), a.parts), 2 * pairs * WARP,
+                                shared_bytes(width, 2 * pairs)};
+    launch(cuda_of(be),
+           width == LATENT_DIM ? attend_kernel<LATENT_DIM> : attend_kernel<LATENT_DIM + ROPE_DIMS>, shape, a);
+    if (s->decode) launch(cuda_of(be), merge_parts_kernel, {dim3(op->heads, s->rows), LATENT_DIM, 0}, a);
+}

@@ -1,0 +1,188 @@
+/* collective.cuh - sums and searches over a warp or a block, in a fixed order, and small vector helpers.
+ * Every thread of the warp or block must call, and every one gets the result. Blocks are whole warps. */
+#ifndef SLUICE_BACKEND_CUDA_COLLECTIVE_CUH
+#define SLUICE_BACKEND_CUDA_COLLECTIVE_CUH
+
+#include "backend/cuda/device.cuh"
+
+DEVICE int lane_id(void) {
+    return threadIdx.x % WARP;
+}
+
+DEVICE int warp_id(void) {
+    return threadIdx.x / WARP;
+}
+
+struct add_values {
+    template <typename T>
+    __device__ T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct larger_value {
+    template <typename T>
+    __device__ T operator()(T a, T b) const {
+        return a > b ? a : b;
+    }
+};
+
+/* Over each aligned group of LANES lanes. */
+template <int LANES = WARP, typename T, typename Combine>
+DEVICE T warp_reduce(T value, Combine combine) {
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+template <int LANES = WARP, typename T>
+DEVICE T warp_sum(T value) {
+    return warp_reduce<LANES>(value, add_values());
+}
+
+/* Zero must be the identity of `combine`. */
+template <typename T, typename Combine>
+DEVICE T block_reduce(T value, Combine combine) {
+    __shared__ T of_warp[WARP];
+    value = warp_reduce(value, combine);
+    __syncthreads(); /* an earlier call may still be reading */
+    if (lane_id() == 0) of_warp[warp_id()] = value;
+    __syncthreads();
+    return warp_reduce(lane_id() < (int)blockDim.x / WARP ? of_warp[lane_id()] : T(0), combine);
+}
+
+template <typename T>
+DEVICE T block_sum(T value) {
+    return block_reduce(value, add_values());
+}
+
+/* The sum of the values of the threads before this one. */
+DEVICE int block_sum_before(int value) {
+    __shared__ int of_warp[WARP];
+    int through = value;
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const int earlier = __shfl_up_sync(ALL_LANES, through, distance);
+        if (lane_id() >= distance) through += earlier;
+    }
+    __syncthreads();
+    if (lane_id() == WARP - 1) of_warp[warp_id()] = through;
+    __syncthreads();
+    return __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp[lane_id()] : 0) + through - value;
+}
+
+struct rank_threshold {
+    uint32_t key; /* rank_key() of the value at that rank */
+    int ties;     /* how many values with this very key lie within the rank */
+};
+
+/* Finds the `rank`-th highest of `count` values, 11 bits of its key at a time. The block's size divides
+ * 2,048. */
+DEVICE rank_threshold block_find_rank(const float *values, int count, int rank) {
+    constexpr int BINS = 2048;
+    __shared__ int histogram[BINS];
+    __shared__ rank_threshold found;
+    const int own_bins = BINS / blockDim.x, own_top = BINS - 1 - threadIdx.x * own_bins;
+    rank_threshold so_far = {0, rank};
+    uint32_t known = 0; /* the bits of so_far.key that are settled */
+    for (int shift = 21; known != ~0u; shift = max(shift - 11, 0)) {
+        for (int i = 0; i < own_bins; i++) histogram[own_top - i] = 0;
+        __syncthreads();
+#pragma unroll 8
+        for (int i = threadIdx.x; i < count; i += blockDim.x) {
+            const uint32_t key = rank_key(values[i]);
+            if ((key & known) == so_far.key) atomicAdd(&histogram[(key & ~known) >> shift], 1);
+        }
+        __syncthreads();
+        int own = 0;
+        for (int i = 0; i < own_bins; i++) own += histogram[own_top - i];
+        int wanted = so_far.ties - block_sum_before(own);
+        for (int bin = own_top; bin > own_top - own_bins && wanted > 0; wanted -= histogram[bin--])
+            if (histogram[bin] >= wanted) found = {so_far.key | (uint32_t)bin << shift, wanted};
+        __syncthreads();
+        so_far = found;
+        known = ~0u << shift;
+    }
+    return so_far;
+}
+
+/* ---- Four floats at a time */
+
+DEVICE float4 load4(const float *from) {
+    return *(const float4 *)from;
+}
+
+DEVICE void store4(float *to, float4 v) {
+    *(float4 *)to = v;
+}
+
+DEVICE float4 splat4(float x) {
+    return make_float4(x, x, x, x);
+}
+
+DEVICE float4 operator+(float4 a, float4 b) {
+    return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w);
+}
+
+DEVICE float4 operator*(float4 a, float4 b) {
+    return make_float4(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w);
+}
+
+DEVICE float4 operator*(float4 a, float s) {
+    return a * splat4(s);
+}
+
+/* a * s + b */
+DEVICE float4 fma4(float4 a, float s, float4 b) {
+    return make_float4(fmaf(a.x, s, b.x), fmaf(a.y, s, b.y), fmaf(a.z, s, b.z), fmaf(a.w, s, b.w));
+}
+
+DEVICE float dot4(float4 a, float4 b, float sum = 0) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+template <typename Function>
+DEVICE float4 map4(float4 v, Function f) {
+    return make_float4(f(v.x), f(v.y), f(v.z), f(v.w));
+}
+
+DEVICE float4 swiglu4(float4 g, float4 u, float clamp) {
+    return make_float4(swiglu(g.x, u.x, clamp), swiglu(g.y, u.y, clamp), swiglu(g.z, u.z, clamp),
+                       swiglu(g.w, u.w, clamp));
+}
+
+/* RoPE on channel pair `pair` of a row. */
+DEVICE float2 rotated(float2 x, const step &s, int64_t row, int pair) {
+    const rotation by = s.rotations[row * (ROPE_DIMS / 2) + pair];
+    return make_float2(fmaf(x.x, by.cos, -x.y * by.sin), fmaf(x.y, by.cos, x.x * by.sin));
+}
+
+/* The same on the four channels from `channel` on, where those have RoPE. */
+DEVICE float4 rotated4(float4 x, const step &s, int64_t row, int channel) {
+    if (channel >= ROPE_DIMS) return x;
+    const float2 low = rotated(make_float2(x.x, x.y), s, row, channel / 2);
+    const float2 high = rotated(make_float2(x.z, x.w), s, row, channel / 2 + 1);
+    return make_float4(low.x, low.y, high.x, high.y);
+}
+
+DEVICE uint2 to_f16x4(float4 v) {
+    return make_uint2(f16x2_pack(v.x, v.y), f16x2_pack(v.z, v.w));
+}
+
+/* ---- Fitting any range of values into f16: scale by a power of two that puts the largest near 2^13. */
+
+DEVICE uint32_t magnitude_bits(float4 v) {
+    return __float_as_uint(fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))));
+}
+
+struct f16_range {
+    float shrink, restore;
+};
+
+DEVICE f16_range f16_range_for(uint32_t largest_magnitude_bits) {
+    const uint32_t exponent = max(largest_magnitude_bits >> 23, 14u);
+    return {__uint_as_float((267 - exponent) << 23), __uint_as_float((exponent - 13) << 23)};
+}
+
+#endif

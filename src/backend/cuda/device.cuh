@@ -1,0 +1,127 @@
+/* device.cuh - the CUDA backend's state, and how every kernel is launched and begins.
+ *
+ * From sm_90 on, a kernel starts while the one before it is still running, and may fetch whatever that
+ * one does not write: weights, above all. It then calls begin_kernel(), which waits for its predecessor
+ * and only then lets its successor start. So before that call a kernel can rely on all work but its
+ * predecessor's, and must write nothing to global memory. Every block has to make the call. */
+#ifndef SLUICE_BACKEND_CUDA_DEVICE_CUH
+#define SLUICE_BACKEND_CUDA_DEVICE_CUH
+
+#include <assert.h>
+#include <atomic>
+#include <initializer_list>
+#include <math.h>
+#include <string.h>
+
+#include "backend/cuda/ptx.cuh"
+
+extern "C" {
+#include "backend/activation.h"
+#include "backend/backend.h"
+#include "backend/rank.h"
+#include "backend/scratch.h"
+#include "base/arena.h"
+#include "base/arith.h"
+}
+
+enum { WARP = 32, MAX_KERNELS = 64 };
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+struct codebooks;
+struct recording;
+
+struct cuda_backend {
+    backend base;
+    cudaStream_t stream[QUEUES];
+    int multiprocessors;
+    int block_shared_bytes, multiprocessor_shared_bytes;
+    bool overlaps_launches;
+    codebooks *books;
+    std::atomic<cudaError_t> failure; /* the first, kept for good */
+
+    /* The compute thread's. */
+    recording *recordings;
+    uint64_t *pending_stamp;
+    const void *last_kernel;
+    const void *prepared[MAX_KERNELS];
+};
+
+static inline cuda_backend *cuda_of(backend *be) {
+    return (cuda_backend *)be;
+}
+
+void cuda_check(cuda_backend *cuda, cudaError_t code);
+
+/* Whether `kernel` is launched for the first time. */
+bool cuda_first_launch(cuda_backend *cuda, const void *kernel);
+
+struct launch_shape {
+    dim3 blocks;
+    int threads;
+    int shared_bytes; /* dynamic */
+};
+
+template <typename Args>
+void launch(cuda_backend *cuda, void (*kernel)(uint64_t *, Args), launch_shape shape, const Args &args) {
+    if (cuda_first_launch(cuda, (const void *)kernel)) {
+        /* Kernels can share a multiprocessor only if they divide its memory alike between L1 and shared. */
+        cudaFuncAttributes attributes = {};
+        cuda_check(cuda, cudaFuncGetAttributes(&attributes, kernel));
+        const int dynamic_bytes = cuda->block_shared_bytes - (int)attributes.sharedSizeBytes;
+        cuda_check(cuda,
+                   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes));
+        cuda_check(cuda, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
+    }
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {};
+    config.gridDim = shape.blocks;
+    config.blockDim = dim3(shape.threads);
+    config.dynamicSmemBytes = shape.shared_bytes;
+    config.stream = cuda->stream[QUEUE_COMPUTE];
+    config.attrs = &overlap;
+    config.numAttrs = cuda->overlaps_launches ? 1 : 0;
+    cuda_check(cuda, cudaLaunchKernelEx(&config, kernel, cuda->pending_stamp, args));
+    cuda->pending_stamp = nullptr;
+    cuda->last_kernel = (const void *)kernel;
+}
+
+/* The parameters of every kernel. */
+#define KERNEL_PARAMETERS(Args) uint64_t *stamp, const __grid_constant__ Args a
+
+DEVICE void begin_kernel(uint64_t *stamp) {
+    wait_for_previous_kernel();
+    release_next_kernel();
+    if (stamp && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) *stamp = device_time_ns();
+}
+
+DEVICE void raise_fault(const step &s, int row, int32_t fault) {
+    atomicOr(&s.faults[s.row[row].segment], fault);
+}
+
+static inline arena scratch_of(const backend *be) {
+    return arena{(uint8_t *)be->scratch, 0};
+}
+
+void cuda_embed(backend *be, const step *s, const embed_op *op);
+void cuda_residual(backend *be, const step *s, const residual_op *op);
+void cuda_project(backend *be, const step *s, const project_op *op);
+void cuda_kda(backend *be, const step *s, const kda_op *op);
+void cuda_append(backend *be, const step *s, const append_op *op);
+void cuda_select(backend *be, const step *s, const select_op *op);
+void cuda_attend(backend *be, const step *s, const attend_op *op);
+void cuda_route(backend *be, const step *s, const route_op *op);
+void cuda_experts(backend *be, const step *s, const experts_op *op);
+void cuda_sample(backend *be, const step *s, const sample_op *op);
+
+/* The two families of matrix kernels behind cuda_project() and cuda_experts(). */
+void decode_project(cuda_backend *cuda, const step *s, const project_op *op);
+void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op);
+void prefill_project(cuda_backend *cuda, const step *s, const project_op *op);
+void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op);
+
+/* Whether the router's kernel is the latest launched, so that the next cannot read the picks early. */
+bool routed_last(const cuda_backend *cuda);
+
+#endif
