@@ -28,13 +28,14 @@ endfunction()
 find_package(Threads REQUIRED)
 find_dependency(PCRE2 pcre2-8)
 find_dependency(JSON_C json-c)
+find_dependency(XXHASH xxhash)
 
 file(GLOB library_sources CONFIGURE_DEPENDS
   src/base/*.c src/quant/*.c src/gguf/*.c src/text/*.c src/backend/*.c src/backend/cpu/*.c
   src/experts/*.c src/model/*.c src/engine/*.c)
 add_library(sluice_core STATIC ${library_sources})
 target_include_directories(sluice_core PUBLIC include src)
-target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} Threads::Threads m)
+target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} Threads::Threads m)
 include(cmake/gpu.cmake)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)

@@ -230,7 +230,7 @@ typedef struct sluice_engine_info {
 } sluice_engine_info;
 
 /* Loads the weights and allocates all device memory. `options` may be NULL. The model must outlive the
- * engine. Closing cancels the requests that remain. */
+ * engine. Closing cancels the requests that remain, and finishes saving to the cache directory. */
 sluice_status sluice_engine_open(sluice_engine **out, const sluice_model *m,
                                  const sluice_engine_options *options, sluice_error *err);
 void sluice_engine_close(sluice_engine *engine);
@@ -238,7 +238,8 @@ void sluice_engine_close(sluice_engine *engine);
 /* Valid until the engine is next used. */
 const sluice_engine_info *sluice_engine_describe(sluice_engine *engine);
 
-/* ---- Requests. A reply depends on its prompt, sampling and device, never on the other requests. */
+/* ---- Requests. A reply depends on its prompt, sampling and device, never on the other requests,
+ * past or present. */
 
 /* Start from sluice_model_sampling(): here zeros are values, not defaults. Penalties count the tokens of
  * the reply, not those of the prompt. */
@@ -355,7 +356,8 @@ sluice_status sluice_submit(sluice_engine *engine, const sluice_request *options
 void sluice_cancel(sluice_engine *engine, uint64_t id);
 
 /* Runs the model once: for a token of each reply, or for a piece of the waiting prompts. Returns whether
- * any request remains. A failure ends the requests that it touches, and leaves the engine usable. */
+ * work remains: a request, or saving to the cache directory. A failure ends the requests that it touches,
+ * and leaves the engine usable. */
 bool sluice_engine_step(sluice_engine *engine);
 
 /* Submits a request, steps until it has ended, and returns the status in its result. */

@@ -52,7 +52,7 @@ static sluice_status load_model(sluice_engine *e, sluice_error *err) {
     const sluice_engine_options *o = &e->options;
     const model_limits limits = {
         .context = e->info.context, .sequences = e->info.parallel, .exact = o->exact, .threads = o->threads};
-    TRY(plan_make(&e->plan, e->file->source, &limits, e->backend, err));
+    TRY(prefixes_plan(&e->prefixes, &e->plan, e->file->source, limits, e->backend, err));
     e->info.planned_bytes = plan_device_bytes(&e->plan);
     if (o->measure_memory)
         TRY(memory_rate(e->backend, e->info.planned_bytes, o->threads, &e->info.memory_bytes_per_second,
@@ -66,6 +66,7 @@ static sluice_status load_model(sluice_engine *e, sluice_error *err) {
 
 static sluice_status start_engine(sluice_engine *e, const sluice_engine_options *options, sluice_error *err) {
     TRY(read_options(e, options, err));
+    TRY(prefixes_prepare(&e->prefixes, e->file, &e->options, err));
     TRY(open_backend(e, err));
     e->info.device = e->backend->info.is_gpu ? SLUICE_DEVICE_CUDA : SLUICE_DEVICE_CPU;
     e->info.device_name = e->backend->info.name;
@@ -76,7 +77,7 @@ static sluice_status start_engine(sluice_engine *e, const sluice_engine_options 
             (sequence){.model = e->model, .pool = &e->pages, .number = i, .context = e->info.context};
         TRY(sequence_open(&e->sequences[i], e->file->info.vocab, e->file->tok, err));
     }
-    return SLUICE_OK;
+    return prefixes_open(&e->prefixes, e->file, &e->plan, e->backend, &e->sequences[0], err);
 }
 
 sluice_status sluice_engine_open(sluice_engine **out, const sluice_model *m,
@@ -96,6 +97,7 @@ sluice_status sluice_engine_open(sluice_engine **out, const sluice_model *m,
 void sluice_engine_close(sluice_engine *engine) {
     if (!engine) return;
     scheduler_close(engine);
+    prefixes_close(&engine->prefixes);
     /* The model first, since a copy from a sampler's table may still be queued. */
     if (engine->model) model_close(engine->model);
     for (int i = 0; i < engine->info.parallel; i++) sequence_close(&engine->sequences[i]);
@@ -111,5 +113,9 @@ const sluice_engine_info *sluice_engine_describe(sluice_engine *engine) {
     scheduler_count(engine, &engine->info.requests_running, &engine->info.requests_waiting);
     engine->info.pages = engine->pages.count;
     engine->info.pages_used = engine->pages.count - engine->pages.free_count;
+    const prefix_cache *cache = engine->prefixes.cache;
+    engine->info.snapshots = cache && cache->state_bytes ? cache->capacity : 0;
+    engine->info.snapshots_used = cache && cache->state_bytes ? cache->count : 0;
+    engine->info.cache_ram_bytes = engine->prefixes.ram_bytes;
     return &engine->info;
 }

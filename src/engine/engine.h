@@ -27,6 +27,7 @@ struct sluice_engine {
     model *model;
     page_pool pages;
     sequence sequences[SLUICE_MAX_PARALLEL]; /* [info.parallel] */
+    prefixes prefixes;
     scheduler scheduler;
 };
 

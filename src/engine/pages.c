@@ -20,7 +20,8 @@ void page_pool_close(page_pool *pages) {
 }
 
 int32_t page_take(page_pool *pages) {
-    if (pages->free_count == 0) return PAGE_NONE;
+    while (pages->free_count == 0)
+        if (!pages->reclaim || !pages->reclaim(pages->reclaim_context)) return PAGE_NONE;
     const int32_t page = pages->free_pages[--pages->free_count];
     pages->holders[page] = 1;
     return page;

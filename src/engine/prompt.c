@@ -70,6 +70,23 @@ static sluice_status convert_message(chat_message *out, const void *theirs, slui
     return SLUICE_OK;
 }
 
+static void find_marks(sluice_prompt *p, const chat_message *messages, size_t count) {
+    enum { TURN_OPENING_TOKENS = 2 }; /* <|assistant|><think> */
+    const size_t *starts = p->rendered.boundaries;
+    size_t first = 0;
+    while (first < count && (messages[first].role == CHAT_SYSTEM || messages[first].role == CHAT_DEVELOPER))
+        first++;
+    p->marks[MARK_PREAMBLE] = starts[first];
+    for (size_t i = first; i < count; i++) {
+        if (messages[i].role == CHAT_USER) {
+            p->marks[MARK_QUESTION] = starts[i];
+            p->marks[MARK_ANSWER] = 0;
+        } else if (messages[i].role == CHAT_ASSISTANT && p->marks[MARK_ANSWER] == 0) {
+            p->marks[MARK_ANSWER] = starts[i] + TURN_OPENING_TOKENS;
+        }
+    }
+}
+
 static sluice_status render(sluice_prompt *p, const sluice_chat *chat, chat_message *messages,
                             sluice_error *err) {
     /* The array's stride is the caller's size of a message, which need not be ours. */
@@ -82,6 +99,7 @@ static sluice_status render(sluice_prompt *p, const sluice_chat *chat, chat_mess
                                   .history = (chat_history)chat->history,
                                   .prefill = chat->continue_last};
     TRY(chat_render(p->file->tok, p->file->variant, &request, &p->rendered, err));
+    find_marks(p, messages, chat->message_count);
     p->start = p->rendered.in_reasoning ? REPLY_START_REASONING : REPLY_START_TEXT;
     p->tools = chat->tools ? strdup(chat->tools) : NULL;
     if (chat->tools && !p->tools) return FAIL(err, SLUICE_E_MEMORY, "no memory for the tools");

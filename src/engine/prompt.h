@@ -5,9 +5,18 @@
 #include "engine/model_file.h"
 #include "text/reply.h"
 
+/* Where a later prompt of the same conversation, or of one like it, is apt to depart from this one. */
+enum {
+    MARK_PREAMBLE, /* the end of the tools and the first system messages, which other conversations share */
+    MARK_QUESTION, /* the start of the last user message, which may be edited */
+    MARK_ANSWER,   /* the reasoning that follows it, which the next user message may clear */
+    PROMPT_MARKS
+};
+
 struct sluice_prompt {
     const sluice_model *file;
-    chat_prompt rendered; /* has no boundaries unless it came from a conversation */
+    chat_prompt rendered;       /* has no boundaries unless it came from a conversation */
+    size_t marks[PROMPT_MARKS]; /* in tokens; 0 for none */
     reply_start start;
     char *tools; /* as in sluice_chat */
 };

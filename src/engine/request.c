@@ -8,15 +8,20 @@
 #include "engine/logprobs.h"
 #include "engine/sized.h"
 
-void request_fail(request *r, const sluice_error *cause) {
+static void end_with_error(request *r, const sluice_error *cause) {
     if (r->ended) return;
     r->ended = true;
     r->result.end = SLUICE_END_ERROR;
     r->result.error = *cause;
 }
 
+void request_fail(request *r, const sluice_error *cause) {
+    r->faulted = true;
+    end_with_error(r, cause);
+}
+
 void request_cancel(request *r) {
-    request_fail(r, &(sluice_error){SLUICE_E_CANCELLED, "the request was cancelled"});
+    end_with_error(r, &(sluice_error){SLUICE_E_CANCELLED, "the request was cancelled"});
 }
 
 /* ---- Events */
@@ -104,6 +109,7 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
     const token_list *prompt = &asked.prompt->rendered.tokens;
     for (size_t i = 0; i < prompt->count; i++) TRY(token_list_push(&r->tokens, prompt->ids[i], err));
     r->result.prompt_tokens = (int)prompt->count;
+    reading_init(&r->reading, asked.prompt);
     const int room = context - r->result.prompt_tokens;
     r->max_tokens = asked.max_tokens ? MIN_OF(asked.max_tokens, room) : room;
     r->tok = file->tok;
@@ -134,7 +140,10 @@ sluice_status request_open(request **out, const sluice_model *file, int context,
 
 void request_close(request *r) {
     assert(r->ended);
-    if (r->sequence) sequence_truncate(r->sequence, 0);
+    if (r->sequence) {
+        reading_finish(&r->reading, r->sequence, r->tokens.ids, !r->faulted);
+        sequence_truncate(r->sequence, 0);
+    }
     r->result.reasoning_tokens = (int)reply_reasoning_tokens(r->reply);
     if (r->on_event) r->on_event(r->user, &(sluice_event){.kind = SLUICE_EVENT_DONE, .result = &r->result});
     request_free(r);
@@ -142,19 +151,26 @@ void request_close(request *r) {
 
 /* ---- Running */
 
-void request_start(request *r, sequence *s) {
+void request_start(request *r, sequence *s, const prefixes *shared) {
     r->sequence = s;
     r->started_at = clock_seconds();
+    sluice_error err;
+    if (reading_start(&r->reading, shared, r->id, s, r->tokens.ids, &err) != SLUICE_OK) request_fail(r, &err);
+    r->result.cached_tokens = r->reading.resumed_at;
     sampler_begin(s->sampler, &r->sampling, r->biases, r->bias_count);
     send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = s->length});
 }
 
-bool request_is_replying(const request *r) {
+bool request_is_decoding(const request *r) {
+    return r->sequence->length >= r->reading.end;
+}
+
+static bool is_replying(const request *r) {
     return r->result.reply_tokens > 0;
 }
 
 int request_pending(const request *r) {
-    return (int)r->tokens.count - r->sequence->length;
+    return request_is_decoding(r) ? 1 : reading_next(&r->reading, r->sequence);
 }
 
 bool request_segment(request *r, int count, model_segment *segment) {
@@ -164,7 +180,7 @@ bool request_segment(request *r, int count, model_segment *segment) {
         request_fail(r, &err);
         return false;
     }
-    if (count == request_pending(r)) {
+    if (request_is_decoding(r)) {
         sampler_constrain(s->sampler, reply_constraint(r->reply));
         r->draw = sampler_draw(s->sampler, (int)r->tokens.count);
         segment->sampling = &r->draw;
@@ -199,7 +215,7 @@ static void send_token(request *r, int position, int32_t token) {
 static sluice_status take_token(request *r, int32_t token, int row, sluice_error *err) {
     if (r->logits) TRY(model_logits(r->sequence->model, row, 1, r->logits, err));
     const double now = clock_seconds();
-    if (!request_is_replying(r)) {
+    if (!is_replying(r)) {
         r->first_token_at = now;
         r->result.prompt_seconds = now - r->started_at;
     }
@@ -223,7 +239,9 @@ void request_advance(request *r, const model_segment *segment, int first_row) {
         return;
     }
     r->sequence->length += segment->count;
-    if (!request_is_replying(r))
+    if (!segment->sampling && reading_advance(&r->reading, r->sequence, r->tokens.ids, &err) != SLUICE_OK)
+        request_fail(r, &err);
+    if (!is_replying(r))
         send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = r->sequence->length});
     const int last_row = first_row + segment->count - 1;
     if (segment->sampling && !r->ended && take_token(r, segment->drawn, last_row, &err) != SLUICE_OK)

@@ -7,8 +7,7 @@
 #ifndef SLUICE_ENGINE_REQUEST_H
 #define SLUICE_ENGINE_REQUEST_H
 
-#include "engine/prompt.h"
-#include "engine/sequence.h"
+#include "engine/reading.h"
 
 typedef struct request {
     struct request *next; /* the scheduler's */
@@ -17,6 +16,7 @@ typedef struct request {
     uint64_t last_step; /* the latest that it had rows in */
 
     token_list tokens; /* the prompt, then the reply */
+    reading reading;
     int max_tokens;
     sluice_sampling sampling;
     sluice_logit_bias *biases;
@@ -30,6 +30,7 @@ typedef struct request {
     void *user;
 
     bool ended;
+    bool faulted; /* something failed, even if it had been cancelled before */
     sluice_result result;
     double started_at, first_token_at;
 } request;
@@ -41,11 +42,12 @@ sluice_status request_open(request **out, const sluice_model *file, int context,
 void request_close(request *r);
 
 /* Gives it an empty sequence. */
-void request_start(request *r, sequence *s);
+void request_start(request *r, sequence *s, const prefixes *shared);
 
-bool request_is_replying(const request *r);
+/* Whether its next step is a decode step: for the prompt's last token, or for the latest one drawn. */
+bool request_is_decoding(const request *r);
 
-/* The tokens that its sequence does not hold yet: the rest of the prompt, or the latest one drawn. */
+/* The most tokens that its next step can take. */
 int request_pending(const request *r);
 
 /* Describes a step over the first `count` of those. False if that failed, which ends the request. */
@@ -54,7 +56,7 @@ bool request_segment(request *r, int count, model_segment *segment);
 /* Takes the results of that step, in which the segment began at `first_row`. */
 void request_advance(request *r, const model_segment *segment, int first_row);
 
-/* These do nothing to a request that has ended. */
+/* These do not change the result of a request that has ended. */
 void request_fail(request *r, const sluice_error *cause);
 void request_cancel(request *r);
 

@@ -1,7 +1,8 @@
 /* scheduler.c - decides which requests share each step.
  *
- * A step is of one kind: prompts always go through prefill steps, and drawn tokens through decode steps.
- * Within a kind a row's bits do not depend on the other rows, so a reply does not depend on its company.
+ * A step is of one kind: a prompt's last token and the drawn tokens always go through decode steps, and the
+ * rest of it through prefill steps. Within a kind a row's bits do not depend on the other rows, so a reply
+ * depends neither on its company nor on where its prompt was cut or resumed.
  *
  * Callbacks may submit and cancel. So cancelling only marks a request, submitting only appends to the
  * queue, and a request is taken out of every list before it is closed. */
@@ -12,6 +13,9 @@
 
 /* The most rows of a prefill step that keeps a reply waiting. Longer steps are more efficient. */
 enum { SHARED_PREFILL_ROWS = 1024 };
+
+/* How long a step with nothing else to do waits for the cache directory, and so may delay a new request. */
+enum { IDLE_SAVE_WAIT_MS = 2 };
 
 typedef struct {
     int count;
@@ -76,7 +80,7 @@ static void admit_queued(sluice_engine *e) {
     for (int i = 0; i < e->info.parallel && s->queue.first; i++) {
         if (s->running[i]) continue;
         s->running[i] = queue_pop(&s->queue);
-        request_start(s->running[i], &e->sequences[i]);
+        request_start(s->running[i], &e->sequences[i], &e->prefixes);
     }
 }
 
@@ -133,7 +137,7 @@ static request_list ready_requests(const sluice_engine *e, bool replying) {
     request_list list = {0};
     for (int i = 0; i < e->info.parallel; i++) {
         request *r = e->scheduler.running[i];
-        if (r && !r->ended && request_is_replying(r) == replying) list.request[list.count++] = r;
+        if (r && !r->ended && request_is_decoding(r) == replying) list.request[list.count++] = r;
     }
     sort_requests(&list, by_last_step);
     list.count = MIN_OF(list.count, DECODE_ROWS);
@@ -183,7 +187,10 @@ bool sluice_engine_step(sluice_engine *engine) {
         s->prompts_turn = true;
     }
     close_ended(engine);
-    return has_requests(engine);
+    const bool busy = has_requests(engine);
+    prefix_disk *disk = engine->prefixes.disk;
+    const bool saving = disk && prefix_disk_save(disk, busy ? 0 : IDLE_SAVE_WAIT_MS);
+    return busy || saving;
 }
 
 /* ---- The blocking form */
@@ -213,6 +220,7 @@ sluice_status sluice_generate(sluice_engine *engine, const sluice_request *optio
     watched.user = &w;
     TRY(sluice_submit(engine, &watched, NULL, err));
     while (!w.done) sluice_engine_step(engine);
+    while (!has_requests(engine) && sluice_engine_step(engine)) continue; /* saving */
     if (err && w.error.status != SLUICE_OK) *err = w.error;
     return w.error.status;
 }

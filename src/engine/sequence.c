@@ -18,16 +18,41 @@ void sequence_close(sequence *s) {
     *s = (sequence){0};
 }
 
+static void add_page(sequence *s, int32_t page) {
+    model_map_page(s->model, s->number, s->page_count, page);
+    s->pages[s->page_count++] = page;
+}
+
+static sluice_status add_fresh_page(sequence *s, sluice_error *err) {
+    const int32_t page = page_take(s->pool);
+    if (page == PAGE_NONE) return FAIL(err, SLUICE_E_MEMORY, "all %d cache pages are in use", s->pool->count);
+    add_page(s, page);
+    return SLUICE_OK;
+}
+
+sluice_status sequence_resume(sequence *s, const int32_t *pages, int length, sluice_error *err) {
+    assert(s->length == 0 && length <= s->context);
+    const int full = length / PAGE_TOKENS;
+    for (int i = 0; i < full; i++) {
+        page_share(s->pool, pages[i]);
+        add_page(s, pages[i]);
+    }
+    s->length = length;
+    if (length % PAGE_TOKENS == 0) return SLUICE_OK;
+
+    /* Taking a page may drop whatever `pages` belongs to. */
+    const int32_t partial = pages[full];
+    page_share(s->pool, partial);
+    const sluice_status status = add_fresh_page(s, err);
+    if (status == SLUICE_OK) model_copy_page(s->model, s->pages[full], partial);
+    page_release(s->pool, partial);
+    return status;
+}
+
 sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, model_segment *segment,
                                sluice_error *err) {
     assert(count > 0 && count <= s->context - s->length);
-    while (s->page_count < CEIL_DIV(s->length + count, PAGE_TOKENS)) {
-        const int32_t page = page_take(s->pool);
-        if (page == PAGE_NONE)
-            return FAIL(err, SLUICE_E_MEMORY, "all %d cache pages are in use", s->pool->count);
-        model_map_page(s->model, s->number, s->page_count, page);
-        s->pages[s->page_count++] = page;
-    }
+    while (s->page_count < CEIL_DIV(s->length + count, PAGE_TOKENS)) TRY(add_fresh_page(s, err));
     *segment = (model_segment){.sequence = s->number, .start = s->length, .count = count, .tokens = tokens};
     return SLUICE_OK;
 }

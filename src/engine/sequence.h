@@ -20,6 +20,10 @@ typedef struct {
 sluice_status sequence_open(sequence *s, int vocab, const tokenizer *tok, sluice_error *err);
 void sequence_close(sequence *s);
 
+/* Makes an empty sequence hold the `length` tokens in `pages`: it shares those that are full, and copies
+ * the one that it will write to. The caller loads the state. */
+sluice_status sequence_resume(sequence *s, const int32_t *pages, int length, sluice_error *err);
+
 /* Maps pages for the next `count` tokens, which must fit the context, and describes the segment. */
 sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, model_segment *segment,
                                sluice_error *err);

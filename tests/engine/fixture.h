@@ -2,9 +2,13 @@
 #ifndef SLUICE_TESTS_ENGINE_FIXTURE_H
 #define SLUICE_TESTS_ENGINE_FIXTURE_H
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include "base/arith.h"
 #include "base/random.h"
 #include "base/utf8.h"
+#include "gguf/gguf.h"
 #include "support/harness.h"
 
 /* The tiny models' ids: padding comes last. */
@@ -20,22 +24,39 @@ static inline test_path write_tiny(int family) {
     return path;
 }
 
+/* All ones is a NaN in every scale and float format. */
+static inline void poison_embedding(test_path path, int32_t token) {
+    sluice_error err;
+    gguf *file;
+    ASSERT_OK(gguf_open(&file, path.text, &err));
+    const gguf_tensor *table = gguf_find_tensor(file, "token_embd.weight");
+    uint8_t row[4096];
+    const size_t bytes = table->bytes / VOCAB;
+    memset(row, 0xff, sizeof row);
+    const int fd = open(path.text, O_WRONLY);
+    ck_assert_int_eq(pwrite(fd, row, bytes, (off_t)(table->offset + token * bytes)), bytes);
+    close(fd);
+    gguf_close(file);
+}
+
 typedef struct {
     sluice_model *model;
     sluice_engine *engine;
 } rig;
 
-static inline rig rig_open(test_path path, int context, int parallel) {
+static inline rig rig_open_with(test_path path, sluice_engine_options options) {
     sluice_error err;
     rig r;
-    const sluice_engine_options options = {.size = sizeof options,
-                                           .device = SLUICE_DEVICE_CPU,
-                                           .context = context,
-                                           .parallel = parallel,
-                                           .threads = 1};
+    options.size = sizeof options;
+    options.device = SLUICE_DEVICE_CPU;
+    options.threads = 1;
     ASSERT_OK(sluice_model_open(&r.model, path.text, &err));
     ASSERT_OK(sluice_engine_open(&r.engine, r.model, &options, &err));
     return r;
+}
+
+static inline rig rig_open(test_path path, int context, int parallel) {
+    return rig_open_with(path, (sluice_engine_options){.context = context, .parallel = parallel});
 }
 
 static inline void rig_close(rig r) {
@@ -67,9 +88,12 @@ static inline sluice_sampling sampling_at(float temperature, uint64_t seed) {
 
 typedef struct {
     int cancel_after; /* tokens; 0 for never */
+    int cancel_at;    /* tokens of the prompt; likewise */
 
     int prompt_read, count, done;
+    int prompt_events, cached; /* the first of those events' position */
     int32_t tokens[MOST_TOKENS];
+    float logprobs[MOST_TOKENS];
     char text[MOST_TEXT], reasoning[MOST_TEXT], called[MOST_TEXT];
     sluice_result result;
 } record;
@@ -88,9 +112,11 @@ static inline bool record_event(void *user, const sluice_event *event) {
     case SLUICE_EVENT_PROMPT:
         ck_assert(r->count == 0 && event->position >= r->prompt_read);
         r->prompt_read = event->position;
-        break;
+        if (r->prompt_events++ == 0) r->cached = event->position;
+        return r->cancel_at == 0 || event->position < r->cancel_at;
     case SLUICE_EVENT_TOKEN:
         ck_assert_int_eq(event->position, r->prompt_read + r->count);
+        r->logprobs[r->count] = event->logprob;
         r->tokens[r->count++] = event->token;
         return r->count != r->cancel_after;
     case SLUICE_EVENT_TEXT: append_text(r->text, event->text); break;
@@ -100,6 +126,7 @@ static inline bool record_event(void *user, const sluice_event *event) {
         r->done++;
         r->result = *event->result;
         ck_assert_int_eq(r->result.reply_tokens, r->count);
+        ck_assert_int_eq(r->result.cached_tokens, r->cached);
         ck_assert((r->result.end == SLUICE_END_ERROR) == (r->result.error.status != SLUICE_OK));
         break;
     default: break;

@@ -60,6 +60,85 @@ START_TEST(greedy_tokens_are_the_best_after_penalties) {
 }
 END_TEST
 
+typedef struct {
+    sluice_event event;
+    sluice_logprob top[SLUICE_MAX_TOP_LOGPROBS];
+    int checked;
+} odds;
+
+static bool note_odds(void *user, const sluice_event *event) {
+    odds *o = user;
+    if (event->kind != SLUICE_EVENT_TOKEN) return true;
+    o->event = *event;
+    memcpy(o->top, event->top_logprobs, event->top_logprob_count * sizeof *o->top);
+    return true;
+}
+
+static bool check_odds(void *user, int position, const float *logits) {
+    odds *o = user;
+    if (position + 1 != o->event.position) return true;
+    double sum = 0;
+    for (int32_t id = 0; id < FIRST_PADDING; id++) sum += exp((double)logits[id]);
+    ck_assert_double_eq_tol(o->event.logprob, logits[o->event.token] - log(sum), 1e-4);
+    for (int i = 0; i < o->event.top_logprob_count; i++, o->checked++) {
+        int likelier = 0;
+        for (int32_t id = 0; id < FIRST_PADDING; id++) likelier += logits[id] > logits[o->top[i].token];
+        ck_assert_int_eq(likelier, i);
+        ck_assert_double_eq_tol(o->top[i].logprob, logits[o->top[i].token] - log(sum), 1e-4);
+    }
+    return true;
+}
+
+/* In one step, so that each must find its own row. */
+START_TEST(logprobs_are_the_models_own_whatever_the_bias) {
+    enum { FORCED = 77 };
+    static const int tops[] = {0, 1, SLUICE_MAX_TOP_LOGPROBS};
+    sluice_error err;
+    const rig r = rig_open(write_tiny(0), 32, COUNT_OF(tops));
+    const sluice_sampling sampling = sampling_at(0.5f, 1);
+    sluice_logit_bias bias = {FORCED, 100};
+    sluice_prompt *prompts[COUNT_OF(tops)];
+    odds heard[COUNT_OF(tops)] = {0};
+    sluice_request request = {.size = sizeof request,
+                              .sampling = &sampling,
+                              .max_tokens = 1,
+                              .on_event = note_odds,
+                              .logprobs = true,
+                              .logit_biases = &bias};
+    for (size_t i = 0; i < COUNT_OF(tops); i++) {
+        request.prompt = prompts[i] = random_prompt(r, 3, i);
+        request.user = &heard[i];
+        request.top_logprobs = tops[i];
+        request.logit_bias_count = i != 1;
+        ASSERT_OK(sluice_submit(r.engine, &request, NULL, &err));
+    }
+    ck_assert_int_eq(sluice_engine_describe(r.engine)->requests_waiting, COUNT_OF(tops));
+    sluice_engine_step(r.engine);
+    ck_assert_int_eq(sluice_engine_describe(r.engine)->requests_running, COUNT_OF(tops));
+    while (sluice_engine_step(r.engine)) continue;
+    ck_assert_int_ne(answer(r, prompts[0], sampling, 1).tokens[0], FORCED);
+
+    bias.bias = NAN;
+    ASSERT_FAILS(sluice_submit(r.engine, &request, NULL, &err), SLUICE_E_ARGUMENT, "a logit bias is");
+    bias = (sluice_logit_bias){VOCAB, 1};
+    ASSERT_FAILS(sluice_submit(r.engine, &request, NULL, &err), SLUICE_E_ARGUMENT, "names token 1024");
+    request.logit_bias_count = 0;
+    request.top_logprobs++;
+    ASSERT_FAILS(sluice_submit(r.engine, &request, NULL, &err), SLUICE_E_ARGUMENT, "use 0 to 20");
+
+    for (size_t i = 0; i < COUNT_OF(tops); i++) {
+        ck_assert((heard[i].event.token == FORCED) == (i != 1));
+        ASSERT_OK(sluice_logits(r.engine, prompts[i], 1, check_odds, &heard[i], &err));
+        ck_assert_int_eq(heard[i].checked, tops[i]);
+        sluice_prompt_free(prompts[i]);
+    }
+    ck_assert_uint_eq(sluice_model_token(r.model, FORCED).size, 1);
+    ck_assert_uint_eq(sluice_model_token(r.model, -1).size + sluice_model_token(r.model, FIRST_PADDING).size,
+                      0);
+    rig_close(r);
+}
+END_TEST
+
 START_TEST(the_seed_decides_and_each_filter_can_leave_only_the_best) {
     const rig r = rig_open(write_tiny(0), 32, 1);
     sluice_prompt *prompt = random_prompt(r, 2, 1);
@@ -268,6 +347,7 @@ Suite *test_suite(void) {
     TCase *tests = tcase_create("request");
     tcase_set_timeout(tests, 300);
     tcase_add_test(tests, greedy_tokens_are_the_best_after_penalties);
+    tcase_add_test(tests, logprobs_are_the_models_own_whatever_the_bias);
     tcase_add_test(tests, the_seed_decides_and_each_filter_can_leave_only_the_best);
     tcase_add_test(tests, draws_are_fresh_and_never_padding);
     tcase_add_test(tests, a_reply_ends_at_its_limit_or_a_stop_string);

@@ -1,6 +1,4 @@
-#include <fcntl.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "engine/engine.h"
 #include "engine/fixture.h"
@@ -50,39 +48,24 @@ START_TEST(a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt) {
         rig_open(source_path("tests/fixtures/models/flash-narrow/model-00001-of-00003.gguf"), 1200, 3);
     sluice_prompt *brief = random_prompt(r, 3, 1), *lengthy = random_prompt(r, LONG, 2);
     const sluice_sampling greedy = sampling_at(0, 0);
-    record talking = {0}, reading = {0}, late = {0};
+    record talking = {0}, slow = {0}, late = {0};
     submit(r, &talking, brief, greedy, 8);
-    sluice_engine_step(r.engine);
-    submit(r, &reading, lengthy, greedy, 2);
+    while (talking.count == 0) sluice_engine_step(r.engine);
+    submit(r, &slow, lengthy, greedy, 2);
     submit(r, &late, brief, greedy, 8);
-    for (int i = 0; i < 3; i++) sluice_engine_step(r.engine);
-    ck_assert(reading.prompt_read > 0 && reading.prompt_read < LONG);
+    for (int i = 0; i < 4; i++) sluice_engine_step(r.engine);
+    ck_assert(slow.prompt_read > 0 && slow.prompt_read < LONG);
     ck_assert_int_eq(talking.count, 3);
     ck_assert_int_eq(late.count, 2);
 
     drain(r);
     const record alone = answer(r, lengthy, greedy, 2);
-    ck_assert(same_tokens(&reading, &alone) && same_tokens(&late, &talking));
+    ck_assert(same_tokens(&slow, &alone) && same_tokens(&late, &talking));
     sluice_prompt_free(brief);
     sluice_prompt_free(lengthy);
     rig_close(r);
 }
 END_TEST
-
-/* All ones is a NaN in every scale and float format. */
-static void poison_embedding(test_path path, int32_t token) {
-    sluice_error err;
-    gguf *file;
-    ASSERT_OK(gguf_open(&file, path.text, &err));
-    const gguf_tensor *table = gguf_find_tensor(file, "token_embd.weight");
-    uint8_t row[4096];
-    const size_t bytes = table->bytes / VOCAB;
-    memset(row, 0xff, sizeof row);
-    const int fd = open(path.text, O_WRONLY);
-    ck_assert_int_eq(pwrite(fd, row, bytes, (off_t)(table->offset + token * bytes)), bytes);
-    close(fd);
-    gguf_close(file);
-}
 
 START_TEST(a_nan_fails_one_request_and_the_next_is_clean) {
     const test_path path = write_tiny(_i);
@@ -129,6 +112,7 @@ START_TEST(a_request_can_be_cancelled_at_any_point) {
     sluice_cancel(r.engine, queued_id);
     sluice_engine_step(r.engine);
     ck_assert(queued.done && queued.count == 0 && !running.done);
+    sluice_engine_step(r.engine);
     sluice_cancel(r.engine, running_id);
     sluice_cancel(r.engine, queued_id); /* long gone */
     drain(r);

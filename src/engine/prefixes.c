@@ -1,0 +1,81 @@
+#include "engine/prefixes.h"
+
+#include <unistd.h>
+
+#include "base/arith.h"
+#include "engine/fingerprint.h"
+#include "model/memory.h"
+
+enum {
+    LEAST_SNAPSHOTS = 2, /* or a short request would displace the long conversation */
+    MOST_SNAPSHOTS = 64,
+    RAM_SHARE = 16, /* snapshots take at most 1/16 of the RAM by default, */
+    SPARE_CONTEXTS = 4,
+    DEVICE_SHARE = 32 /* and spare pages at most 1/32 of the device's memory */
+};
+
+#define MOST_DEFAULT_RAM_BYTES (4 * GIB)
+
+static uint64_t physical_ram_bytes(void) {
+    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+sluice_status prefixes_prepare(prefixes *p, const sluice_model *file, const sluice_engine_options *options,
+                               sluice_error *err) {
+    if (!options->prefix_cache && !options->cache_dir) return SLUICE_OK;
+    model_memory memory;
+    arena pages = {0}, states = {0};
+    const model_limits one = {.context = PAGE_TOKENS, .sequences = 1, .pages = 1, .exact = options->exact};
+    memory_lay_out(&memory, &file->source->config, &one, &pages, &states);
+    p->page_bytes = pages.used_bytes;
+
+    const uint64_t state_bytes = (uint64_t)memory.state_bytes;
+    const uint64_t staging_bytes = options->cache_dir ? prefix_disk_ram_bytes(p->page_bytes) : 0;
+    const uint64_t least = staging_bytes + LEAST_SNAPSHOTS * state_bytes;
+    uint64_t cap = options->cache_ram_bytes;
+    if (cap == 0) cap = MAX_OF(least, MIN_OF(MOST_DEFAULT_RAM_BYTES, physical_ram_bytes() / RAM_SHARE));
+    if (cap < least)
+        return FAIL(
+            err, SLUICE_E_MEMORY,
+            "the prefix cache needs %.1f MiB of RAM for this model, and is capped at %.1f MiB: raise the cap",
+            (double)least / MIB, (double)cap / MIB);
+    p->capacity =
+        state_bytes ? (int)MIN_OF((cap - staging_bytes) / state_bytes, MOST_SNAPSHOTS) : MAX_PREFIXES;
+    p->ram_bytes = staging_bytes + p->capacity * state_bytes;
+    return options->cache_dir ? prefix_disk_open(&p->disk, options, err) : SLUICE_OK;
+}
+
+sluice_status prefixes_plan(const prefixes *p, model_plan *plan, const model_source *source,
+                            model_limits limits, backend *be, sluice_error *err) {
+    TRY(plan_make(plan, source, &limits, be, err));
+    if (p->capacity == 0) return SLUICE_OK;
+    uint64_t free_bytes, total_bytes;
+    be->call->memory(be, &free_bytes, &total_bytes);
+    const uint64_t affordable =
+        (total_bytes ? total_bytes : physical_ram_bytes()) / DEVICE_SHARE / MAX_OF(p->page_bytes, 1);
+    const int running = plan->limits.pages, wanted = SPARE_CONTEXTS * CEIL_DIV(limits.context, PAGE_TOKENS);
+    for (int spare = (int)MIN_OF(affordable, (uint64_t)wanted); spare > 1; spare /= 2) {
+        limits.pages = running + spare;
+        if (plan_make(plan, source, &limits, be, NULL) == SLUICE_OK) return SLUICE_OK;
+    }
+    limits.pages = running + 1; /* to resume inside a page, a sequence holds it and its copy for a moment */
+    return plan_make(plan, source, &limits, be, err);
+}
+
+sluice_status prefixes_open(prefixes *p, const sluice_model *file, const model_plan *plan, backend *be,
+                            sequence *s, sluice_error *err) {
+    if (p->capacity == 0) return SLUICE_OK;
+    p->interval = plan->limits.step_rows;
+    p->least_gap = CEIL_DIV(plan->limits.step_rows, 4);
+    TRY(prefix_cache_open(&p->cache, s->model, be, s->pool, p->capacity, err));
+    if (!p->disk) return SLUICE_OK;
+    piece_key key;
+    TRY(fingerprint(&key, file, be, s, err));
+    return prefix_disk_attach(p->disk, p->cache, key, err);
+}
+
+void prefixes_close(prefixes *p) {
+    prefix_disk_close(p->disk);
+    prefix_cache_close(p->cache);
+    *p = (prefixes){0};
+}
