@@ -41,7 +41,7 @@ test-gpu:
 	@tools/install-packages.sh $(TEST_PACKAGES)
 	$(call configure,-DSLUICE_TESTS=ON)
 	$(compile)
-	tests/gpu/run.sh $(BUILD)
+	PYTHON=$(PYTHON) tests/gpu/run.sh $(BUILD)
 
 lint: $(LINTERS)/installed
 	@tools/install-packages.sh $(LINT_PACKAGES)

@@ -44,7 +44,7 @@ static sluice_status go_round(trial *t, round_trip *r, sluice_error *err) {
     TRY(be->call->wait(be, r->done, err)); /* never signalled, so it stands for no work */
     for (int round = 1; round <= ROUNDS; round++) {
         *r->host = (mailbox){.segment.count = 1};
-        for (int i = 0; i < VALUES; i++) r->host->table[i] = (float)(round * i);
+        for (int i = 0; i < VALUES; i++) r->host->table[i] = (float)(round + i);
         be->call->copy(be, QUEUE_TRANSFER, r->device, r->host, sizeof *r->host);
         be->call->signal(be, QUEUE_TRANSFER, r->uploaded);
         be->call->follow(be, QUEUE_COMPUTE, r->uploaded);
@@ -52,7 +52,7 @@ static sluice_status go_round(trial *t, round_trip *r, sluice_error *err) {
         be->call->signal(be, QUEUE_COMPUTE, r->done);
         TRY(be->call->wait(be, r->done, err));
         for (int i = 0; i < VALUES; i++)
-            if (r->host->residual[i] != (float)(round * i))
+            if (r->host->residual[i] != (float)(round + i))
                 trial_fail(t, "round %d fetched stale values", round);
         if (r->host->times_ns[0] == 0 || r->host->times_ns[1] < r->host->times_ns[0])
             trial_fail(t, "the time stamps of round %d are missing or out of order", round);

@@ -107,6 +107,11 @@ DEVICE uint32_t byte_of(uint32_t word, int index) {
 
 /* ---- From bytes to weights */
 
+/* Exact below 2^23, and cheaper than a conversion. */
+DEVICE float small_float(uint32_t value) {
+    return __uint_as_float(0x4b000000 | value) - 0x1p23f;
+}
+
 DEVICE f16x2 both(float value) {
     return f16x2_pack(value, value);
 }
@@ -161,7 +166,7 @@ DEVICE uint32_t even_signs(uint32_t seven) {
 
 /* The IQ2 and IQ3_XXS scale: d * (nibble + 0.5) * unit. */
 DEVICE f16x2 nibble_scale(float d, uint32_t nibble, float unit) {
-    return both(d * fmaf(__uint_as_float(0x4b000000 + nibble) - 0x1p23f, unit, unit / 2));
+    return both(d * fmaf(small_float(nibble), unit, unit / 2));
 }
 
 template <quant_type TYPE>
@@ -309,15 +314,16 @@ struct group<QUANT_IQ4_XS> : iq4_group {
 
 /* ---- K-quants: blocks of 256, whose groups lie in bit planes */
 
-/* The product (d * step, dmin * minimum) of a block's two f16 scales and two small integers. */
+/* d * step * q - dmin * minimum, as scale * (q - middle) + offset. About the middle of q's range the offset
+ * is small, so rounding the two to f16 does not add errors that are larger than the weights'. */
 struct scale_and_offset {
     f16x2 scale, offset;
     __device__ __forceinline__ scale_and_offset() {}
-    __device__ __forceinline__ scale_and_offset(f16x2 d_and_dmin, uint32_t step_and_minimum) {
-        const f16x2 product =
-            f16x2_mul(f16x2_sub(step_and_minimum | biased(0), biased(0)), d_and_dmin ^ 0x80000000);
-        scale = both_low(product);
-        offset = pick_bytes(product, 0, 0x3232);
+    __device__ __forceinline__ scale_and_offset(f16x2 d_and_dmin, uint32_t step, uint32_t minimum,
+                                                float middle) {
+        const float product = f16_to_float((uint16_t)d_and_dmin) * small_float(step);
+        scale = both(product);
+        offset = both(fmaf(product, middle, -f16_to_float(d_and_dmin >> 16) * small_float(minimum)));
     }
 };
 
@@ -330,13 +336,14 @@ struct group<QUANT_Q2_K> {
         const uint32_t scales = read<uint32_t>(span + 4 * t) >> 16 * h;
 #pragma unroll
         for (int k = 0; k < 2; k++)
-            half[k] = scale_and_offset(read<uint32_t>(span + 80), byte_of(scales, k) * 0x1001 & 0x000f000f);
+            half[k] = scale_and_offset(read<uint32_t>(span + 80), scales >> 8 * k & 15,
+                                       scales >> (8 * k + 4) & 15, 2);
 #pragma unroll
         for (int k = 0; k < 8; k++)
             q[k] = read<uint32_t>(span + 16 + t / 2 * 32 + 4 * k) >> (t % 2 * 4 + 2 * h) & 0x03030303;
     }
     GROUP_EIGHT {
-        return affine(q[2 * i], q[2 * i + 1], 0, half[i / 2].scale, half[i / 2].offset);
+        return affine(q[2 * i], q[2 * i + 1], 2, half[i / 2].scale, half[i / 2].offset);
     }
 };
 
@@ -364,6 +371,7 @@ struct group<QUANT_Q3_K> {
 };
 
 /* Q4_K and Q5_K begin with d, dmin and 12 bytes that hold eight 6-bit steps and eight 6-bit minimums. */
+template <int MIDDLE>
 struct q4_group {
     uint32_t q[8];
     scale_and_offset by;
@@ -371,24 +379,24 @@ struct q4_group {
         const uint4 head = read<uint4>(span);
         const uint32_t steps = t < 2 ? head.y : (head.w & 0x0f0f0f0f) | (head.y >> 2 & 0x30303030);
         const uint32_t minimums = t < 2 ? head.z : (head.w >> 4 & 0x0f0f0f0f) | (head.z >> 2 & 0x30303030);
-        by = scale_and_offset(head.x,
-                              pick_bytes(steps, minimums, 0x0400 + (t % 2 * 2 + h) * 0x0101) & 0x003f003f);
+        by = scale_and_offset(head.x, steps >> (t % 2 * 16 + 8 * h) & 63,
+                              minimums >> (t % 2 * 16 + 8 * h) & 63, MIDDLE);
         read_aligned_words(q, nibble_plane + 32 * t);
 #pragma unroll
         for (int k = 0; k < 8; k++) q[k] = q[k] >> 4 * h & 0x0f0f0f0f;
     }
     GROUP_EIGHT {
-        return affine(q[2 * i], q[2 * i + 1], 0, by.scale, by.offset);
+        return affine(q[2 * i], q[2 * i + 1], MIDDLE, by.scale, by.offset);
     }
 };
 
 template <>
-struct group<QUANT_Q4_K> : q4_group {
+struct group<QUANT_Q4_K> : q4_group<8> {
     GROUP_CONSTRUCTOR : q4_group(span, span + 16, t, h) {}
 };
 
 template <>
-struct group<QUANT_Q5_K> : q4_group {
+struct group<QUANT_Q5_K> : q4_group<16> {
     GROUP_CONSTRUCTOR : q4_group(span, span + 48, t, h) {
         uint32_t fifth[8];
         read_aligned_words(fifth, span + 16);

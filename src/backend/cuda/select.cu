@@ -26,18 +26,25 @@ DEVICE query_share read_queries(const step &s, const select_op &op, int64_t row,
 #pragma unroll
     for (int n = 0; n < PASS_HEADS / 8; n++) {
         const float *q = op.q + (row * op.heads + min(first_head + 8 * n + g, op.heads - 1)) * INDEX_DIM;
+        float4 x[2 * KEY_PIECES];
+        uint32_t largest = 0;
+#pragma unroll
+        for (int i = 0; i < 2 * KEY_PIECES; i++) {
+            const int channel = i / 2 * 32 + 8 * t + i % 2 * 4;
+            x[i] = load4(q + channel);
+            if (i / 2 * 32 < ROPE_DIMS && s.rotations) x[i] = rotated4(x[i], s, row, channel);
+            largest = max(largest, magnitude_bits(x[i]));
+        }
+        const f16_range range = f16_range_for(warp_reduce<4>(largest, larger_value()));
 #pragma unroll
         for (int c = 0; c < KEY_PIECES; c++) {
-            const int channel = 32 * c + 8 * t;
-            float4 low = load4(q + channel), high = load4(q + channel + 4);
-            if (32 * c < ROPE_DIMS && s.rotations)
-                low = rotated4(low, s, row, channel), high = rotated4(high, s, row, channel + 4);
-            const uint2 first = to_f16x4(low), second = to_f16x4(high);
-            share.q[n][c] = make_uint4(first.x, first.y, second.x, second.y);
+            const uint2 low = to_f16x4(x[2 * c] * range.shrink), high = to_f16x4(x[2 * c + 1] * range.shrink);
+            share.q[n][c] = make_uint4(low.x, low.y, high.x, high.y);
         }
-        const int head = first_head + 8 * n + 2 * t;
-        const float *weights = op.head_weights + row * op.heads + head;
-        share.weight[n] = make_float2(head < op.heads ? weights[0] : 0, head + 1 < op.heads ? weights[1] : 0);
+        const int head = first_head + 8 * n + g;
+        const float weight = head < op.heads ? op.head_weights[row * op.heads + head] * range.restore : 0;
+        share.weight[n] =
+            make_float2(__shfl_sync(ALL_LANES, weight, 8 * t), __shfl_sync(ALL_LANES, weight, 8 * t + 4));
     }
     return share;
 }

@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Runs every test that needs a GPU:  tests/gpu/run.sh [BUILD_DIR]
+# It builds nothing. To test on another machine, copy this tree with BUILD_DIR/sluice and
+# BUILD_DIR/tests/ops_gpu; that machine needs the driver, and Python with pytest and numpy.
+set -euo pipefail
+build=$(realpath "${1:-build}")
+cd "$(dirname "$0")/../.."
+python=${PYTHON:-python3}
+
+"$build/tests/ops_gpu"
+SLUICE_BUILD_DIR=$build "$python" -m pytest -m gpu tests/cli
+
+if ! command -v compute-sanitizer >/dev/null; then
+    echo "SKIPPED: memcheck and racecheck, because compute-sanitizer is not on the PATH"
+    exit
+fi
+for tool in memcheck racecheck; do
+    compute-sanitizer --tool $tool --error-exitcode 1 "$build/tests/ops_gpu" --small | tail -n 3
+done
