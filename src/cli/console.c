@@ -13,11 +13,10 @@
 
 /* ---- Signals */
 
-static volatile sig_atomic_t was_interrupted;
+static volatile sig_atomic_t was_interrupted; /* the signal's number */
 
 static void note_interrupt(int number) {
-    (void)number;
-    was_interrupted = 1;
+    if (number != SIGINT || !was_interrupted) was_interrupted = number;
 }
 
 void catch_signals(void) {
@@ -34,6 +33,13 @@ void catch_signals(void) {
 
 bool interrupted(void) {
     return was_interrupted;
+}
+
+bool forget_interrupt(void) {
+    if (was_interrupted != SIGINT) return !was_interrupted;
+    was_interrupted = 0;
+    catch_signals();
+    return true;
 }
 
 /* ---- Messages */

@@ -9,6 +9,9 @@
 void catch_signals(void);
 bool interrupted(void);
 
+/* For a command that goes on after Ctrl-C: forgets that, and catches the next. False after another signal. */
+bool forget_interrupt(void);
+
 /* One line, as "sluice: ...". */
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

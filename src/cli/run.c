@@ -2,10 +2,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "cli/console.h"
 #include "cli/input.h"
+#include "cli/reply_view.h"
 #include "cli/sampling.h"
 
 typedef struct {
@@ -20,8 +20,7 @@ typedef struct {
 
     input input;
     sluice_prompt *prompt;
-    bool terminal, in_reasoning, mid_line; /* of standard output */
-    sluice_result result;
+    reply_view view;
 } run;
 
 /* ---- The prompt */
@@ -54,55 +53,8 @@ static bool make_prompt(run *r, sluice_error *err) {
 
 /* ---- The reply */
 
-/* Reasoning is dimmed on a terminal. Elsewhere it is between tags, so that a script can cut it out. */
-static void set_reasoning(run *r, bool reasoning) {
-    if (reasoning == r->in_reasoning) return;
-    r->in_reasoning = reasoning;
-    if (reasoning) {
-        fputs(r->terminal ? "\033[2m" : "<think>", stdout);
-    } else {
-        fputs(r->terminal ? "\033[0m\n" : "</think>\n", stdout);
-        r->mid_line = false;
-    }
-}
-
-static void write_text(run *r, sluice_text text) {
-    for (size_t i = 0; i < text.size; i++) {
-        /* A model must not be able to command the terminal. U+0080 to U+009F are controls too. */
-        const uint8_t *byte = (const uint8_t *)text.data + i;
-        const bool high_control = byte[0] == 0xc2 && byte[1] < 0xa0;
-        const bool control = high_control || *byte == 0x7f || (*byte < ' ' && *byte != '\n' && *byte != '\t');
-        if (r->terminal && control) {
-            i += high_control;
-            continue;
-        }
-        putchar(*byte);
-        r->mid_line = *byte != '\n';
-    }
-}
-
-static bool on_event(void *user, const sluice_event *event) {
-    run *r = user;
-    switch (event->kind) {
-    case SLUICE_EVENT_PROMPT: progress_update(NULL, event->position, sluice_prompt_length(r->prompt)); break;
-    case SLUICE_EVENT_TOKEN: progress_clear(); break;
-    case SLUICE_EVENT_REASONING:
-    case SLUICE_EVENT_TEXT:
-        set_reasoning(r, event->kind == SLUICE_EVENT_REASONING);
-        write_text(r, event->text);
-        break;
-    case SLUICE_EVENT_DONE:
-        set_reasoning(r, false);
-        if (r->mid_line) putchar('\n');
-        r->result = *event->result;
-        break;
-    default: break; /* no tools were offered */
-    }
-    return flush_output() && !interrupted();
-}
-
 static void report_speeds(const run *r, const sluice_sampling *sampling) {
-    const sluice_result *result = &r->result;
+    const sluice_result *result = &r->view.result;
     char speed[48] = "", seed[32] = "";
     /* The first token comes with the prompt. */
     if (result->reply_tokens > 1)
@@ -124,13 +76,13 @@ static bool generate(run *r, sluice_error *err) {
                                     .max_tokens = r->max_tokens,
                                     .stops = r->stops.item,
                                     .stop_count = r->stops.count,
-                                    .on_event = on_event,
-                                    .user = r};
-    r->terminal = isatty(STDOUT_FILENO);
-    progress_begin("reading the prompt", PROGRESS_TOKENS);
+                                    .on_event = reply_view_show,
+                                    .user = &r->view};
+    r->view = reply_view_begin(r->prompt);
     const sluice_status status = sluice_generate(r->session.engine, &request, err);
     if (status == SLUICE_E_CANCELLED && !interrupted()) return true; /* a failed write: main() judges it */
-    if (r->result.reply_tokens > 0 && (status == SLUICE_OK || interrupted())) report_speeds(r, &sampling);
+    if (r->view.result.reply_tokens > 0 && (status == SLUICE_OK || interrupted()))
+        report_speeds(r, &sampling);
     return status == SLUICE_OK;
 }
 
