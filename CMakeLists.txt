@@ -29,6 +29,7 @@ find_package(Threads REQUIRED)
 find_dependency(PCRE2 pcre2-8)
 find_dependency(JSON_C json-c)
 find_dependency(XXHASH xxhash)
+find_dependency(EVENT event)
 
 file(GLOB library_sources CONFIGURE_DEPENDS
   src/base/*.c src/quant/*.c src/gguf/*.c src/text/*.c src/backend/*.c src/backend/cpu/*.c
@@ -38,10 +39,14 @@ target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} Threads::Threads m)
 include(cmake/gpu.cmake)
 
+file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
+add_library(sluice_server STATIC ${server_sources})
+target_link_libraries(sluice_server PUBLIC sluice_core ${EVENT})
+
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(FILTER program_sources EXCLUDE REGEX "/main\\.c$") # so that tests can link the rest
 add_library(sluice_cli STATIC ${program_sources})
-target_link_libraries(sluice_cli PUBLIC sluice_core)
+target_link_libraries(sluice_cli PUBLIC sluice_server sluice_core)
 find_dependency(EDIT edit)
 if(EDIT MATCHES "\\.a$") # an archive does not bring what it needs
   foreach(name tinfo bsd md)

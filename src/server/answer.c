@@ -1,0 +1,167 @@
+#include "server/answer.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <time.h>
+
+#include "server/api.h"
+
+void answer_begin(answer *a, const task *t, const char *model_name, uint64_t nonce) {
+    *a = (answer){.task = t, .model_name = model_name, .nonce = nonce, .created = (size_t)time(NULL)};
+    a->result.prompt_tokens = (int)sluice_prompt_length(t->prompt);
+    if (t->stream && t->api->stream_begin) t->api->stream_begin(a);
+}
+
+void answer_free(answer *a) {
+    for (size_t i = 0; i < a->parts.count; i++) {
+        buffer_free(&a->parts.item[i].text);
+        buffer_free(&a->parts.item[i].name);
+    }
+    free(a->parts.item);
+    free(a->scores.item);
+    buffer_free(&a->out);
+}
+
+/* ---- Logprobs. A token's event comes before the text that it completes, which says where it belongs. */
+
+static part *open_part(const answer *a) {
+    return a->part_open ? &a->parts.item[a->parts.count - 1] : NULL;
+}
+
+static span spelling(const answer *a, int32_t token) {
+    const sluice_text text = sluice_model_token(a->task->model, token);
+    return (span){text.data, text.size};
+}
+
+static void drop_waiting_scores(answer *a) {
+    a->scores.count = a->placed_scores;
+}
+
+static void add_score(answer *a, const sluice_event *event) {
+    if (a->placed_scores == 0 && !a->task->api->raw &&
+        span_equal(spelling(a, event->token), span_of("</think>"))) {
+        drop_waiting_scores(a); /* no event marks the end of the reasoning */
+        return;
+    }
+    token_score *score = LIST_ADD(a->scores);
+    if (!score) {
+        a->out.failed = true;
+        return;
+    }
+    score->drawn = (sluice_logprob){event->token, event->logprob};
+    score->top_count = event->top_logprob_count;
+    for (int i = 0; i < score->top_count; i++) score->top[i] = event->top_logprobs[i];
+}
+
+static void place_waiting_scores(answer *a, part *p) {
+    for (; a->placed_scores < a->scores.count; a->placed_scores++, p->score_count++) {
+        token_score *score = &a->scores.item[a->placed_scores];
+        const span bytes = spelling(a, score->drawn.token);
+        score->offset = a->characters;
+        for (size_t i = 0; i < bytes.size; i++) a->characters += (bytes.data[i] & 0xc0) != 0x80;
+    }
+}
+
+/* ---- Parts */
+
+static void close_part(answer *a, bool complete) {
+    part *p = open_part(a);
+    if (!p) return;
+    a->part_open = false;
+    p->complete = complete;
+    if (a->task->stream && a->task->api->stream_part_end) a->task->api->stream_part_end(a, p);
+}
+
+/* Only its own event completes a call. */
+static void leave_part(answer *a) {
+    const part *p = open_part(a);
+    if (p) close_part(a, p->kind != PART_CALL);
+}
+
+static void start_part(answer *a, part_kind kind, span name) {
+    leave_part(a);
+    part *p = LIST_ADD(a->parts);
+    if (!p) {
+        a->out.failed = true;
+        return;
+    }
+    *p = (part){.kind = kind, .first_score = a->placed_scores};
+    buffer_append(&p->name, name);
+    a->out.failed |= p->name.failed;
+    a->part_open = true;
+    a->calls += kind == PART_CALL;
+    if (a->task->stream && a->task->api->stream_part_start) a->task->api->stream_part_start(a, p);
+}
+
+static void extend_part(answer *a, part_kind kind, span text) {
+    part *p = open_part(a);
+    if (!p || p->kind != kind) start_part(a, kind, (span){0});
+    p = open_part(a);
+    if (!p) return;
+    buffer_append(&p->text, text);
+    a->out.failed |= p->text.failed;
+    const size_t first = a->placed_scores;
+    if (kind == PART_TEXT) place_waiting_scores(a, p);
+    if (a->task->stream)
+        a->task->api->stream_delta(a, p, (part_delta){text, first, a->placed_scores - first});
+}
+
+void answer_take(answer *a, const sluice_event *event) {
+    const span text = {event->text.data, event->text.size};
+    switch (event->kind) {
+    case SLUICE_EVENT_TOKEN:
+        if (a->task->request.logprobs) add_score(a, event);
+        return;
+    case SLUICE_EVENT_REASONING: extend_part(a, PART_REASONING, text); break;
+    case SLUICE_EVENT_TEXT: extend_part(a, PART_TEXT, text); break;
+    case SLUICE_EVENT_CALL_START: start_part(a, PART_CALL, text); break;
+    case SLUICE_EVENT_CALL_ARGUMENTS: extend_part(a, PART_CALL, text); break;
+    case SLUICE_EVENT_CALL_END: close_part(a, true); break;
+    default: return;
+    }
+    drop_waiting_scores(a);
+}
+
+/* ---- Ends */
+
+void answer_end(answer *a, const sluice_result *result) {
+    a->result = *result;
+    drop_waiting_scores(a);
+    if (result->end == SLUICE_END_LENGTH) close_part(a, false);
+    leave_part(a);
+    (a->task->stream ? a->task->api->stream_end : a->task->api->write_whole)(a);
+}
+
+void answer_fail(answer *a, const refusal *why) {
+    if (a->task->stream)
+        a->task->api->stream_fail(a, why);
+    else
+        a->task->api->write_error(&a->out, why);
+}
+
+/* ---- For writers */
+
+wire_id answer_id(const answer *a, const char *prefix) {
+    wire_id id;
+    snprintf(id.text, sizeof id.text, "%s%016" PRIx64, prefix, a->nonce);
+    return id;
+}
+
+wire_id answer_part_id(const answer *a, const char *prefix, const part *p) {
+    wire_id id;
+    snprintf(id.text, sizeof id.text, "%s%016" PRIx64 "%04zx", prefix, a->nonce, answer_index(a, p));
+    return id;
+}
+
+void answer_emit_joined(answer *a, part_kind kind) {
+    buffer_append_byte(&a->out, '"');
+    for (size_t i = 0; i < a->parts.count; i++)
+        if (a->parts.item[i].kind == kind) json_write_escaped(&a->out, buffer_span(&a->parts.item[i].text));
+    buffer_append_byte(&a->out, '"');
+}
+
+bool answer_has(const answer *a, part_kind kind) {
+    for (size_t i = 0; i < a->parts.count; i++)
+        if (a->parts.item[i].kind == kind) return true;
+    return false;
+}

@@ -1,0 +1,33 @@
+/* api.h - a wire API: how it reads a body into a task, and how it writes an answer. Each is one file, and
+ * knows nothing of sockets or of the engine. Writers append to the answer's `out`. */
+#ifndef SLUICE_SERVER_API_H
+#define SLUICE_SERVER_API_H
+
+#include "server/answer.h"
+#include "server/emit.h"
+
+typedef void error_writer(buffer *out, const refusal *why);
+
+struct api {
+    const char *name; /* in logs and metrics */
+    bool raw;         /* no chat format, so a reply is all text */
+
+    /* Sets the task's prompt, and what task_read() has not. */
+    void (*read)(task *t, refusal *why);
+    error_writer *write_error;
+    void (*write_whole)(answer *a);
+
+    void (*stream_begin)(answer *a); /* may be NULL, as may the next two */
+    void (*stream_part_start)(answer *a, const part *p);
+    void (*stream_part_end)(answer *a, const part *p);
+    void (*stream_delta)(answer *a, const part *p, part_delta delta);
+    void (*stream_end)(answer *a);
+    void (*stream_fail)(answer *a, const refusal *why);
+
+    /* A real event that changes nothing. Clients' idle timers do not count an SSE comment. */
+    void (*stream_heartbeat)(answer *a);
+};
+
+extern const api chat_completions_api, completions_api, responses_api, messages_api;
+
+#endif
