@@ -162,17 +162,18 @@ static void publish(worker *w, worker_state state) {
 void worker_run(worker *w, sluice_engine *engine, bool should_stop(void)) {
     w->engine = engine;
     publish(w, WORKER_READY);
+    bool has_work = false; /* which outlasts the jobs while the engine saves its cache */
     while (!should_stop()) {
         start_submitted(w);
-        if (!w->active) {
+        if (!w->active && !has_work) {
             poll(&(struct pollfd){.fd = w->job_bell, .events = POLLIN}, 1, IDLE_WAIT_MS);
             silence(w->job_bell);
             continue;
         }
         for (job *j = w->active; j; j = j->next_active)
             if (atomic_load(&j->cancelled)) sluice_cancel(engine, j->id);
-        sluice_engine_step(engine);
-        if (!w->active || clock_seconds() > w->described_at + DESCRIBE_SECONDS) publish(w, WORKER_READY);
+        has_work = sluice_engine_step(engine);
+        if (!has_work || clock_seconds() > w->described_at + DESCRIBE_SECONDS) publish(w, WORKER_READY);
     }
     publish(w, WORKER_STOPPED);
     start_submitted(w);

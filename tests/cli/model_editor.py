@@ -49,6 +49,11 @@ class Editor:
         else:
             self._take(FORMATS[kind])
 
+    def strings(self, key: str) -> list[str]:
+        _, self.cursor = self.keys[key]
+        _, length = self._take("IQ")
+        return [self._string() for _ in range(length)]
+
     def set_number(self, key_ending: str, value):
         ((kind, offset),) = (place for name, place in self.keys.items() if name.endswith(key_ending))
         struct.pack_into("<" + FORMATS[kind], self.data, offset, value)

@@ -1,0 +1,63 @@
+"""A model that says what each request tells it to.
+
+It is the demo model with a head of zeros, so logit_bias alone ranks the tokens. A presence penalty retires each
+one once it is drawn. A script can therefore use a token only once.
+"""
+
+import re
+
+import numpy as np
+from model_editor import Editor
+
+POISON = "~"  # its embedding is NaN
+# Texts that the vocabulary cannot spell without repeating a token take the place of unused added tokens.
+RESPELLED = {
+    b"<eop>": b"00700",
+    b"<|code_prefix|>": b"  if a &lt; b:\n",
+    b"<|end_of_transcription|>": b"987654321098765432101234",
+}
+TAG = re.compile(r"(<\|\w+\|>|</?(?:think|tool_call|arg_key|arg_value)>)")
+
+
+class Puppet:
+    def __init__(self, demo_path, path):
+        editor = Editor(demo_path)
+        visible = [*range(33, 127), *range(161, 173), *range(174, 256)]  # GPT-2's alphabet
+        byte_of = {chr(byte): byte for byte in visible}
+        byte_of |= {chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(visible)))}
+        tokens = editor.strings("tokenizer.ggml.tokens")
+        self.ids = {bytes(map(byte_of.get, token)): index for index, token in enumerate(tokens)}
+        for old, new in RESPELLED.items():
+            editor.replace(old, new)
+            self.ids[new] = self.ids.pop(old)
+
+        embedding = editor.zeros("token_embd.weight") + 0.1
+        embedding[self.ids[POISON.encode()]] = np.nan
+        editor.set_values("token_embd.weight", embedding)
+        self.path = editor.set_values("output.weight", editor.zeros("output.weight")).save(path)
+
+    def _spell(self, text: bytes, used: list[int]):
+        """`used` and then some tokens that spell `text` as plain text, all distinct; None if there are none."""
+        for size in range(len(text), 0, -1):
+            token = self.ids.get(text[:size])
+            if token is None or token in used or TAG.fullmatch(text[:size].decode("latin-1")):
+                continue
+            if found := self._spell(text[size:], [*used, token]):
+                return found
+        return None if text else used
+
+    def says(self, *pieces):
+        """The fields of a request. In a str, tags are control tokens; in bytes, all is text."""
+        script = []
+        for piece in pieces:
+            for part in TAG.split(piece) if isinstance(piece, str) else [piece]:
+                if isinstance(part, str) and TAG.fullmatch(part):
+                    script.append(self.ids[part.encode()])
+                else:
+                    script = self._spell(part.encode() if isinstance(part, str) else part, script)
+                assert script is not None and len(set(script)) == len(script), f"{part!r} repeats a token"
+        return {"logit_bias": {token: 100 - i for i, token in enumerate(script)}, "presence_penalty": 100}
+
+    def drones(self):
+        """A reply that does not end."""
+        return {"logit_bias": {self.ids[b"a"]: 100}}

@@ -1,0 +1,222 @@
+"""What the server refuses, and how."""
+
+import http.client
+import json
+import socket
+
+import pytest
+from wire import ANSWER, CHAT, MESSAGES, QUESTION, RESPONSES, WEATHER, environment, user
+
+IMAGE = "data:image/png;base64,AAAA"
+KEY = "test-key"
+
+
+def refusal(server, api, body, status=400, **options):
+    got, payload = server.call(api.path, body, **options)
+    assert got == status, payload
+    return api.error_message(payload)
+
+
+@pytest.mark.parametrize(
+    ("api", "fields", "named"),
+    [
+        (CHAT, {"n": 2}, "n is not supported"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"messages": [user([{"type": "image_url", "image_url": {"url": IMAGE}}])]}, "image_url"),
+        (CHAT, {"modalities": ["text", "audio"]}, "modalities"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"web_search_options": {}}, "web_search_options"),
+        (CHAT, {"store": True}, "store"),
+        (CHAT, {"grammar": "root ::= 'a'"}, "grammar"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"background": True}, "background"),
+        (RESPONSES, {"input": [user([{"type": "input_image", "image_url": IMAGE}])]}, "input_image"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type"),
+        (RESPONSES, {"tools": [{"type": "code_interpreter"}]}, "tools[0].type"),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "output_config.format"),
+        (MESSAGES, {"messages": [user([{"type": "tool_result", "content": [{"type": "image"}]}])]}, "image"),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
+        (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "edits[0].type"),
+    ],
+)
+def test_what_is_lacking_is_refused_by_name(demo, api, fields, named):
+    message = refusal(demo, api, api.body(QUESTION, stream=True) | fields)
+    assert named in message and "not supported" in message
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"echo": True}, {"suffix": "x"}, {"best_of": 2}, {"prompt": ["a", "b"]}, {"prompt": 3}],
+    ids=str,
+)
+def test_what_completions_lack_is_refused_by_name(demo, fields):
+    status, payload = demo.call("/v1/completions", {"prompt": "Hi"} | fields)
+    assert (status, [payload["error"]["param"]]) == (400, list(fields))
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": "1"}, "top_p"),
+        ({"max_tokens": -5}, "tokens must be a whole number"),
+        ({"max_tokens": 1.5}, "tokens must be a whole number"),
+        ({"effort": "extreme"}, "effort"),
+        ({"stop": ["x"] * 65}, "64"),
+        ({"stop": "x" * 4097}, "4096"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"choice": "required"}, "offers no function"),
+        ({"choice": "other", "tools": [WEATHER]}, "other"),
+        ({"tools": [{"function": {"name": "n" * 257}}]}, "256"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "role"),
+        ({"messages": []}, "at least one message"),
+    ],
+)
+def test_a_bad_value_is_refused_before_any_stream(demo, api, options, named):
+    assert named in refusal(demo, api, api.body(**{"messages": QUESTION, "stream": True} | options))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"null",
+        b'{"a":NaN}',
+        b'{"a":"\xff"}',
+        b"{}{}",
+        b'{"a":' + b"[" * 200 + b"]" * 200 + b"}",
+    ],
+    ids=range(8),
+)
+def test_a_malformed_body_is_a_400(demo, api, body):
+    assert "the body" in refusal(demo, api, body)
+
+
+def test_overflow_gives_both_numbers_before_any_stream(stage, puppet, api):
+    def body(words):
+        return api.body("a" + " a" * words, stream=True, **puppet.drones())
+
+    spare = 512 - api.ask(stage, "a", max_tokens=1).prompt_tokens
+    assert api.read(stage.call(api.path, body(spare - 1))[1]).reply_tokens == 1
+    assert "512 tokens" in refusal(stage, api, body(spare))
+    status, payload = stage.call(api.path, body(spare + 5))
+    message = api.error_message(payload)
+    assert status == 400 and "517" in message and "512" in message
+    if api is MESSAGES:
+        assert message.startswith("prompt is too long: 517 tokens > 511 maximum")
+    else:
+        assert payload["error"]["code"] == "context_length_exceeded"
+
+
+def test_size_limits(demo):
+    assert "262144" in refusal(demo, CHAT, b'{"a":[' + b"{}," * (1 << 18) + b"{}]}", 413)
+    assert demo.call(CHAT.path, b" " * ((16 << 20) + 1))[0] == 413
+    with socket.create_connection(("127.0.0.1", demo.port)) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nX-Long: " + b"x" * (64 << 10) + b"\r\n\r\n")
+        assert client.recv(12) == b"HTTP/1.1 400"
+    assert "Content-Encoding" in refusal(demo, CHAT, b"x", 415, headers={"Content-Encoding": "gzip"})
+    assert CHAT.ask(demo, QUESTION, padding="x" * (15 << 20)).text == ANSWER
+
+
+def test_connections_past_the_limit_wait_their_turn(serve):
+    server = serve("-c", 64)
+    idle = [server.send("/health") for _ in range(256)]
+    assert {connection.getresponse().status for connection in idle} == {200}
+    late = server.send("/health")
+    late.sock.settimeout(0.2)
+    with pytest.raises(TimeoutError):
+        late.sock.recv(1)
+    late.sock.settimeout(None)
+    idle.pop().close()
+    assert late.getresponse().status == 200
+    for connection in [*idle, late]:
+        connection.close()
+
+
+def test_wrong_routes_and_methods(demo):
+    status, payload = demo.call("/v1/embeddings", {})
+    assert status == 404 and "/v1/embeddings" in CHAT.error_message(payload)
+    _, payload = demo.call("/v1/files", headers={"anthropic-version": "2023-06-01"})
+    assert payload["error"]["type"] == "not_found_error"
+    assert "POST" in refusal(demo, CHAT, None, 405)
+    connection = demo.connect()
+    for method, body in ("HEAD", b""), ("GET", b'{"status":"ok"}'):
+        connection.request(method, "/health")
+        assert connection.getresponse().read() == body
+    connection.close()
+
+
+# ---- Who may ask. These names appear only in headers.
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1"}, 200),
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
+        ({"Origin": "https://site.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "site.example", "Origin": "http://site.example"}, 403),
+        ({"Host": "127.0.0.1.site.example"}, 403),
+        ({"Host": "localhost.site.example"}, 403),
+    ],
+    ids=str,
+)
+def test_with_no_key_pages_from_elsewhere_are_refused(demo, headers, status):
+    assert demo.call(CHAT.path, CHAT.body("Hi", max_tokens=1), headers)[0] == status
+    assert demo.call("/metrics", headers=headers)[0] == status
+    connection = demo.send(CHAT.path, headers=headers, method="OPTIONS")
+    assert connection.getresponse().getheader("Access-Control-Allow-Origin") is None
+    connection.close()
+
+
+@pytest.mark.parametrize("source", ["option", "environment"])
+def test_a_key_guards_all_but_health(serve, source):
+    server = serve("--api-key", KEY) if source == "option" else serve(env={"SLUICE_API_KEY": KEY})
+    for api in CHAT, RESPONSES, MESSAGES:
+        body = api.body("Hi", max_tokens=1)
+        for wrong in "", KEY[:-1], KEY + "x", KEY + KEY, KEY.upper():
+            assert "API key" in refusal(server, api, body, 401, headers={"Authorization": f"Bearer {wrong}"})
+        assert server.call(api.path, body, {"Authorization": f"Bearer {KEY}"})[0] == 200
+        assert server.call(api.path, body, {"x-api-key": KEY, "Host": "box.example"})[0] == 200
+    assert [server.call(path)[0] for path in ("/health", "/metrics", "/v1/models", "/x")] == [
+        200,
+        401,
+        401,
+        401,
+    ]
+    assert KEY not in server.log
+
+    asked = {"Origin": "https://site.example", "Access-Control-Request-Headers": "authorization"}
+    connection = server.send(CHAT.path, headers=asked, method="OPTIONS")
+    response = connection.getresponse()
+    assert (response.status, response.getheader("Access-Control-Allow-Origin")) == (
+        http.client.NO_CONTENT,
+        "*",
+    )
+    assert response.getheader("Access-Control-Allow-Headers") == "authorization"
+    connection.close()
+
+
+def test_an_empty_key_is_not_taken_for_no_key(sluice):
+    assert "API key" in sluice("serve", "--port", 0, status=2, env=environment(SLUICE_API_KEY="")).stderr
+
+
+def test_a_taken_port_is_named_before_loading(sluice, demo, demo_path):
+    errors = sluice("serve", "-m", demo_path, "--port", demo.port, status=1).stderr
+    assert f"port {demo.port}: Address already in use" in errors and "serving" not in errors
+
+
+def test_logs_hold_nothing_that_was_sent_or_answered(demo, api):
+    api.ask(demo, QUESTION, model="secret")
+    demo.call(api.path, api.body("secret", choice="secret", tools=[WEATHER]))
+    demo.call("/secret", json.dumps(QUESTION).encode())
+    assert "ended its turn" in demo.log
+    assert not any(word in demo.log for word in ("secret", "France", "Paris"))
