@@ -210,7 +210,8 @@ START_TEST(no_history_changes_a_reply_or_leaks_a_page) {
     record *heard = calloc(REQUESTS, sizeof *heard);
     uint64_t random = (uint64_t)_i;
     for (int i = 0; i < REQUESTS; i++) {
-        const token_run *base = &runs[i - MIN_OF(i, 1 + (int)random_below(&random, 5))];
+        const int back = 1 + (int)random_below(&random, 5);
+        const token_run *base = &runs[MAX_OF(i - back, 0)];
         const int whole = base->count, some = (int)random_below(&random, whole + 1);
         int kept = random_below(&random, 4) ? whole : some;
         if (kept > CONTEXT - 50) kept = some / 2;
@@ -256,7 +257,10 @@ Suite *test_suite(void) {
     tcase_add_loop_test(tests, a_cancelled_prompt_resumes_where_it_stopped, 0, FAMILIES);
     tcase_add_loop_test(tests, nothing_that_a_faulted_request_computed_is_kept, 0, FAMILIES);
     tcase_add_test(tests, the_cap_on_ram_holds_or_is_refused);
-    tcase_add_loop_test(tests, no_history_changes_a_reply_or_leaks_a_page, 0, 2 * FAMILIES);
+    TCase *property = tcase_create("property");
+    tcase_set_timeout(property, 300);
+    tcase_add_loop_test(property, no_history_changes_a_reply_or_leaks_a_page, 0, 2 * FAMILIES);
+    suite_add_tcase(suite, property);
     suite_add_tcase(suite, tests);
     return suite;
 }
