@@ -30,13 +30,14 @@ find_dependency(PCRE2 pcre2-8)
 find_dependency(JSON_C json-c)
 find_dependency(XXHASH xxhash)
 find_dependency(EVENT event)
+find_dependency(URING uring)
 
 file(GLOB library_sources CONFIGURE_DEPENDS
   src/base/*.c src/quant/*.c src/gguf/*.c src/text/*.c src/backend/*.c src/backend/cpu/*.c
   src/experts/*.c src/model/*.c src/engine/*.c)
 add_library(sluice_core STATIC ${library_sources})
 target_include_directories(sluice_core PUBLIC include src)
-target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} Threads::Threads m)
+target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} ${URING} Threads::Threads m)
 include(cmake/gpu.cmake)
 
 file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)

@@ -194,6 +194,20 @@ typedef enum sluice_device {
 
 enum { SLUICE_MAX_PARALLEL = 64 };
 
+/* Whether routed experts may be read from the model's files as they are needed. */
+typedef enum sluice_streaming {
+    SLUICE_STREAMING_AUTO,   /* if they do not fit in memory */
+    SLUICE_STREAMING_ALWAYS, /* even if they would: the first token comes sooner, and later ones slower */
+    SLUICE_STREAMING_NEVER   /* they must fit in VRAM and RAM, and are all loaded at open */
+} sluice_streaming;
+
+/* Where streamed experts were found. Each counts once in a step, however many of its tokens pick it. */
+typedef struct sluice_traffic {
+    uint64_t device_hits, ram_hits, disk_reads;
+    uint64_t ram_bytes, disk_bytes; /* moved to the device */
+    uint64_t demoted_bytes;         /* moved from the device to RAM */
+} sluice_traffic;
+
 typedef struct sluice_engine_options {
     size_t size;
     sluice_device device;
@@ -212,6 +226,16 @@ typedef struct sluice_engine_options {
     uint64_t cache_ram_bytes; /* a cap on its host memory; by default, chosen from the machine's */
     const char *cache_dir;    /* keeps it across restarts, and implies `prefix_cache`; made if absent */
     uint64_t cache_dir_bytes; /* a cap on the files there; by default 16 GiB */
+
+    /* Memory. By default the engine takes what is free, and leaves the operating system room. */
+    uint64_t vram_bytes, ram_bytes; /* caps on the whole process's use */
+    uint64_t unified_bytes;         /* as on a machine whose CPU and GPU share this much */
+    uint64_t expert_cache_bytes;    /* a cap on the experts that the device holds */
+    sluice_streaming streaming;
+
+    /* Diagnostics. They are slow, and change no result. */
+    bool trace;          /* tell on_log of each stage of each layer: its time, bytes and tier */
+    bool verify_weights; /* compare weights in memory with the file before they are used */
 } sluice_engine_options;
 
 typedef struct sluice_engine_info {
@@ -227,10 +251,51 @@ typedef struct sluice_engine_info {
     int pages, pages_used;         /* of 64 tokens; used by requests or by the prefix cache */
     int snapshots, snapshots_used; /* the prefix cache's room for recurrent states */
     uint64_t cache_ram_bytes;      /* the host memory that it took */
+
+    bool streamed;               /* the experts are not all on the device; otherwise the rest is zero */
+    uint64_t planned_host_bytes; /* beside planned_bytes */
+    const char *disk_method;     /* such as "O_DIRECT through io_uring" */
+    double link_bytes_per_second, disk_bytes_per_second;    /* 0 unless memory was measured */
+    const sluice_traffic *prefill_traffic, *decode_traffic; /* since the engine opened */
 } sluice_engine_info;
 
-/* Loads the weights and allocates all device memory. `options` may be NULL. The model must outlive the
- * engine. Closing cancels the requests that remain, and finishes saving to the cache directory. */
+/* Where an engine's memory would go at its full context, and how fast it could be. */
+typedef struct sluice_memory_plan {
+    size_t size;
+    sluice_device device; /* never SLUICE_DEVICE_AUTO */
+    char device_name[96];
+    bool imagined; /* the machine is the one that the options describe, not this one */
+    bool unified;  /* device and host memory are one */
+    bool streamed;
+    int context, parallel;
+    int step_tokens; /* of a prompt, that one pass over the weights serves */
+
+    /* On the device. */
+    uint64_t dense_bytes, expert_bytes, cache_bytes, state_bytes, activation_bytes, driver_bytes;
+    /* On the host. */
+    uint64_t ram_expert_bytes, prefix_cache_bytes, buffer_bytes, program_bytes;
+    /* What the process may use. If `unified`, the first covers both sides and the second is 0. */
+    uint64_t device_budget_bytes, host_budget_bytes;
+
+    int experts, device_experts, ram_experts, disk_experts; /* RAM may also hold some of the device's */
+
+    /* Ceilings in tokens a second, if moving bytes at these assumed rates were all that took time. */
+    double memory_bytes_per_second, link_bytes_per_second, disk_bytes_per_second;
+    double device_hit_rate, disk_read_rate; /* shares of the picks, going by a trace of GLM-5.2 */
+    double decode_tok_s;
+    double uniform_decode_tok_s; /* if picks were random, which is the worst case */
+    double prefill_tok_s;        /* 0 if no transfer limits it */
+} sluice_memory_plan;
+
+/* Fills `plan`, whose size is set, as sluice_engine_open() would plan now. It reads no weights. With
+ * SLUICE_E_MEMORY the plan is the smallest that the options allow. With SLUICE_DEVICE_AUTO, `unified_bytes`
+ * describes another machine, and so does `vram_bytes` where there is no GPU. */
+sluice_status sluice_plan(const sluice_model *m, const sluice_engine_options *options,
+                          sluice_memory_plan *plan, sluice_error *err);
+
+/* Loads the weights and allocates all device memory, or refuses at once. Streamed experts go on loading in
+ * the background, while the engine is idle. `options` may be NULL. The model must outlive the engine.
+ * Closing cancels the requests that remain, and finishes saving to the cache directory. */
 sluice_status sluice_engine_open(sluice_engine **out, const sluice_model *m,
                                  const sluice_engine_options *options, sluice_error *err);
 void sluice_engine_close(sluice_engine *engine);
@@ -391,6 +456,9 @@ typedef struct sluice_measurement {
     double bytes_per_token;            /* of weights, caches and state that must be read or written */
     const sluice_stage *const *stages; /* with `profile` */
     int stage_count;
+
+    const sluice_traffic *traffic; /* of all the repeats together; NULL if the experts are resident */
+    uint64_t storage_read_bytes;   /* in the same time, by the kernel's count */
 } sluice_measurement;
 
 typedef enum sluice_routes {
@@ -415,14 +483,37 @@ typedef struct sluice_bench_options {
     void (*on_measurement)(void *user, const sluice_measurement *measurement);
     sluice_progress *on_progress; /* tokens run */
     void *user;
+
+    /* So many of a trace's first steps only warm the expert cache, and the others are timed. By default,
+     * two thirds. */
+    int warm_steps;
 } sluice_bench_options;
 
 /* Checks the options and the trace, with no weights loaded, and gives the context that they need. */
 sluice_status sluice_bench_check(const sluice_model *m, const sluice_bench_options *options, int *context,
                                  sluice_error *err);
 
-/* Times whole steps on random tokens, sampling included, each after a warm-up. */
+/* Times whole steps on random tokens, sampling included, each after a warm-up and with a full expert cache.
+ */
 sluice_status sluice_bench(sluice_engine *engine, const sluice_bench_options *options, sluice_error *err);
+
+/* One sampled layer, run between the model's embedding and its head. Valid during the callback. */
+typedef struct sluice_check_result {
+    int layer;
+    const char *description; /* its kind and its block types */
+    const char *device_name;
+    /* How far the device's logits are from the float32 reference's, relative to their size. */
+    double prefill_error, decode_error, tolerance;
+    bool streamed_identical; /* to resident, bit for bit; true of a layer that has no experts */
+    bool passed;
+} sluice_check_result;
+
+typedef void sluice_check_report(void *user, const sluice_check_result *result);
+
+/* Checks one layer of each kind in the file, on the device that `options` choose. It needs no engine, and
+ * memory for only that layer. SLUICE_E_NUMERIC if any did not pass. */
+sluice_status sluice_check(const sluice_model *m, const sluice_engine_options *options,
+                           sluice_check_report *report, void *user, sluice_error *err);
 
 /* ---- Random models, for measuring and testing */
 

@@ -1,4 +1,5 @@
 /* bench.c - prefill and decode speed, each beside this machine's floor. */
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -14,7 +15,7 @@ typedef struct {
     bool json;
     sluice_bench_options options;
 
-    double memory_rate; /* bytes a second */
+    double memory_rate, link_rate, disk_rate; /* bytes a second */
     json_object *root;
     json_object *rows; /* one for each combination of depth and prompt length */
 } bench;
@@ -23,9 +24,19 @@ static double speed(const sluice_measurement *m) {
     return m->tokens / m->seconds;
 }
 
-/* The speed if moving the bytes were all that took time. */
+static double per_token(const bench *b, const sluice_measurement *m, uint64_t count) {
+    return (double)count / m->tokens / b->options.repeats;
+}
+
+/* The speed if moving the bytes were all that took time. The link and the disk work at once. A prompt's
+ * transfers also overlap its computing, while a decoded token's must wait for each router. */
 static double floor_speed(const bench *b, const sluice_measurement *m) {
-    return b->memory_rate / m->bytes_per_token;
+    const double memory = m->bytes_per_token / b->memory_rate;
+    const sluice_traffic *t = m->traffic;
+    if (!t) return 1 / memory;
+    const double link = per_token(b, m, t->ram_bytes + t->disk_bytes) / b->link_rate;
+    const double transfers = t->disk_bytes ? fmax(link, per_token(b, m, t->disk_bytes) / b->disk_rate) : link;
+    return 1 / (m->decode ? memory + transfers : fmax(memory, transfers));
 }
 
 static uint64_t peak_host_bytes(void) {
@@ -41,6 +52,9 @@ static void print_opening(const bench *b, const sluice_engine_info *engine) {
            model->layers, gib(model->tensor_bytes));
     printf("device   %s; memory copies at %.1f GB/s, read plus written\n", engine->device_name,
            b->memory_rate / 1e9);
+    if (engine->streamed)
+        printf("experts  streamed; the link copies at %.1f GB/s, and the disk reads at %.2f GB/s (%s)\n",
+               b->link_rate / 1e9, b->disk_rate / 1e9, engine->disk_method);
     printf("load     %.2f s, for a context of %d\n", engine->load_seconds, engine->context);
     printf("routes   %s\n\n", b->routes);
     printf("%-8s %8s %7s %10s %21s %10s %12s %9s\n", "", "depth", "tokens", "tok/s", "slowest, fastest",
@@ -62,6 +76,14 @@ static void print_stages(const bench *b, const sluice_measurement *m) {
     printf("    %-20s %10.3f\n\n", "all", 1e3 * step_seconds);
 }
 
+static void print_traffic(const bench *b, const sluice_measurement *m) {
+    const sluice_traffic *t = m->traffic;
+    printf("    MB/token %.2f from RAM, %.2f from disk (the kernel counts %.2f), %.2f down to RAM%s\n",
+           per_token(b, m, t->ram_bytes) / 1e6, per_token(b, m, t->disk_bytes) / 1e6,
+           per_token(b, m, m->storage_read_bytes) / 1e6, per_token(b, m, t->demoted_bytes) / 1e6,
+           describe_hits(&b->session, t).text);
+}
+
 static void print_measurement(void *user, const sluice_measurement *m) {
     const bench *b = user;
     char range[64];
@@ -71,12 +93,14 @@ static void print_measurement(void *user, const sluice_measurement *m) {
     printf("%-8s %8d %7d %10.1f %21s %10.2f %12.1f %8.1f%%\n", m->decode ? "decode" : "prefill", m->depth,
            m->tokens, speed(m), range, m->bytes_per_token / 1e6, floor_speed(b, m),
            100 * speed(m) / floor_speed(b, m));
+    if (m->traffic) print_traffic(b, m);
     if (m->stage_count > 0) print_stages(b, m);
     flush_output();
 }
 
 static void print_closing(const sluice_engine_info *engine) {
     printf("\nmemory   %.2f GiB planned", gib(engine->planned_bytes));
+    if (engine->streamed) printf(" on the device and %.2f GiB on the host", gib(engine->planned_host_bytes));
     if (engine->device == SLUICE_DEVICE_CUDA)
         printf("; %.2f GiB in use on the GPU", gib(engine->gpu_used_bytes));
     printf("; %.2f GiB resident on the host at the peak\n", gib(peak_host_bytes()));
@@ -94,6 +118,18 @@ static json_key key_of(const sluice_measurement *m, const char *name) {
     return key;
 }
 
+/* Totals over the repeats. */
+static void put_traffic(json_object *object, const sluice_measurement *m) {
+    const sluice_traffic *t = m->traffic;
+    put_count(object, "device_hits", t->device_hits);
+    put_count(object, "ram_hits", t->ram_hits);
+    put_count(object, "disk_reads", t->disk_reads);
+    put_count(object, "ram_bytes", t->ram_bytes);
+    put_count(object, "disk_bytes", t->disk_bytes);
+    put_count(object, "demoted_bytes", t->demoted_bytes);
+    put_count(object, "storage_read_bytes", m->storage_read_bytes);
+}
+
 static void put_figures(const bench *b, json_object *row, const sluice_measurement *m) {
     put_count(row, "depth", m->depth);
     put_count(row, key_of(m, "tokens").text, m->tokens);
@@ -102,6 +138,7 @@ static void put_figures(const bench *b, json_object *row, const sluice_measureme
     put_number(row, key_of(m, "fastest_tok_s").text, m->tokens / m->fastest_seconds);
     put_number(row, key_of(m, "floor_tok_s").text, floor_speed(b, m));
     put_count(row, key_of(m, "bytes_per_token").text, (uint64_t)m->bytes_per_token);
+    if (m->traffic) put_traffic(put_object(row, key_of(m, "experts").text), m);
     if (m->stage_count == 0) return;
     json_object *stages = put_array(row, key_of(m, "stages").text);
     for (int i = 0; i < m->stage_count; i++) {
@@ -133,6 +170,12 @@ static void put_opening(bench *b, const sluice_engine_info *engine) {
     put_text(root, "device", DEVICE_NAMES[engine->device]);
     put_text(root, "device_name", engine->device_name);
     put_number(root, "memory_gb_s", b->memory_rate / 1e9);
+    put_bool(root, "streamed", engine->streamed);
+    if (engine->streamed) {
+        put_number(root, "link_gb_s", b->link_rate / 1e9);
+        put_number(root, "disk_gb_s", b->disk_rate / 1e9);
+        put_text(root, "disk_method", engine->disk_method);
+    }
     put_number(root, "load_seconds", engine->load_seconds);
     put_count(root, "context", engine->context);
     put_text(root, "routes", b->options.routes == SLUICE_ROUTES_FILE ? "file" : b->routes);
@@ -144,6 +187,7 @@ static void put_opening(bench *b, const sluice_engine_info *engine) {
 
 static void put_closing(bench *b, const sluice_engine_info *engine) {
     put_count(b->root, "planned_bytes", engine->planned_bytes);
+    if (engine->streamed) put_count(b->root, "planned_host_bytes", engine->planned_host_bytes);
     put_count(b->root, "gpu_used_bytes", engine->gpu_used_bytes);
     put_count(b->root, "peak_host_bytes", peak_host_bytes());
     json_print(b->root);
@@ -180,6 +224,8 @@ static bool prepare(bench *b, sluice_error *err) {
 static bool measure(bench *b, sluice_error *err) {
     const sluice_engine_info *engine = sluice_engine_describe(b->session.engine);
     b->memory_rate = engine->memory_bytes_per_second;
+    b->link_rate = engine->link_bytes_per_second;
+    b->disk_rate = engine->disk_bytes_per_second;
     if (b->json)
         put_opening(b, engine);
     else
@@ -214,6 +260,8 @@ static int bench_main(char **arguments) {
                         "tokens already in the context; by default 0"),
         TEXT_OPTION(0, "routes", "R", &b.routes,
                     "which experts run: uniform, the default, model, or a trace file"),
+        INT_OPTION(0, "warm", &b.options.warm_steps, 1, MAX_TOKENS,
+                   "steps of the trace that only warm the expert cache; by default two thirds"),
         INT_OPTION('r', "repeats", &b.options.repeats, 1, 1000, "report the median of N runs; by default 3"),
         FLAG_OPTION("profile", &b.options.profile, "also time each stage of a step"),
         FLAG_OPTION("json", &b.json, "print one JSON object"),

@@ -110,6 +110,10 @@ bool parse_size(const option *o, const char *text, sluice_error *wanted) {
     return true;
 }
 
+bool parse_positive_size(const option *o, const char *text, sluice_error *wanted) {
+    return parse_size(o, text, wanted) && (*(uint64_t *)o->target > 0 || fail(wanted, "a size above 0"));
+}
+
 /* ---- Help */
 
 static void print_option(const option *o) {

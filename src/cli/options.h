@@ -36,14 +36,15 @@ typedef struct {
     size_t count;
 } text_list;
 
-option_parser parse_text;      /* const char * */
-option_parser parse_text_list; /* text_list: each use adds one */
-option_parser parse_choice;    /* int: the index in `choices` */
-option_parser parse_int;       /* int */
-option_parser parse_int_list;  /* int_list, separated by commas */
-option_parser parse_float;     /* float */
-option_parser parse_seed;      /* uint64_t */
-option_parser parse_size;      /* uint64_t bytes: 4096, 24G, 24g, 24GB, 24GiB, 1.5T; powers of 1024 */
+option_parser parse_text;          /* const char * */
+option_parser parse_text_list;     /* text_list: each use adds one */
+option_parser parse_choice;        /* int: the index in `choices` */
+option_parser parse_int;           /* int */
+option_parser parse_int_list;      /* int_list, separated by commas */
+option_parser parse_float;         /* float */
+option_parser parse_seed;          /* uint64_t */
+option_parser parse_size;          /* uint64_t bytes: 4096, 24G, 24g, 24GB, 24GiB, 1.5T; powers of 1024 */
+option_parser parse_positive_size; /* the same, where 0 would be taken for "not given" */
 
 #define FLAG_OPTION(name_, target_, help_)                                                                   \
     {                                                                                                        \
@@ -71,6 +72,8 @@ option_parser parse_size;      /* uint64_t bytes: 4096, 24G, 24g, 24GB, 24GiB, 1
     }
 #define FLOAT_OPTION(name, target, least_, most_, help)                                                      \
     { OPTION_OF(0, name, "X", help, parse_float, (float *){target}), .least = (least_), .most = (most_) }
+#define SIZE_OPTION(name, target, help)                                                                      \
+    { OPTION_OF(0, name, "SIZE", help, parse_positive_size, (uint64_t *){target}) }
 #define SEED_OPTION(target, help)                                                                            \
     { OPTION_OF(0, "seed", "S", help, parse_seed, (uint64_t *){target}) }
 

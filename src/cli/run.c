@@ -63,8 +63,10 @@ static void report_speeds(const run *r, const sluice_sampling *sampling) {
     if (result->end == SLUICE_END_LENGTH && result->reply_tokens != r->max_tokens)
         say("the reply stopped at the end of the context, %d tokens (--ctx)",
             result->prompt_tokens + result->reply_tokens);
-    say("prompt %d tokens at %.1f tok/s; reply %d tokens%s%s", result->prompt_tokens,
-        result->prompt_tokens / result->prompt_seconds, result->reply_tokens, speed, seed);
+    const sluice_traffic *traffic = sluice_engine_describe(r->session.engine)->decode_traffic;
+    say("prompt %d tokens at %.1f tok/s; reply %d tokens%s%s%s", result->prompt_tokens,
+        result->prompt_tokens / result->prompt_seconds, result->reply_tokens, speed,
+        describe_hits(&r->session, traffic).text, seed);
 }
 
 static bool generate(run *r, sluice_error *err) {

@@ -29,7 +29,21 @@ static bool find_demo_model(char found[PATH_MAX], sluice_error *err) {
                 places[1], folder);
 }
 
+static void show_log(void *user, const char *line) {
+    (void)user;
+    say("%s", line);
+}
+
 bool session_open(session *s, sluice_error *err) {
+    if (s->always_stream && s->never_stream)
+        return fail(err, "give --ssd-streaming or --no-ssd-streaming, not both");
+    s->options.size = sizeof s->options;
+    s->options.device = (sluice_device)s->device;
+    if (s->always_stream) s->options.streaming = SLUICE_STREAMING_ALWAYS;
+    if (s->never_stream) s->options.streaming = SLUICE_STREAMING_NEVER;
+    s->options.on_progress = progress_update;
+    s->options.on_log = show_log;
+
     char demo[PATH_MAX];
     if (!s->path) {
         if (!find_demo_model(demo, err)) return false;
@@ -40,20 +54,25 @@ bool session_open(session *s, sluice_error *err) {
     return true;
 }
 
-static void show_log(void *user, const char *line) {
-    (void)user;
-    say("%s", line);
-}
-
 bool session_load(session *s, sluice_error *err) {
-    s->options.size = sizeof s->options;
-    s->options.device = (sluice_device)s->device;
-    s->options.on_progress = progress_update;
-    s->options.on_log = show_log;
     progress_begin("loading", PROGRESS_BYTES);
     const sluice_status status = sluice_engine_open(&s->engine, s->model, &s->options, err);
     progress_clear();
     return status == SLUICE_OK;
+}
+
+hit_rates describe_hits(const session *s, const sluice_traffic *traffic) {
+    hit_rates rates = {""};
+    const uint64_t all = traffic ? traffic->device_hits + traffic->ram_hits + traffic->disk_reads : 0;
+    if (all == 0) return rates;
+    const double percent = 100.0 / (double)all;
+    const bool gpu = sluice_engine_describe(s->engine)->device == SLUICE_DEVICE_CUDA;
+    char ram[32] = "";
+    if (traffic->ram_hits) snprintf(ram, sizeof ram, " %.1f%% in RAM,", percent * (double)traffic->ram_hits);
+    snprintf(rates.text, sizeof rates.text, "; experts %.1f%% in %s,%s %.1f%% on disk",
+             percent * (double)traffic->device_hits, gpu ? "VRAM" : "memory", ram,
+             percent * (double)traffic->disk_reads);
+    return rates;
 }
 
 void session_close(session *s) {

@@ -10,6 +10,7 @@ enum { MAX_TOKENS = 1 << 30, MAX_THREADS = 1024 }; /* that an option can ask for
 typedef struct {
     const char *path; /* NULL for the demo model */
     int device;       /* a sluice_device */
+    bool always_stream, never_stream;
     sluice_engine_options options;
 
     sluice_model *model;
@@ -26,19 +27,51 @@ extern const char *const DEVICE_NAMES[]; /* by sluice_device */
 #define THREADS_OPTION(target)                                                                               \
     INT_OPTION('t', "threads", target, 1, MAX_THREADS, "CPU threads; by default, one for each CPU")
 
-/* For every command that plans or runs a model. */
-#define ENGINE_OPTIONS(s, default_context)                                                                   \
+#define DEVICE_OPTION(s)                                                                                     \
     CHOICE_OPTION("device", "auto|cuda|cpu", &(s)->device, DEVICE_NAMES,                                     \
-                  "auto, the default, takes the GPU if one opens; cuda never falls back"),                   \
+                  "auto, the default, takes the GPU if one opens; cuda never falls back")
+
+#define BUDGET_OPTIONS(s)                                                                                    \
+    SIZE_OPTION("vram", &(s)->options.vram_bytes, "use at most this much GPU memory in all, such as 24G"),   \
+        SIZE_OPTION("ram", &(s)->options.ram_bytes, "use at most this much RAM in all"),                     \
+        SIZE_OPTION("unified", &(s)->options.unified_bytes,                                                  \
+                    "as on a machine whose CPU and GPU share this much")
+
+#define TRACE_OPTION(s)                                                                                      \
+    FLAG_OPTION("trace", &(s)->options.trace, "log each layer's stages, with time, bytes and tier; slow")
+
+/* For every command that plans a model. */
+#define PLAN_OPTIONS(s, default_context)                                                                     \
+    DEVICE_OPTION(s),                                                                                        \
         INT_OPTION('c', "ctx", &(s)->options.context, 1, MAX_TOKENS,                                         \
                    "tokens of context; by default, " default_context),                                       \
-        THREADS_OPTION(&(s)->options.threads)
+        THREADS_OPTION(&(s)->options.threads), BUDGET_OPTIONS(s),                                            \
+        SIZE_OPTION("expert-cache", &(s)->options.expert_cache_bytes,                                        \
+                    "keep at most this much of the experts on the device"),                                  \
+        FLAG_OPTION("ssd-streaming", &(s)->always_stream,                                                    \
+                    "stream experts from the file even if they would fit"),                                  \
+        FLAG_OPTION("no-ssd-streaming", &(s)->never_stream,                                                  \
+                    "refuse a model that does not fit in VRAM and RAM")
 
-/* Reads the headers, which is quick. Commands check all that they can before they load. */
+/* For every command that runs one. */
+#define ENGINE_OPTIONS(s, default_context)                                                                   \
+    PLAN_OPTIONS(s, default_context), TRACE_OPTION(s),                                                       \
+        FLAG_OPTION("verify-weights", &(s)->options.verify_weights,                                          \
+                    "compare weights with the file before each use; slow")
+
+/* Completes `options`, and reads the headers, which is quick. Commands check all that they can before they
+ * load. */
 bool session_open(session *s, sluice_error *err);
 
 /* Loads the weights, showing progress. */
 bool session_load(session *s, sluice_error *err);
+
+typedef struct {
+    char text[96];
+} hit_rates;
+
+/* Such as "; experts 61% in VRAM, 35% in RAM, 4% on disk", to end a line with. Empty if there were none. */
+hit_rates describe_hits(const session *s, const sluice_traffic *traffic);
 
 void session_close(session *s);
 

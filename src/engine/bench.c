@@ -2,7 +2,10 @@
  *
  * Tokens are random and picks are forced, so the figures do not depend on what the weights say. A depth
  * is really prefilled, once; every run then starts from its saved state. What is timed is whole steps,
- * with sampling and the host's wait. Making up tokens and picks is not timed. */
+ * with sampling and the host's wait. Making up tokens and picks is not timed.
+ *
+ * An expert cache is measured as a long session would find it: warmed on picks that are not timed, and full.
+ * Decode goes on through a trace from there, so no token's picks are ever seen twice. */
 #include <stdlib.h>
 
 #include "base/arith.h"
@@ -12,7 +15,7 @@
 #include "engine/routes.h"
 #include "engine/sized.h"
 
-enum { DEFAULT_REPEATS = 3, MAX_REPEATS = 1000, WARM_UP_DECODE_TOKENS = 8 };
+enum { DEFAULT_REPEATS = 3, MAX_REPEATS = 1000, WARM_UP_DECODE_TOKENS = 4, UNIFORM_WARM_STEPS = 256 };
 
 typedef struct {
     sluice_bench_options options;
@@ -21,6 +24,7 @@ typedef struct {
 
     sluice_engine *engine;
     sequence *sequence;
+    expert_store *store; /* NULL if the experts are resident */
     uint64_t random;
     int32_t *tokens; /* [step rows] */
     int32_t *picks;  /* [layers][step rows][experts used], or NULL for the router's own */
@@ -66,8 +70,15 @@ static sluice_status read_options(bench *b, const sluice_model *file, const slui
         return FAIL(err, SLUICE_E_CONTEXT, "%d tokens at a depth of %d are past this model's context of %d",
                     longest, deepest, file->info.max_context);
     b->context = deepest + longest;
-    return routes_open(&b->routes, &file->source->config,
-                       o->routes == SLUICE_ROUTES_FILE ? o->routes_path : NULL, err);
+    TRY(routes_open(&b->routes, &file->source->config,
+                    o->routes == SLUICE_ROUTES_FILE ? o->routes_path : NULL, err));
+
+    const int trace_steps = (int)b->routes.trace_steps;
+    if (o->warm_steps == 0) o->warm_steps = trace_steps ? trace_steps * 2 / 3 : UNIFORM_WARM_STEPS;
+    if (o->warm_steps < 0 || (trace_steps && o->warm_steps >= trace_steps))
+        return FAIL(err, SLUICE_E_ARGUMENT, "cannot warm the cache on %d steps of a trace that has %d",
+                    o->warm_steps, trace_steps);
+    return SLUICE_OK;
 }
 
 sluice_status sluice_bench_check(const sluice_model *m, const sluice_bench_options *options, int *context,
@@ -84,10 +95,11 @@ static int warm_up_tokens(bool decode, int tokens) {
 }
 
 /* All that the functions below will run, for the progress report. */
-static uint64_t total_tokens(const sluice_bench_options *o) {
-    const uint64_t runs = (uint64_t)o->repeats + o->profile;
+static uint64_t total_tokens(const sluice_bench_options *o, bool prefill_once) {
+    const uint64_t runs = (uint64_t)o->repeats + o->profile,
+                   prefills = prefill_once ? (uint64_t)o->repeats : runs + 1;
     uint64_t at_each_depth = runs * o->decode_tokens + 2 * (uint64_t)warm_up_tokens(true, o->decode_tokens);
-    for (size_t i = 0; i < o->prompt_count; i++) at_each_depth += (runs + 1) * o->prompt_tokens[i];
+    for (size_t i = 0; i < o->prompt_count; i++) at_each_depth += prefills * o->prompt_tokens[i];
     uint64_t total = 0;
     for (size_t i = 0; i < o->depth_count; i++) {
         const int kept = i > 0 && o->depths[i - 1] <= o->depths[i] ? o->depths[i - 1] : 0;
@@ -96,12 +108,46 @@ static uint64_t total_tokens(const sluice_bench_options *o) {
     return total;
 }
 
+/* ---- The expert cache */
+
+/* Only the picks are replayed: fill_cache() then fetches what they would have left. */
+static void warm_cache(bench *b) {
+    if (!b->store || !b->picks) return;
+    for (int i = 0; i < b->options.warm_steps; i++) {
+        routes_next(&b->routes, 1, b->picks);
+        store_note_picks(b->store, b->picks);
+    }
+    b->routes.restart_step = b->routes.next_step;
+}
+
+static bool still_wanted(void *user, uint64_t done_bytes, uint64_t total_bytes) {
+    (void)done_bytes, (void)total_bytes;
+    const bench *b = user;
+    return !b->options.on_progress ||
+           b->options.on_progress(b->options.user, b->done_tokens, b->total_tokens);
+}
+
+static sluice_status fill_cache(bench *b, sluice_error *err) {
+    return b->store ? store_fill(b->store, still_wanted, b, err) : SLUICE_OK;
+}
+
+static void add_traffic(sluice_traffic *total, const sluice_traffic *before, const sluice_traffic *after) {
+    total->device_hits += after->device_hits - before->device_hits;
+    total->ram_hits += after->ram_hits - before->ram_hits;
+    total->disk_reads += after->disk_reads - before->disk_reads;
+    total->ram_bytes += after->ram_bytes - before->ram_bytes;
+    total->disk_bytes += after->disk_bytes - before->disk_bytes;
+    total->demoted_bytes += after->demoted_bytes - before->demoted_bytes;
+}
+
 /* ---- Runs */
 
 static sluice_status run_step(bench *b, bool decode, int rows, bool draw, timing *time, sluice_error *err) {
     for (int i = 0; i < rows; i++)
         b->tokens[i] = (int32_t)random_below(&b->random, (uint32_t)b->engine->file->info.vocab);
+    const size_t trace_step = b->routes.next_step;
     if (b->picks) routes_next(&b->routes, rows, b->picks);
+    if (!decode && b->store) b->routes.next_step = trace_step;
     const model_batch batch = {.decode = decode, .forced_picks = b->picks};
     const sample_request sampling = sampler_draw(b->sequence->sampler, b->sequence->length + rows);
 
@@ -111,9 +157,7 @@ static sluice_status run_step(bench *b, bool decode, int rows, bool draw, timing
     time->steps++;
 
     b->done_tokens += (uint64_t)rows;
-    if (b->options.on_progress && !b->options.on_progress(b->options.user, b->done_tokens, b->total_tokens))
-        return FAIL(err, SLUICE_E_CANCELLED, "the benchmark was cancelled");
-    return SLUICE_OK;
+    return still_wanted(b, 0, 0) ? SLUICE_OK : FAIL(err, SLUICE_E_CANCELLED, "the benchmark was cancelled");
 }
 
 static sluice_status run_from_depth(bench *b, bool decode, int tokens, timing *time, sluice_error *err) {
@@ -145,19 +189,22 @@ typedef struct {
     double bytes_per_token;
 } profile;
 
-static sluice_status run_profiled(bench *b, bool decode, int tokens, profile *out, sluice_error *err) {
+static void end_profile(bench *b, int steps, int64_t tokens, profile *out) {
     model_stage totals[MODEL_STAGES];
-    timing time;
-    model_profile(b->engine->model, true);
-    const sluice_status status = run_from_depth(b, decode, tokens, &time, err);
-    *out = (profile){.count = status == SLUICE_OK ? model_stages(b->engine->model, totals) : 0};
+    *out = (profile){.count = steps > 0 ? model_stages(b->engine->model, totals) : 0};
     model_profile(b->engine->model, false);
     for (int i = 0; i < out->count; i++) {
         const model_stage *t = &totals[i];
-        out->stage[i] =
-            (sluice_stage){t->name, t->seconds / time.steps, t->bytes / time.steps, t->flops / time.steps};
-        out->bytes_per_token += t->bytes / tokens;
+        out->stage[i] = (sluice_stage){t->name, t->seconds / steps, t->bytes / steps, t->flops / steps};
+        out->bytes_per_token += t->bytes / (double)tokens;
     }
+}
+
+static sluice_status run_profiled(bench *b, bool decode, int tokens, profile *out, sluice_error *err) {
+    timing time;
+    model_profile(b->engine->model, true);
+    const sluice_status status = run_from_depth(b, decode, tokens, &time, err);
+    end_profile(b, time.steps, tokens, out);
     return status;
 }
 
@@ -166,13 +213,29 @@ static int compare_seconds(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
-static sluice_status time_repeats(bench *b, sluice_measurement *m, sluice_error *err) {
+/* Each prompt finds the cache full, and so pays for the memory that it borrows. */
+static sluice_status time_streamed(bench *b, sluice_measurement *m, sluice_traffic *traffic, timing *time,
+                                   sluice_error *err) {
+    if (!m->decode) TRY(fill_cache(b, err));
+    const sluice_traffic before = *store_traffic(b->store, m->decode);
+    const uint64_t read_before = machine_storage_read_bytes();
+    TRY(run_from_depth(b, m->decode, m->tokens, time, err));
+    m->storage_read_bytes += machine_storage_read_bytes() - read_before;
+    add_traffic(traffic, &before, store_traffic(b->store, m->decode));
+    m->traffic = traffic;
+    return SLUICE_OK;
+}
+
+static sluice_status time_repeats(bench *b, sluice_measurement *m, sluice_traffic *traffic, int *steps,
+                                  sluice_error *err) {
     double seconds[MAX_REPEATS];
     const int repeats = b->options.repeats;
     for (int i = 0; i < repeats; i++) {
         timing time;
-        TRY(run_from_depth(b, m->decode, m->tokens, &time, err));
+        TRY(b->store ? time_streamed(b, m, traffic, &time, err)
+                     : run_from_depth(b, m->decode, m->tokens, &time, err));
         seconds[i] = time.seconds;
+        *steps += time.steps;
     }
     qsort(seconds, repeats, sizeof *seconds, compare_seconds);
     m->seconds = (seconds[(repeats - 1) / 2] + seconds[repeats / 2]) / 2;
@@ -181,22 +244,40 @@ static sluice_status time_repeats(bench *b, sluice_measurement *m, sluice_error 
     return SLUICE_OK;
 }
 
+/* The warm-up is profiled, to count its bytes. A GPU records a decode step apart for each setting of the
+ * profiler, so decode warms up both ways. */
+static sluice_status time_warm(bench *b, sluice_measurement *m, sluice_traffic *traffic, profile *profiled,
+                               sluice_error *err) {
+    timing unused;
+    int steps = 0;
+    TRY(fill_cache(b, err));
+    TRY(run_profiled(b, m->decode, warm_up_tokens(m->decode, m->tokens), profiled, err));
+    if (m->decode) TRY(run_from_depth(b, true, warm_up_tokens(true, m->tokens), &unused, err));
+    m->bytes_per_token = profiled->bytes_per_token;
+    TRY(time_repeats(b, m, traffic, &steps, err));
+    return b->options.profile ? run_profiled(b, m->decode, m->tokens, profiled, err) : SLUICE_OK;
+}
+
+/* A prompt that waits for the disk takes too long to run for nothing, and gains nothing from a warm-up. */
+static sluice_status time_cold(bench *b, sluice_measurement *m, sluice_traffic *traffic, profile *profiled,
+                               sluice_error *err) {
+    int steps = 0;
+    model_profile(b->engine->model, true);
+    const sluice_status status = time_repeats(b, m, traffic, &steps, err);
+    end_profile(b, steps, (int64_t)m->tokens * b->options.repeats, profiled);
+    m->bytes_per_token = profiled->bytes_per_token;
+    return status;
+}
+
 static sluice_status measure(bench *b, bool decode, int tokens, sluice_error *err) {
     if (tokens == 0) return SLUICE_OK;
-    /* The warm-up is profiled, to count its bytes. A GPU records a decode step apart for each setting of
-     * the profiler, so decode warms up both ways. */
+    sluice_measurement m = {.decode = decode, .depth = b->depth, .tokens = tokens};
+    sluice_traffic traffic = {0};
     profile profiled;
-    timing unused;
-    TRY(run_profiled(b, decode, warm_up_tokens(decode, tokens), &profiled, err));
-    if (decode) TRY(run_from_depth(b, decode, warm_up_tokens(decode, tokens), &unused, err));
-
-    sluice_measurement m = {
-        .decode = decode, .depth = b->depth, .tokens = tokens, .bytes_per_token = profiled.bytes_per_token};
-    TRY(time_repeats(b, &m, err));
+    TRY((!decode && b->engine->plan.needs_disk ? time_cold : time_warm)(b, &m, &traffic, &profiled, err));
 
     const sluice_stage *stages[MODEL_STAGES];
     if (b->options.profile) {
-        TRY(run_profiled(b, decode, tokens, &profiled, err));
         for (int i = 0; i < profiled.count; i++) stages[i] = &profiled.stage[i];
         m.stages = stages;
         m.stage_count = profiled.count;
@@ -226,8 +307,9 @@ static sluice_status run_bench(bench *b, const sluice_bench_options *options, sl
                     "the benchmark needs a context of %d tokens, and the engine's is %d", b->context,
                     b->engine->info.context);
     TRY(allocate_arrays(b, err));
-    b->total_tokens = total_tokens(o);
+    b->total_tokens = total_tokens(o, b->engine->plan.needs_disk);
     sampler_begin(b->sequence->sampler, &b->engine->file->sampling, NULL, 0);
+    warm_cache(b);
     for (size_t i = 0; i < o->depth_count; i++) {
         TRY(move_to_depth(b, o->depths[i], err));
         for (size_t j = 0; j < o->prompt_count; j++) TRY(measure(b, false, o->prompt_tokens[j], err));
@@ -237,7 +319,7 @@ static sluice_status run_bench(bench *b, const sluice_bench_options *options, sl
 }
 
 sluice_status sluice_bench(sluice_engine *engine, const sluice_bench_options *options, sluice_error *err) {
-    bench b = {.engine = engine, .random = 1};
+    bench b = {.engine = engine, .store = model_store(engine->model), .random = 1};
     TRY(scheduler_lend(engine, &b.sequence, err));
     const sluice_status status = run_bench(&b, options, err);
     sequence_truncate(b.sequence, 0);

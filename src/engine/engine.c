@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/arith.h"
 #include "base/clock.h"
 #include "engine/memory_rate.h"
 #include "engine/sized.h"
@@ -29,6 +30,8 @@ static sluice_status read_options(sluice_engine *e, const sluice_engine_options 
     if (o->parallel < 0 || o->parallel > SLUICE_MAX_PARALLEL)
         return FAIL(err, SLUICE_E_ARGUMENT, "cannot run %d requests at once: the most is %d", o->parallel,
                     SLUICE_MAX_PARALLEL);
+    if ((unsigned)o->streaming > SLUICE_STREAMING_NEVER)
+        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a way of streaming", o->streaming);
     e->info.parallel = o->parallel ? o->parallel : 1;
     return model_file_context(e->file, o->context, &e->info.context, err);
 }
@@ -48,28 +51,57 @@ static sluice_status open_backend(sluice_engine *e, sluice_error *err) {
     return backend_open_cpu(&e->backend, o->threads, err);
 }
 
+sluice_status engine_prepare(sluice_engine *e, const sluice_engine_options *options, sluice_error *err) {
+    TRY(read_options(e, options, err));
+    TRY(prefixes_prepare(&e->prefixes, e->file, &e->options, err));
+    TRY(open_backend(e, err));
+    e->info.device = e->backend->info.is_gpu ? SLUICE_DEVICE_CUDA : SLUICE_DEVICE_CPU;
+    e->info.device_name = e->backend->info.name;
+    return SLUICE_OK;
+}
+
+static sluice_status describe_streaming(sluice_engine *e, expert_store *store, sluice_error *err) {
+    const model_plan *plan = &e->plan;
+    e->info.streamed = true;
+    e->info.planned_host_bytes = plan_host_bytes(plan);
+    e->info.disk_method = store_disk_method(store);
+    e->info.prefill_traffic = store_traffic(store, false);
+    e->info.decode_traffic = store_traffic(store, true);
+
+    char ram[64] = "";
+    if (plan->ram_expert_bytes)
+        snprintf(ram, sizeof ram, " and %.3g GiB in RAM", in_gib(plan->ram_expert_bytes));
+    log_line(e, "streaming %.3g GiB of experts (%s), with %.3g GiB of cache in %s%s",
+             in_gib(e->file->info.expert_bytes), e->info.disk_method, in_gib(plan->expert_bytes),
+             plan->unified ? "memory" : "VRAM", ram);
+    if (store_unpinned_bytes(store))
+        log_line(e,
+                 "%.2f GiB of RAM could not be pinned, so copies from it are slow: raise 'ulimit -l', or "
+                 "lower --ram",
+                 in_gib(store_unpinned_bytes(store)));
+    if (!e->options.measure_memory) return SLUICE_OK;
+    return store_measure(store, &e->info.link_bytes_per_second, &e->info.disk_bytes_per_second, err);
+}
+
 static sluice_status load_model(sluice_engine *e, sluice_error *err) {
     const sluice_engine_options *o = &e->options;
-    const model_limits limits = {
-        .context = e->info.context, .sequences = e->info.parallel, .exact = o->exact, .threads = o->threads};
-    TRY(prefixes_plan(&e->prefixes, &e->plan, e->file->source, limits, e->backend, err));
+    const plan_machine machine = plan_this_machine(e->backend);
+    TRY(engine_plan(e, &machine, err));
     e->info.planned_bytes = plan_device_bytes(&e->plan);
     if (o->measure_memory)
         TRY(memory_rate(e->backend, e->info.planned_bytes, o->threads, &e->info.memory_bytes_per_second,
                         err));
 
     const double start = clock_seconds();
-    TRY(model_open(&e->model, e->file->source, &e->plan, e->backend, o->on_progress, o->user, err));
+    const model_hooks hooks = {o->on_progress, o->on_log, o->user, o->trace, o->verify_weights};
+    TRY(model_open(&e->model, e->file->source, &e->plan, e->backend, &hooks, err));
     e->info.load_seconds = clock_seconds() - start;
-    return SLUICE_OK;
+    return e->plan.streamed ? describe_streaming(e, model_store(e->model), err) : SLUICE_OK;
 }
 
 static sluice_status start_engine(sluice_engine *e, const sluice_engine_options *options, sluice_error *err) {
-    TRY(read_options(e, options, err));
-    TRY(prefixes_prepare(&e->prefixes, e->file, &e->options, err));
-    TRY(open_backend(e, err));
-    e->info.device = e->backend->info.is_gpu ? SLUICE_DEVICE_CUDA : SLUICE_DEVICE_CPU;
-    e->info.device_name = e->backend->info.name;
+    TRY(engine_prepare(e, options, err));
+    TRY(prefixes_open_directory(&e->prefixes, &e->options, err));
     TRY(load_model(e, err));
     TRY(page_pool_open(&e->pages, e->plan.limits.pages, err));
     for (int i = 0; i < e->info.parallel; i++) {

@@ -33,6 +33,11 @@ struct sluice_engine {
 
 void scheduler_count(const sluice_engine *e, int *running, int *waiting);
 
+/* The first steps of opening, which allocate nothing large: reading the options and opening the device, and
+ * then making `plan`. `e` starts as zeros but for `file`, and sluice_engine_close() undoes them. */
+sluice_status engine_prepare(sluice_engine *e, const sluice_engine_options *options, sluice_error *err);
+sluice_status engine_plan(sluice_engine *e, const plan_machine *machine, sluice_error *err);
+
 /* Cancels every request, and refuses new ones. */
 void scheduler_close(sluice_engine *e);
 

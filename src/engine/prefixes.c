@@ -1,7 +1,5 @@
 #include "engine/prefixes.h"
 
-#include <unistd.h>
-
 #include "base/arith.h"
 #include "engine/fingerprint.h"
 #include "model/memory.h"
@@ -16,8 +14,10 @@ enum {
 
 #define MOST_DEFAULT_RAM_BYTES (4 * GIB)
 
-static uint64_t physical_ram_bytes(void) {
-    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+static uint64_t usable_ram_bytes(const sluice_engine_options *options) {
+    uint64_t bytes = machine_read_ram("").total_bytes;
+    if (options->ram_bytes) bytes = MIN_OF(bytes, options->ram_bytes);
+    return options->unified_bytes ? MIN_OF(bytes, options->unified_bytes) : bytes;
 }
 
 sluice_status prefixes_prepare(prefixes *p, const sluice_model *file, const sluice_engine_options *options,
@@ -33,7 +33,7 @@ sluice_status prefixes_prepare(prefixes *p, const sluice_model *file, const slui
     const uint64_t staging_bytes = options->cache_dir ? prefix_disk_ram_bytes(p->page_bytes) : 0;
     const uint64_t least = staging_bytes + LEAST_SNAPSHOTS * state_bytes;
     uint64_t cap = options->cache_ram_bytes;
-    if (cap == 0) cap = MAX_OF(least, MIN_OF(MOST_DEFAULT_RAM_BYTES, physical_ram_bytes() / RAM_SHARE));
+    if (cap == 0) cap = MAX_OF(least, MIN_OF(MOST_DEFAULT_RAM_BYTES, usable_ram_bytes(options) / RAM_SHARE));
     if (cap < least)
         return FAIL(
             err, SLUICE_E_MEMORY,
@@ -42,24 +42,26 @@ sluice_status prefixes_prepare(prefixes *p, const sluice_model *file, const slui
     p->capacity =
         state_bytes ? (int)MIN_OF((cap - staging_bytes) / state_bytes, MOST_SNAPSHOTS) : MAX_PREFIXES;
     p->ram_bytes = staging_bytes + p->capacity * state_bytes;
+    return SLUICE_OK;
+}
+
+sluice_status prefixes_open_directory(prefixes *p, const sluice_engine_options *options, sluice_error *err) {
     return options->cache_dir ? prefix_disk_open(&p->disk, options, err) : SLUICE_OK;
 }
 
-sluice_status prefixes_plan(const prefixes *p, model_plan *plan, const model_source *source,
-                            model_limits limits, backend *be, sluice_error *err) {
-    TRY(plan_make(plan, source, &limits, be, err));
-    if (p->capacity == 0) return SLUICE_OK;
-    uint64_t free_bytes, total_bytes;
-    be->call->memory(be, &free_bytes, &total_bytes);
-    const uint64_t affordable =
-        (total_bytes ? total_bytes : physical_ram_bytes()) / DEVICE_SHARE / MAX_OF(p->page_bytes, 1);
-    const int running = plan->limits.pages, wanted = SPARE_CONTEXTS * CEIL_DIV(limits.context, PAGE_TOKENS);
-    for (int spare = (int)MIN_OF(affordable, (uint64_t)wanted); spare > 1; spare /= 2) {
-        limits.pages = running + spare;
-        if (plan_make(plan, source, &limits, be, NULL) == SLUICE_OK) return SLUICE_OK;
-    }
-    limits.pages = running + 1; /* to resume inside a page, a sequence holds it and its copy for a moment */
-    return plan_make(plan, source, &limits, be, err);
+void prefixes_add_limits(const prefixes *p, model_limits *limits, const plan_machine *machine) {
+    if (p->capacity == 0) return;
+    uint64_t device_bytes =
+        machine->shares_host_memory ? machine->ram.total_bytes : machine->vram_total_bytes;
+    if (machine->is_gpu && limits->vram_bytes) device_bytes = MIN_OF(device_bytes, limits->vram_bytes);
+    if (limits->unified_bytes) device_bytes = MIN_OF(device_bytes, limits->unified_bytes);
+    const int context_pages = CEIL_DIV(limits->context, PAGE_TOKENS);
+    const uint64_t affordable = device_bytes / DEVICE_SHARE / MAX_OF(p->page_bytes, 1);
+    /* To resume inside a page, a sequence holds it and its copy for a moment. */
+    limits->pages = limits->sequences * context_pages + 1;
+    limits->spare_pages = (int)MIN_OF(affordable, (uint64_t)SPARE_CONTEXTS * context_pages);
+    limits->spare_pages -= limits->spare_pages > 0;
+    limits->host_reserve_bytes = p->ram_bytes;
 }
 
 sluice_status prefixes_open(prefixes *p, const sluice_model *file, const model_plan *plan, backend *be,

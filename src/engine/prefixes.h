@@ -21,13 +21,15 @@ typedef struct {
     int interval;      /* tokens from one snapshot to the next, where steps end anyway */
 } prefixes;
 
-/* Before the model is planned: sizes the host memory, and opens the directory. `options` must outlive it. */
+/* Before the model is planned: sizes the host memory. */
 sluice_status prefixes_prepare(prefixes *p, const sluice_model *file, const sluice_engine_options *options,
                                sluice_error *err);
 
-/* In place of plan_make(): adds pages for the conversations that are not running, as far as they fit. */
-sluice_status prefixes_plan(const prefixes *p, model_plan *plan, const model_source *source,
-                            model_limits limits, backend *be, sluice_error *err);
+/* Before the model is loaded. `options` must outlive it. */
+sluice_status prefixes_open_directory(prefixes *p, const sluice_engine_options *options, sluice_error *err);
+
+/* Has the plan count that memory, and spare pages for the conversations that are not running. */
+void prefixes_add_limits(const prefixes *p, model_limits *limits, const plan_machine *machine);
 
 /* After the model is loaded. `s` is any of its sequences. */
 sluice_status prefixes_open(prefixes *p, const sluice_model *file, const model_plan *plan, backend *be,

@@ -95,6 +95,6 @@ void routes_next(routes *r, int rows, int32_t *picks) {
                 pick_uniformly(r, out);
             }
         }
-        if (++r->next_step == r->trace_steps) r->next_step = 0;
+        if (++r->next_step == r->trace_steps) r->next_step = r->restart_step;
     }
 }

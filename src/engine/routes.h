@@ -14,6 +14,7 @@ typedef struct {
     uint64_t random;
     uint8_t *trace; /* NULL for uniform picks */
     size_t trace_steps, next_step;
+    size_t restart_step; /* follows the last */
 } routes;
 
 /* `trace_path` is NULL for uniform picks. Closing is safe after a failure, and on {0}. */

@@ -12,7 +12,7 @@ typedef struct {
     double tokens_attended, tokens_read;
 } batch_totals;
 
-static stage stage_of_role(tensor_role role) {
+stage cost_stage_of(tensor_role role) {
     switch (role) {
     case T_KDA_Q:
     case T_KDA_K:
@@ -80,7 +80,7 @@ static void add_layer(model_stage total[STAGES], const model_source *source, int
     const double picked = (double)c->experts_used / MAX_OF(c->experts, 1);
     for (int role = FIRST_LAYER_ROLE; role < TENSOR_ROLES; role++) {
         const gguf_tensor *tensor = source->catalog.layer[layer][role];
-        const stage at = stage_of_role(role);
+        const stage at = cost_stage_of(role);
         if (!tensor || at == STAGE_END) continue;
         if (is_expert_role(role))
             add_matrix(&total[at], tensor, 1 - pow(1 - picked, t->rows), t->rows * picked);
@@ -102,6 +102,12 @@ static void add_layer(model_stage total[STAGES], const model_source *source, int
     if (mixer != MIXER_MLA) return;
     total[STAGE_SELECT].bytes += t->pools_read * INDEX_DIM * sizeof(uint16_t);
     total[STAGE_SELECT].flops += 2 * t->pools_scored * c->index_heads * INDEX_DIM;
+}
+
+void cost_add_layer(model_stage total[STAGES], const model_source *source, const model_batch *batch,
+                    int layer) {
+    const batch_totals t = total_up(&source->config, batch);
+    add_layer(total, source, layer, &t, batch->segments);
 }
 
 void cost_add(model_stage total[STAGES], const model_source *source, const model_batch *batch) {

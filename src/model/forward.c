@@ -4,6 +4,7 @@
 
 /* One layer's part of the model. */
 typedef struct {
+    const forward_pass *pass;
     int index;
     const layer_config *config;
     const matrix *w; /* by role */
@@ -12,6 +13,7 @@ typedef struct {
 
 static void begin(const forward_pass *f, stage next) {
     profiler_mark(f->profile, f->be, next);
+    if (f->watch) watch_stage(f->watch, next);
 }
 
 static projection product(float *y, matrix w, const float *x) {
@@ -65,7 +67,7 @@ static void residual(const forward_pass *f, result last, const matrix *norm, con
     f->be->call->residual(f->be, &f->step, &op);
 }
 
-static result kda(const forward_pass *f, const layer *l) {
+static void kda(const forward_pass *f, const layer *l) {
     const activations *a = f->a;
     const matrix *w = l->w;
     PROJECT(f, STAGE_KDA_IN, product(a->kda.qkv[0], w[T_KDA_Q], a->x),
@@ -94,7 +96,6 @@ static result kda(const forward_pass *f, const layer *l) {
     begin(f, STAGE_KDA);
     f->be->call->kda(f->be, &f->step, &op);
     PROJECT(f, STAGE_MIXER_OUT, product(a->branch, w[T_KDA_OUT], a->kda.out));
-    return (result){.branch = true};
 }
 
 static void append_to_caches(const forward_pass *f, const layer *l) {
@@ -136,7 +137,7 @@ static void select_tokens(const forward_pass *f, const layer *l) {
 
 /* MLA is "absorbed": in place of expanding every cached latent into each head's key and value, the
  * query is carried into the latent space, and the attended latent is carried back out. */
-static result mla(const forward_pass *f, const layer *l) {
+static void mla(const forward_pass *f, const layer *l) {
     const model_config *c = f->config;
     const activations *a = f->a;
     const matrix *w = l->w;
@@ -163,7 +164,6 @@ static result mla(const forward_pass *f, const layer *l) {
     f->be->call->attend(f->be, &f->step, &op);
     PROJECT(f, STAGE_VALUES, product_by_head(a->mla.q, w[T_MLA_V_B], a->mla.latent, c->heads, LATENT_DIM));
     PROJECT(f, STAGE_MIXER_OUT, product(a->branch, w[T_MLA_OUT], a->mla.q));
-    return (result){.branch = true};
 }
 
 static void route(const forward_pass *f, const layer *l) {
@@ -182,57 +182,80 @@ static void route(const forward_pass *f, const layer *l) {
     };
     begin(f, STAGE_ROUTE);
     f->be->call->route(f->be, &f->step, &op);
+    if (f->store) store_send_picks(f->store, op.picks);
 }
 
-static void run_experts(const forward_pass *f, const layer *l) {
+static sluice_status run_experts(const forward_pass *f, const layer *l, sluice_error *err) {
     const model_config *c = f->config;
-    const experts_op op = {
+    experts_op op = {
         .hidden = c->hidden,
         .width = c->expert_width,
         .experts = c->experts,
         .used = c->experts_used,
         .type = {l->w[T_EXPERTS_GATE].type, l->w[T_EXPERTS_UP].type, l->w[T_EXPERTS_DOWN].type},
         .clamp = l->config->routed_clamp,
-        .table = f->weights->expert_table + (int64_t)l->index * c->experts,
         .picks = f->a->ffn.picks,
         .x = f->a->x,
         .out = f->a->ffn.expert_out,
     };
     begin(f, STAGE_EXPERTS);
+    if (f->store) return store_run_layer(f->store, l->index, &f->step, &op, err);
+    op.table = f->weights->expert_table + (int64_t)l->index * c->experts;
+    if (f->watch) TRY(watch_experts(f->watch, l->index, &f->step, &op, err));
     f->be->call->experts(f->be, &f->step, &op);
+    return SLUICE_OK;
+}
+
+/* What the layers before `index` leave. */
+static result result_before(const forward_pass *f, int index) {
+    if (index == 0) return (result){0};
+    return (result){.branch = f->weights->layer[index - 1][T_FFN_DOWN].data != NULL,
+                    .experts = f->config->layer[index - 1].moe};
+}
+
+/* A layer as far as its router: all that does not depend on where the experts are. */
+static void mix_and_route(void *context) {
+    const layer *l = context;
+    const forward_pass *f = l->pass;
+    const activations *a = f->a;
+    residual(f, result_before(f, l->index), &l->w[T_MIXER_NORM], &l->w[T_MIXER_HC_FN]);
+    (l->config->mixer == MIXER_KDA ? kda : mla)(f, l);
+    residual(f, (result){.branch = true}, &l->w[T_FFN_NORM], &l->w[T_FFN_HC_FN]);
+    PROJECT(f, STAGE_FFN_IN, product(a->ffn.router_logits, l->w[T_ROUTER], a->x),
+            product(a->ffn.gate, l->w[T_FFN_GATE], a->x), product(a->ffn.up, l->w[T_FFN_UP], a->x));
+    if (l->config->moe) route(f, l);
+    if (f->profile->on) f->profile->marks_at_router[l->index] = f->profile->marks;
 }
 
 /* A mixture's shared expert is a dense feed-forward. Its second half comes between the router and the
  * routed experts, so that their weights can be on the way while it runs. */
-static result feed_forward(const forward_pass *f, const layer *l) {
-    const activations *a = f->a;
-    PROJECT(f, STAGE_FFN_IN, product(a->ffn.router_logits, l->w[T_ROUTER], a->x),
-            product(a->ffn.gate, l->w[T_FFN_GATE], a->x), product(a->ffn.up, l->w[T_FFN_UP], a->x));
-    if (l->config->moe) route(f, l);
+static sluice_status run_layer(const forward_pass *f, int index, sluice_error *err) {
+    layer l = {f, index, &f->config->layer[index], f->weights->layer[index], &f->memory->layer[index]};
+    if (f->watch) watch_layer(f->watch, index);
+    if (f->layer_keys) {
+        f->be->call->replay(f->be, f->layer_keys + index, mix_and_route, &l);
+        f->profile->marks = f->profile->marks_at_router[index];
+    } else {
+        mix_and_route(&l);
+    }
+    if (f->store && l.config->moe) store_fence_picks(f->store);
 
-    projection down = product(a->branch, l->w[T_FFN_DOWN], a->ffn.gate);
-    down.up = a->ffn.up;
-    down.clamp = l->config->dense_clamp;
+    projection down = product(f->a->branch, l.w[T_FFN_DOWN], f->a->ffn.gate);
+    down.up = f->a->ffn.up;
+    down.clamp = l.config->dense_clamp;
     PROJECT(f, STAGE_FFN_OUT, down);
-    if (l->config->moe) run_experts(f, l);
-    return (result){.branch = down.w.data != NULL, .experts = l->config->moe};
+    return l.config->moe ? run_experts(f, &l, err) : SLUICE_OK;
 }
 
-void forward_trunk(const forward_pass *f) {
+sluice_status forward_trunk(const forward_pass *f, sluice_error *err) {
     const model_config *c = f->config;
     const embed_op embed = {f->weights->global[T_EMBEDDING], c->streams, f->a->residual};
     begin(f, STAGE_EMBED);
     f->be->call->embed(f->be, &f->step, &embed);
-
-    result last = {0};
-    for (int i = 0; i < c->layers; i++) {
-        const layer l = {i, &c->layer[i], f->weights->layer[i], &f->memory->layer[i]};
-        residual(f, last, &l.w[T_MIXER_NORM], &l.w[T_MIXER_HC_FN]);
-        last = l.config->mixer == MIXER_KDA ? kda(f, &l) : mla(f, &l);
-        residual(f, last, &l.w[T_FFN_NORM], &l.w[T_FFN_HC_FN]);
-        last = feed_forward(f, &l);
-    }
-    residual(f, last, &f->weights->global[T_OUTPUT_NORM], NULL);
+    for (int i = 0; i < c->layers; i++) TRY(run_layer(f, i, err));
+    if (f->watch) watch_layer(f->watch, NO_LAYER);
+    residual(f, result_before(f, c->layers), &f->weights->global[T_OUTPUT_NORM], NULL);
+    return SLUICE_OK;
 }
 
 /* The head always rounds as in decode, so a hidden state has the same logits in any step. */

@@ -1,10 +1,11 @@
 /* forward.h - the forward pass: one for both model families, every backend, prefill and decode.
- * It only puts operations on the compute queue, so a backend can record it and replay it. */
+ * With no store and no watch it cannot fail, and only puts operations on the compute queue, so a backend can
+ * record it whole. With a store the host has work at each router, and only the pieces between can be. */
 #ifndef SLUICE_MODEL_FORWARD_H
 #define SLUICE_MODEL_FORWARD_H
 
 #include "model/memory.h"
-#include "model/profile.h"
+#include "model/watch.h"
 #include "model/weights.h"
 
 typedef struct {
@@ -16,10 +17,13 @@ typedef struct {
     profiler *profile;
     step step;
     const int32_t *forced_picks; /* [layers][rows][experts_used] in device memory, or NULL */
+    expert_store *store;         /* NULL if the experts are resident */
+    uint64_t layer_keys;         /* unless 0, layer i is recorded as far as its router, under this plus i */
+    watch *watch;                /* or NULL */
 } forward_pass;
 
 /* From the step's tokens to their final hidden states, in a->x. */
-void forward_trunk(const forward_pass *f);
+sluice_status forward_trunk(const forward_pass *f, sluice_error *err);
 
 /* From up to DECODE_ROWS of those to a->logits. */
 void forward_head(const forward_pass *f, int first_row, int rows);

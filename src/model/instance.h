@@ -8,18 +8,23 @@
 struct model {
     const model_source *source;
     const model_config *config;
-    model_limits limits;
+    model_plan plan;
+    model_limits limits; /* the plan's */
     backend *be;
 
     void *device_memory; /* everything below that lies on the device */
     model_weights weights;
     model_memory memory;
-    activations activations;
+    activations activations; /* for any step; with a store, for decode steps, and others borrow theirs */
     profiler profile;
+
+    expert_store *store; /* NULL if the experts are resident */
+    watch *watch;        /* NULL with no diagnostics */
 
     host_block host_step; /* a step_block, and its twin on the device */
     uint8_t *device_step;
     int latest_rows;
+    activations latest; /* those of the latest step */
     float rope_frequency[ROPE_DIMS / 2];
 
     /* Entries [stale_from, stale_to) of the device's page table are behind the host's. */

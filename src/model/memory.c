@@ -49,10 +49,6 @@ static float *floats(arena *memory, int64_t count) {
     return ARENA_ARRAY(memory, float, count);
 }
 
-static int most_rows(const model_limits *limits) {
-    return MAX_OF(limits->step_rows, DECODE_ROWS);
-}
-
 static int widest_ffn(const model_config *config) {
     int width = config->shared_width;
     for (int i = 0; i < config->layers; i++)
@@ -60,8 +56,7 @@ static int widest_ffn(const model_config *config) {
     return width;
 }
 
-static uint64_t scratch_bytes(const model_config *c, const model_limits *limits) {
-    const int rows = most_rows(limits);
+static uint64_t scratch_bytes(const model_config *c, const model_limits *limits, int rows) {
     const uint64_t needs[] = {
         residual_scratch_bytes(rows, c->hidden),
         project_scratch_bytes(rows, 1, MAX_OF(c->hidden, c->q_rank)),
@@ -106,8 +101,9 @@ static void lay_out_ffn(activations *a, const model_config *c, int64_t rows, are
     a->ffn.expert_out = floats(memory, rows * c->experts_used * c->hidden);
 }
 
-void activations_lay_out(activations *a, const model_config *c, const model_limits *limits, arena *memory) {
-    const int64_t rows = most_rows(limits);
+void activations_lay_out(activations *a, const model_config *c, const model_limits *limits, int step_rows,
+                         arena *memory) {
+    const int64_t rows = MAX_OF(step_rows, DECODE_ROWS);
     a->residual = floats(memory, rows * c->streams * c->hidden);
     a->gates = ARENA_ARRAY(memory, hc_gates, rows);
     a->x = floats(memory, rows * c->hidden);
@@ -122,7 +118,7 @@ void activations_lay_out(activations *a, const model_config *c, const model_limi
     memory->used_bytes = MAX_OF(kda.used_bytes, MAX_OF(mla.used_bytes, ffn.used_bytes));
 
     a->logits = floats(memory, (int64_t)DECODE_ROWS * c->vocab);
-    a->scratch_bytes = scratch_bytes(c, limits);
+    a->scratch_bytes = scratch_bytes(c, limits, (int)rows);
     a->scratch = arena_take(memory, a->scratch_bytes);
 }
 
@@ -144,6 +140,6 @@ void step_block_lay_out(step_block *block, const model_config *config, int rows,
 uint64_t step_block_bytes(const model_config *config, const model_limits *limits) {
     step_block block;
     arena counter = {0};
-    step_block_lay_out(&block, config, most_rows(limits), true, &counter);
+    step_block_lay_out(&block, config, MAX_OF(limits->step_rows, DECODE_ROWS), true, &counter);
     return counter.used_bytes;
 }

@@ -64,7 +64,8 @@ typedef struct {
     uint64_t scratch_bytes;
 } activations;
 
-void activations_lay_out(activations *a, const model_config *config, const model_limits *limits,
+/* For any step of up to `rows` rows, and any decode step. */
+void activations_lay_out(activations *a, const model_config *config, const model_limits *limits, int rows,
                          arena *memory);
 
 /* What the host sends for a step, and what comes back. One block, so that each way takes one copy. */

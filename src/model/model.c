@@ -8,11 +8,12 @@
 #include "model/instance.h"
 
 static void lay_out(model *m, arena *all) {
-    weights_lay_out(&m->weights, m->source, all, all);
+    weights_lay_out(&m->weights, m->source, all, m->plan.streamed ? NULL : all);
     memory_lay_out(&m->memory, m->config, &m->limits, all, all);
-    activations_lay_out(&m->activations, m->config, &m->limits, all);
+    activations_lay_out(&m->activations, m->config, &m->limits,
+                        m->plan.streamed ? DECODE_ROWS : m->limits.step_rows, all);
     m->device_step = arena_take(all, step_block_bytes(m->config, &m->limits));
-    m->profile.times_ns = ARENA_ARRAY(all, uint64_t, MAX_MARKS);
+    m->profile.times_ns = ARENA_ARRAY(all, uint64_t, MAX_STAMPS);
 }
 
 static sluice_status clear_adjustments(model *m, sluice_error *err) {
@@ -32,8 +33,6 @@ static sluice_status allocate(model *m, sluice_error *err) {
     lay_out(m, &counter);
     TRY(be->call->allocate(be, counter.used_bytes, &m->device_memory, err));
     lay_out(m, &(arena){m->device_memory, 0});
-    be->scratch = m->activations.scratch;
-    be->scratch_bytes = m->activations.scratch_bytes;
 
     const uint64_t table_bytes =
         (uint64_t)m->limits.sequences * m->memory.pages_per_sequence * sizeof(int32_t);
@@ -44,21 +43,47 @@ static sluice_status allocate(model *m, sluice_error *err) {
     return clear_adjustments(m, err);
 }
 
+static sluice_status inspect(void *user, int layer, const step *s, const experts_op *op, sluice_error *err) {
+    return watch_experts(((model *)user)->watch, layer, s, op, err);
+}
+
+static sluice_status load(model *m, const model_hooks *hooks, sluice_error *err) {
+    const model_plan *plan = &m->plan;
+    TRY(allocate(m, err));
+    const load_options loading = {.threads = m->limits.threads,
+                                  .drop_page_cache = plan->streamed || (plan->unified && plan->is_gpu),
+                                  .progress = hooks->progress,
+                                  .user = hooks->user};
+    TRY(weights_load(&m->weights, m->source, m->be, &loading, err));
+    if (hooks->trace || hooks->verify) TRY(watch_open(&m->watch, m, hooks, err));
+    if (!plan->streamed) return SLUICE_OK;
+
+    const store_options storing = {.file = m->source->file,
+                                   .layout = &plan->layout,
+                                   .sizes = &plan->store,
+                                   .be = m->be,
+                                   .threads = m->limits.threads,
+                                   .inspect = hooks->verify ? inspect : NULL,
+                                   .user = m};
+    TRY(store_open(&m->store, &storing, err));
+    if (m->limits.streaming != SLUICE_STREAMING_NEVER) return SLUICE_OK;
+    return store_fill(m->store, hooks->progress, hooks->user, err);
+}
+
 sluice_status model_open(model **out, const model_source *source, const model_plan *plan, backend *be,
-                         model_progress *progress, void *user, sluice_error *err) {
+                         const model_hooks *hooks, sluice_error *err) {
     *out = NULL;
     model *m = calloc(1, sizeof *m);
     if (!m) return FAIL(err, SLUICE_E_MEMORY, "out of memory for a model's tables");
     m->source = source;
     m->config = &source->config;
+    m->plan = *plan;
     m->limits = plan->limits;
     m->be = be;
     for (int i = 0; i < m->config->rope_dims / 2; i++)
         m->rope_frequency[i] = 1.0f / powf(m->config->rope_base, (float)(2 * i) / ROPE_DIMS);
 
-    sluice_status status = allocate(m, err);
-    if (status == SLUICE_OK)
-        status = weights_load(&m->weights, source, be, m->limits.threads, progress, user, err);
+    const sluice_status status = load(m, hooks ? hooks : &(model_hooks){0}, err);
     if (status == SLUICE_OK)
         *out = m;
     else
@@ -69,6 +94,8 @@ sluice_status model_open(model **out, const model_source *source, const model_pl
 void model_close(model *m) {
     if (!m) return;
     backend *be = m->be;
+    store_close(m->store);
+    watch_close(m->watch);
     for (int queue = 0; queue < QUEUES; queue++) be->call->finish(be, queue, NULL);
     host_block_close(&m->host_step, be);
     host_block_close(&m->host_page_table, be);
@@ -76,6 +103,10 @@ void model_close(model *m) {
     be->scratch = NULL;
     be->scratch_bytes = 0;
     free(m);
+}
+
+expert_store *model_store(const model *m) {
+    return m->store;
 }
 
 void model_profile(model *m, bool on) {

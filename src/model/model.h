@@ -10,13 +10,22 @@
 
 typedef struct model model;
 
-/* Called on the thread that opens the model. Returning false cancels. */
-typedef bool model_progress(void *user, uint64_t done_bytes, uint64_t total_bytes);
+/* Callbacks run on the model's thread, and may be NULL. */
+typedef struct {
+    sluice_progress *progress; /* bytes loaded; only while opening */
+    void (*log)(void *user, const char *line);
+    void *user;
+    bool trace;  /* log each stage of each step */
+    bool verify; /* compare weights with the file before they are used */
+} model_hooks;
 
-/* `source` and `be` must outlive the model, and `be` serves no other. `progress` may be NULL. */
+/* `source` and `be` must outlive the model, and `be` serves no other. `hooks` may be NULL. */
 sluice_status model_open(model **out, const model_source *source, const model_plan *plan, backend *be,
-                         model_progress *progress, void *user, sluice_error *err);
+                         const model_hooks *hooks, sluice_error *err);
 void model_close(model *m);
+
+/* For its counters, and for what it does between steps. NULL if the experts are resident. */
+expert_store *model_store(const model *m);
 
 /* ---- Steps */
 
@@ -51,7 +60,8 @@ sluice_status model_step(model *m, model_batch *batch, sluice_error *err);
 /* Describes a segment whose status is not SLUICE_OK, and returns that status. */
 sluice_status model_segment_error(const model_segment *segment, sluice_error *err);
 
-/* Raw logits, [count][vocab], for rows of the latest step; its rows are its segments' tokens in order. */
+/* Raw logits, [count][vocab], for rows of the latest step; its rows are its segments' tokens in order.
+ * The store must not have been filled or measured since. */
 sluice_status model_logits(model *m, int first_row, int count, float *logits, sluice_error *err);
 
 /* Sets `count` of a sequence's sampling adjustments, from token `first` on. They start as no change. */

@@ -1,32 +1,81 @@
-/* plan.h - how much memory a model will take, worked out before any is allocated. */
+/* plan.h - where every byte of a model will go, worked out before any is allocated.
+ *
+ * A plan is a pure function of the tensor table, a description of the machine and the limits, so any machine
+ * can be planned for on any other. It counts a full context. If everything fits on the device, the model
+ * is resident. Otherwise what is left there caches experts, and so does RAM if it is a separate memory. */
 #ifndef SLUICE_MODEL_PLAN_H
 #define SLUICE_MODEL_PLAN_H
 
-#include "backend/backend.h"
+#include "base/machine.h"
+#include "experts/store.h"
 #include "model/source.h"
 
 /* What a model is opened for. Zeros choose defaults. */
 typedef struct {
-    int context;   /* tokens in one sequence */
-    int sequences; /* sequences that hold state at once */
-    int pages;     /* cache pages that they share; by default, a full context for each */
-    int step_rows; /* the most rows in a prefill step */
-    bool exact;    /* keep the caches in f32; the CPU only */
-    int threads;   /* for loading */
+    int context;     /* tokens in one sequence */
+    int sequences;   /* sequences that hold state at once */
+    int pages;       /* cache pages that they share; by default, a full context for each */
+    int spare_pages; /* added to those as far as they fit, and never at the price of being resident */
+    int step_rows;   /* the most rows in a prefill step */
+    bool exact;      /* keep the caches in f32; the CPU only */
+    int threads;     /* for loading */
+
+    uint64_t vram_bytes, ram_bytes; /* caps on all that the process uses */
+    uint64_t unified_bytes;         /* treat the two as one memory of this size */
+    uint64_t expert_cache_bytes;    /* a cap on the device's slots */
+    uint64_t host_reserve_bytes;    /* RAM that the caller will allocate */
+    sluice_streaming streaming;
 } model_limits;
 
 typedef struct {
-    model_limits limits; /* with the defaults filled in */
-    uint64_t dense_bytes, expert_bytes;
+    bool is_gpu;
+    bool shares_host_memory;
+    uint64_t vram_total_bytes, vram_free_bytes; /* of a GPU that has its own */
+    machine_ram ram;
+} plan_machine;
+
+/* What the process may use in all, and the option that says so; NULL if it is what the machine has free. */
+typedef struct {
+    uint64_t bytes;
+    const char *option;
+} plan_budget;
+
+typedef struct {
+    model_limits limits; /* with the defaults filled in, and the spare pages counted in `pages` */
+    bool is_gpu;
+    bool unified;                   /* device and host memory are one */
+    plan_budget device, host, both; /* UINT64_MAX where there is no limit */
+
+    /* On the device. */
+    uint64_t dense_bytes;
+    uint64_t expert_bytes;     /* all of them, or the cache's pool */
     uint64_t cache_bytes;      /* pages */
     uint64_t state_bytes;      /* what each sequence holds outside pages, for all of them */
-    uint64_t activation_bytes; /* a step's arrays and the operations' scratch memory */
+    uint64_t activation_bytes; /* a step's arrays and scratch memory; if streamed, only a decode step's */
+    uint64_t driver_bytes;     /* an allowance: the GPU's context, code and recorded steps */
+
+    /* On the host, beside limits.host_reserve_bytes. */
+    uint64_t ram_expert_bytes;
+    uint64_t buffer_bytes;  /* pinned buffers and tables */
+    uint64_t program_bytes; /* the process as it is, and an allowance for its working memory */
+
+    bool streamed; /* the rest is set only if so */
+    bool needs_disk;
+    uint64_t loan_bytes; /* the most that a prefill step borrows from the pool */
+    expert_layout layout;
+    store_sizes store;
 } model_plan;
 
+/* What the model allocates on the device: all but `driver_bytes`. */
 uint64_t plan_device_bytes(const model_plan *plan);
+uint64_t plan_host_bytes(const model_plan *plan);
 
-/* Fails with SLUICE_E_MEMORY, the numbers and the remedy if the model does not fit on `be`. */
-sluice_status plan_make(model_plan *plan, const model_source *source, const model_limits *limits, backend *be,
-                        sluice_error *err);
+/* Fails with SLUICE_E_MEMORY, the numbers and the remedy if the model does not fit. `plan` is then the
+ * smallest that the limits allow. */
+sluice_status plan_for(model_plan *plan, const model_source *source, const model_limits *limits,
+                       const plan_machine *machine, sluice_error *err);
+
+/* This machine as it is now, with `be` as its device. */
+plan_machine plan_this_machine(backend *be);
 
 #endif

@@ -29,17 +29,20 @@ typedef enum {
     STAGE_END = STAGES
 } stage;
 
-enum { MAX_MARKS = (MAX_LAYERS + 1) * STAGES };
+enum { MAX_STAMPS = (MAX_LAYERS + 1) * STAGES };
 
 typedef struct {
     bool on;
-    uint64_t *times_ns; /* [MAX_MARKS], in device memory */
+    uint64_t *times_ns; /* [MAX_STAMPS], in device memory */
     /* Every step passes the same stages in the same order, though not all go on to the head. So the
      * list made while one step was recorded also serves the replays of others. */
     int marks;
-    uint8_t stage_of[MAX_MARKS];
+    uint8_t stage_of[MAX_STAMPS];
+    int marks_at_router[MAX_LAYERS]; /* where to go on after a layer that was replayed up to there */
     model_stage total[STAGES];
 } profiler;
+
+const char *profiler_stage_name(stage s);
 
 void profiler_reset(profiler *p, bool on);
 void profiler_begin_step(profiler *p, backend *be);

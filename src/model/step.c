@@ -18,7 +18,7 @@ static forward_pass pass_of(model *m) {
     return (forward_pass){.config = m->config,
                           .weights = &m->weights,
                           .memory = &m->memory,
-                          .a = &m->activations,
+                          .a = &m->latest,
                           .be = m->be,
                           .profile = &m->profile};
 }
@@ -74,6 +74,8 @@ static step_run prepare(model *m, const model_batch *batch) {
     step_block_lay_out(&run.device, m->config, rows, batch->forced_picks, &device);
     run.block_bytes = host.used_bytes;
     run.pass.forced_picks = run.device.forced_picks;
+    run.pass.store = m->store;
+    run.pass.watch = m->watch;
     run.pass.step = (step){
         .decode = batch->decode,
         .rows = rows,
@@ -96,9 +98,8 @@ static void draw(const step_run *run, int first_row, int rows) {
 }
 
 /* In decode the head reads its weights once for all rows, wanted or not. */
-static void run_pass(void *context) {
-    const step_run *run = context;
-    forward_trunk(&run->pass);
+static sluice_status run_pass(const step_run *run, sluice_error *err) {
+    TRY(forward_trunk(&run->pass, err));
     if (run->batch->decode) {
         if (run->draws) draw(run, 0, run->pass.step.rows);
     } else {
@@ -106,11 +107,44 @@ static void run_pass(void *context) {
             if (run->batch->segment[i].sampling) draw(run, last_row(&run->host.segment[i]), 1);
     }
     profiler_mark(run->pass.profile, run->pass.be, STAGE_END);
+    return SLUICE_OK;
 }
 
-static uint64_t replay_key(const step_run *run) {
-    const uint64_t flags = run->draws | (run->pass.forced_picks != NULL) << 1 | run->pass.profile->on << 2;
-    return flags << 8 | (uint64_t)run->pass.step.rows;
+static void run_whole_pass(void *run) {
+    run_pass(run, NULL);
+}
+
+/* Never 0, and leaves room to add a layer's number. */
+static uint64_t replay_key(const step_run *run, bool draws) {
+    const uint64_t flags = draws | (run->pass.forced_picks != NULL) << 1 | run->pass.profile->on << 2;
+    return (flags << 8 | (uint64_t)run->pass.step.rows) * MAX_LAYERS;
+}
+
+/* Decode is recorded: whole if the experts are resident, and otherwise layer by layer. */
+static sluice_status queue_pass(model *m, step_run *run, sluice_error *err) {
+    if (!run->batch->decode || m->watch) return run_pass(run, err);
+    if (m->store) {
+        run->pass.layer_keys = replay_key(run, false);
+        return run_pass(run, err);
+    }
+    m->be->call->replay(m->be, replay_key(run, run->draws), run_whole_pass, run);
+    return SLUICE_OK;
+}
+
+/* A streamed model's own activations hold only a decode step: the expert cache lends a prompt its own. */
+static sluice_status place_activations(model *m, bool decode, int rows, sluice_error *err) {
+    m->latest = m->activations;
+    if (m->store) {
+        const bool borrows = rows > DECODE_ROWS;
+        arena counter = {0};
+        void *borrowed;
+        if (borrows) activations_lay_out(&(activations){0}, m->config, &m->limits, rows, &counter);
+        TRY(store_begin_step(m->store, decode, rows, counter.used_bytes, &borrowed, err));
+        if (borrows) activations_lay_out(&m->latest, m->config, &m->limits, rows, &(arena){borrowed, 0});
+    }
+    m->be->scratch = m->latest.scratch;
+    m->be->scratch_bytes = m->latest.scratch_bytes;
+    return SLUICE_OK;
 }
 
 static void send_page_table(model *m) {
@@ -130,21 +164,31 @@ static void read_results(const step_block *block, model_batch *batch) {
     }
 }
 
-sluice_status model_step(model *m, model_batch *batch, sluice_error *err) {
+static sluice_status run_step(model *m, step_run *run, sluice_error *err) {
     backend *be = m->be;
+    TRY(place_activations(m, run->batch->decode, run->pass.step.rows, err));
+    send_page_table(m);
+    be->call->copy(be, QUEUE_COMPUTE, m->device_step, m->host_step.data, run->block_bytes);
+    profiler_begin_step(&m->profile, be);
+    if (m->watch) watch_begin_step(m->watch, run->batch, run->pass.step.rows);
+    TRY(queue_pass(m, run, err));
+    if (m->watch) TRY(watch_end_step(m->watch, err));
+    be->call->copy(be, QUEUE_COMPUTE, m->host_step.data, m->device_step, run->host.result_bytes);
+    return be->call->finish(be, QUEUE_COMPUTE, err);
+}
+
+sluice_status model_step(model *m, model_batch *batch, sluice_error *err) {
     step_run run = prepare(m, batch);
     m->latest_rows = run.pass.step.rows;
-    send_page_table(m);
-    be->call->copy(be, QUEUE_COMPUTE, m->device_step, m->host_step.data, run.block_bytes);
-    profiler_begin_step(&m->profile, be);
-    if (batch->decode)
-        be->call->replay(be, replay_key(&run), run_pass, &run);
-    else
-        run_pass(&run);
-    be->call->copy(be, QUEUE_COMPUTE, m->host_step.data, m->device_step, run.host.result_bytes);
-    TRY(be->call->finish(be, QUEUE_COMPUTE, err));
+    const sluice_status status = run_step(m, &run, err);
+    if (m->store) store_end_step(m->store, status);
+    if (status != SLUICE_OK) {
+        m->be->call->finish(m->be, QUEUE_COMPUTE,
+                            NULL); /* the next step rewrites what this one still reads */
+        return status;
+    }
     read_results(&run.host, batch);
-    return profiler_end_step(&m->profile, be, m->source, batch, err);
+    return profiler_end_step(&m->profile, m->be, m->source, batch, err);
 }
 
 #define DAMAGE_REMEDY "the model file is probably damaged: compare its checksum with the publisher's"
@@ -174,7 +218,7 @@ sluice_status model_logits(model *m, int first_row, int count, float *logits, sl
     for (int done = 0; done < count; done += DECODE_ROWS) {
         const int rows = MIN_OF(DECODE_ROWS, count - done);
         forward_head(&pass, first_row + done, rows);
-        be->call->copy(be, QUEUE_COMPUTE, logits + done * vocab, m->activations.logits,
+        be->call->copy(be, QUEUE_COMPUTE, logits + done * vocab, m->latest.logits,
                        rows * vocab * sizeof(float));
     }
     TRY(be->call->finish(be, QUEUE_COMPUTE, err));

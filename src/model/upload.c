@@ -1,7 +1,9 @@
 #include "model/upload.h"
 
+#include <fcntl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "backend/host_block.h"
 #include "base/arith.h"
@@ -25,8 +27,7 @@ typedef struct {
     const upload *list;
     int count;
     backend *be;
-    load_progress *progress;
-    void *user;
+    load_options options;
     uint64_t total_bytes;
     atomic_uint_fast64_t next_piece, done_bytes;
     atomic_bool failed;
@@ -43,17 +44,31 @@ static uint64_t piece_count(const upload *u) {
     return CEIL_DIV(u->tensor->bytes, piece_bytes(u));
 }
 
+static void drop_page_cache(const gguf *file, const gguf_tensor *tensor, uint64_t offset, uint64_t bytes) {
+    const int fd = open(gguf_shard_path(file, tensor->shard), O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return;
+    posix_fadvise(fd, (off_t)(tensor->offset + offset), (off_t)bytes, POSIX_FADV_DONTNEED);
+    close(fd);
+}
+
+static sluice_status read_piece(const uploader *up, const upload *u, uint64_t offset, void *to,
+                                uint64_t bytes, sluice_error *err) {
+    TRY(gguf_read(up->file, u->tensor, offset, to, bytes, err));
+    if (up->options.drop_page_cache) drop_page_cache(up->file, u->tensor, offset, bytes);
+    return SLUICE_OK;
+}
+
 static sluice_status send_piece(uploader *up, reader *r, const upload *u, uint64_t piece, sluice_error *err) {
     backend *be = up->be;
     const uint64_t offset = piece * piece_bytes(u), bytes = MIN_OF(piece_bytes(u), u->tensor->bytes - offset);
     atomic_fetch_add(&up->done_bytes, bytes);
     if (!be->info.is_gpu && !u->widen)
-        return gguf_read(up->file, u->tensor, offset, (uint8_t *)u->to + offset, bytes, err);
+        return read_piece(up, u, offset, (uint8_t *)u->to + offset, bytes, err);
 
     r->turn ^= 1;
     uint8_t *buffer = r->buffers.data + (size_t)r->turn * BUFFER_BYTES;
     TRY(be->call->wait(be, r->copied[r->turn], err));
-    TRY(gguf_read(up->file, u->tensor, offset, buffer, bytes, err));
+    TRY(read_piece(up, u, offset, buffer, bytes, err));
     if (u->widen) {
         const quant_type type = u->tensor->type;
         const int64_t count = (int64_t)bytes / quant_block_bytes(type) * quant_block_weights(type);
@@ -70,7 +85,8 @@ static sluice_status send_piece(uploader *up, reader *r, const upload *u, uint64
 }
 
 static sluice_status report(const uploader *up, uint64_t done_bytes, sluice_error *err) {
-    if (!up->progress || up->progress(up->user, done_bytes, up->total_bytes)) return SLUICE_OK;
+    if (!up->options.progress || up->options.progress(up->options.user, done_bytes, up->total_bytes))
+        return SLUICE_OK;
     return FAIL(err, SLUICE_E_CANCELLED, "loading was cancelled");
 }
 
@@ -108,17 +124,20 @@ static sluice_status run_readers(uploader *up, pool *threads, sluice_error *err)
     return report(up, up->total_bytes, err);
 }
 
-sluice_status upload_tensors(const gguf *file, const upload *list, int count, backend *be, int threads,
-                             load_progress *progress, void *user, sluice_error *err) {
-    uploader up = {.file = file, .list = list, .count = count, .be = be, .progress = progress, .user = user};
+sluice_status upload_tensors(const gguf *file, const upload *list, int count, backend *be,
+                             const load_options *options, sluice_error *err) {
+    uploader up = {.file = file, .list = list, .count = count, .be = be, .options = *options};
     for (int i = 0; i < count; i++) up.total_bytes += list[i].tensor->bytes;
     pool *workers;
-    TRY(pool_open(&workers, threads, err));
+    TRY(pool_open(&workers, options->threads, err));
     const sluice_status status = run_readers(&up, workers, err);
     for (reader *r = up.readers; r < up.readers + MAX_READERS; r++) {
         for (int i = 0; i < 2; i++) be->call->fence_close(be, r->copied[i]);
         host_block_close(&r->buffers, be);
     }
     pool_close(workers);
+    /* Pages that straddled two pieces, and those read ahead, are still there. */
+    for (int i = 0; i < count && options->drop_page_cache; i++)
+        drop_page_cache(file, list[i].tensor, 0, list[i].tensor->bytes);
     return status;
 }

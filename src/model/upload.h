@@ -12,8 +12,8 @@ typedef struct {
     float (*map)(float); /* applied to each widened value, or NULL */
 } upload;
 
-/* Returns once everything has arrived. 0 threads means one for each usable CPU. */
-sluice_status upload_tensors(const gguf *file, const upload *list, int count, backend *be, int threads,
-                             load_progress *progress, void *user, sluice_error *err);
+/* Returns once everything has arrived. */
+sluice_status upload_tensors(const gguf *file, const upload *list, int count, backend *be,
+                             const load_options *options, sluice_error *err);
 
 #endif

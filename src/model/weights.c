@@ -49,7 +49,7 @@ uint64_t weight_bytes(const gguf_tensor *tensor, tensor_role role) {
 
 static matrix place(const gguf_tensor *tensor, tensor_role role, arena *memory) {
     if (!tensor) return (matrix){0};
-    return (matrix){.data = arena_take(memory, weight_bytes(tensor, role)),
+    return (matrix){.data = memory ? arena_take(memory, weight_bytes(tensor, role)) : NULL,
                     .type = is_widened(role) ? QUANT_F32 : tensor->type,
                     .rows = (int)row_count(tensor),
                     .cols = (int)tensor->ne[0]};
@@ -67,7 +67,8 @@ void weights_lay_out(model_weights *weights, const model_source *source, arena *
                 place(source->catalog.layer[layer][role], role, is_expert_role(role) ? experts : dense);
             if (weights) weights->layer[layer][role] = w;
         }
-    expert_address *table = ARENA_ARRAY(dense, expert_address, (int64_t)config->layers * config->experts);
+    const int64_t entries = (int64_t)config->layers * config->experts;
+    expert_address *table = experts ? ARENA_ARRAY(dense, expert_address, entries) : NULL;
     if (weights) weights->expert_table = table;
 }
 
@@ -100,8 +101,8 @@ static sluice_status fill_expert_table(const model_weights *weights, const model
     return SLUICE_OK;
 }
 
-sluice_status weights_load(const model_weights *weights, const model_source *source, backend *be, int threads,
-                           load_progress *progress, void *user, sluice_error *err) {
+sluice_status weights_load(const model_weights *weights, const model_source *source, backend *be,
+                           const load_options *options, sluice_error *err) {
     const model_config *config = &source->config;
     upload *list = calloc((size_t)(config->layers + 1) * TENSOR_ROLES, sizeof *list);
     if (!list)
@@ -113,10 +114,11 @@ sluice_status weights_load(const model_weights *weights, const model_source *sou
     for (int layer = 0; layer < config->layers; layer++)
         for (int role = FIRST_LAYER_ROLE; role < TENSOR_ROLES; role++) {
             const gguf_tensor *tensor = source->catalog.layer[layer][role];
-            if (tensor)
+            if (weights->layer[layer][role].data)
                 list[count++] = upload_of(tensor, role, &weights->layer[layer][role], config->dialect);
         }
-    const sluice_status status = upload_tensors(source->file, list, count, be, threads, progress, user, err);
+    const sluice_status status = upload_tensors(source->file, list, count, be, options, err);
     free(list);
-    return status == SLUICE_OK ? fill_expert_table(weights, config, be, err) : status;
+    return status == SLUICE_OK && weights->expert_table ? fill_expert_table(weights, config, be, err)
+                                                        : status;
 }

@@ -19,6 +19,13 @@ typedef struct {
 /* Called on the thread that loads. Returning false cancels. */
 typedef bool load_progress(void *user, uint64_t done_bytes, uint64_t total_bytes);
 
+typedef struct {
+    int threads;             /* 0 for one on each usable CPU */
+    bool drop_page_cache;    /* of what has been read, where something else needs that memory */
+    load_progress *progress; /* or NULL */
+    void *user;
+} load_options;
+
 static inline bool is_expert_role(int role) {
     return role >= T_EXPERTS_GATE && role <= T_EXPERTS_DOWN;
 }
@@ -26,11 +33,12 @@ static inline bool is_expert_role(int role) {
 /* The bytes that a tensor takes in device memory. */
 uint64_t weight_bytes(const gguf_tensor *tensor, tensor_role role);
 
-/* Gives each weight its place. `weights` may be NULL where the arenas only count. */
+/* Gives each weight its place. `weights` may be NULL where the arenas only count. If `experts` is NULL,
+ * routed experts get types and shapes but no data, and there is no table. */
 void weights_lay_out(model_weights *weights, const model_source *source, arena *dense, arena *experts);
 
-/* Fills those places from the files, on `threads` threads. `progress` may be NULL. */
-sluice_status weights_load(const model_weights *weights, const model_source *source, backend *be, int threads,
-                           load_progress *progress, void *user, sluice_error *err);
+/* Fills those places from the files. */
+sluice_status weights_load(const model_weights *weights, const model_source *source, backend *be,
+                           const load_options *options, sluice_error *err);
 
 #endif

@@ -1,0 +1,20 @@
+/* machine.h - how much RAM this process may still take, as Linux reports it. Any thread may call these. */
+#ifndef SLUICE_BASE_MACHINE_H
+#define SLUICE_BASE_MACHINE_H
+
+#include <stdint.h>
+
+/* The first two respect every cgroup (v1 or v2) above the process. What cannot be read sets no limit. */
+typedef struct {
+    uint64_t total_bytes;
+    uint64_t available_bytes; /* page cache that the kernel can drop counts as available; swap does not */
+    uint64_t process_bytes;   /* resident now */
+} machine_ram;
+
+/* `root` is put before /proc and /sys: "" for this machine. */
+machine_ram machine_read_ram(const char *root);
+
+/* What storage devices have delivered to this process, by the kernel's count. 0 if it keeps none. */
+uint64_t machine_storage_read_bytes(void);
+
+#endif
