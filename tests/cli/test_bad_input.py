@@ -182,7 +182,7 @@ def test_a_model_that_cannot_fit(refused, tiny, tmp_path, device):
     path = editor.save(tmp_path / "m.gguf")
     os.truncate(path, 129 << 30)
     try:
-        refused("run", "-m", path, "-p", "a", "--device", device, saying=["GiB"])
+        refused("run", "-m", path, "-p", "a", "--device", device, "--no-ssd-streaming", saying=["GiB"])
     finally:
         path.unlink()
 

@@ -6,7 +6,7 @@ import re
 import pytest
 from model_editor import Editor
 
-COMMANDS = ["run", "chat", "info", "tokenize", "logits", "bench", "synth"]
+COMMANDS = ["run", "chat", "plan", "check", "info", "tokenize", "logits", "bench", "synth"]
 
 
 def test_version_and_help(sluice):
