@@ -209,7 +209,10 @@ static bool check_preamble(chat *c, sluice_error *err) {
 }
 
 static bool start(chat *c, sluice_error *err) {
-    c->session.options.prefix_cache = true;
+    sluice_engine_options *o = &c->session.options;
+    o->prefix_cache = true;
+    if (!o->ram_bytes && !o->unified_bytes)
+        o->cache_ram_bytes = CACHE_RAM_BYTES; /* otherwise, a share of the cap */
     if (!session_open(&c->session, err) || !check_preamble(c, err) || !session_load(&c->session, err))
         return false;
     const sluice_model_info *info = c->session.info;
@@ -222,7 +225,7 @@ static bool start(chat *c, sluice_error *err) {
 }
 
 static int chat_main(char **arguments) {
-    chat c = {.session.options.cache_ram_bytes = CACHE_RAM_BYTES, .sampling = sampling_unset()};
+    chat c = {.sampling = sampling_unset()};
     const option options[] = {MODEL_OPTION(&c.session),
                               TEXT_OPTION(0, "system", "TEXT", &c.system, "a system message"),
                               TEXT_OPTION(0, "think", "LEVEL", &c.effort_name,

@@ -189,19 +189,21 @@ START_TEST(the_cap_on_ram_holds_or_is_refused) {
 END_TEST
 
 /* Prompts branch from one another at random, and come, go and are cancelled at any step. The pool has only
- * the one spare page that resuming needs, so entries are lost all the time. Every other loop has a directory.
+ * the one spare page that resuming needs, so entries are lost all the time. The later loops have a directory,
+ * and stream their experts.
  */
 START_TEST(no_history_changes_a_reply_or_leaks_a_page) {
     enum { CONTEXT = 3 * PAGE_TOKENS, PARALLEL = 2, REQUESTS = 36 };
-    const test_path path = narrow_model(_i % FAMILIES), directory = scratch_path(_i % FAMILIES ? "a" : "b");
+    const test_path path = narrow_model(_i % FAMILIES), folder = scratch_path(_i % FAMILIES ? "a" : "b");
     const rig plain = rig_open(path, CONTEXT, 1),
-              r = rig_open_with(path,
-                                (sluice_engine_options){.context = CONTEXT,
-                                                        .parallel = PARALLEL,
-                                                        .prefix_cache = true,
-                                                        .cache_ram_bytes =
-                                                            _i % FAMILIES == FLASH ? ram_for_snapshots(5) : 0,
-                                                        .cache_dir = _i / FAMILIES ? directory.text : NULL});
+              r = rig_open_with(
+                  path, (sluice_engine_options){
+                            .context = CONTEXT,
+                            .parallel = PARALLEL,
+                            .prefix_cache = true,
+                            .cache_ram_bytes = _i % FAMILIES == FLASH ? ram_for_snapshots(5) : 0,
+                            .cache_dir = _i / FAMILIES ? folder.text : NULL,
+                            .streaming = _i / FAMILIES ? SLUICE_STREAMING_ALWAYS : SLUICE_STREAMING_AUTO});
     int32_t hidden[64], hidden_count = 0;
     while (r.engine->pages.free_count > PARALLEL * CONTEXT / PAGE_TOKENS + 1)
         hidden[hidden_count++] = page_take(&r.engine->pages);
