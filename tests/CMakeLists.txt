@@ -17,6 +17,10 @@ foreach(source IN LISTS test_sources)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
+# These inject failures: see support/wrap.h.
+target_link_options(experts_disk PRIVATE LINKER:--wrap=pread,--wrap=open,--wrap=io_uring_queue_init)
+target_link_options(model_streaming PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
+
 # Lets Python tests and tools call the tokenizer, the chat renderer and the JSON reader.
 add_executable(text_driver text/driver.c)
 target_link_libraries(text_driver PRIVATE sluice_core)

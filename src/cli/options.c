@@ -193,6 +193,10 @@ bool parse_options(const command *c, const option *table, char **arguments, int 
     }
     for (const option *o = table; ok && o->name; o++)
         if (o->required && !given[o - table]) ok = fail(&err, "--%s %s is required", o->name, o->value);
+    for (const option *o = table; ok && o->name; o++)
+        for (const option *other = table; o->excludes && given[o - table] && other->name; other++)
+            if (given[other - table] && strcmp(other->name, o->excludes) == 0)
+                ok = fail(&err, "give --%s or --%s, not both", other->name, o->name);
     if (!ok) *exit_status = usage_error(c, "%s", err.message);
     return ok;
 }

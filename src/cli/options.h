@@ -22,6 +22,7 @@ struct option {
     void *target;
     double least, most;         /* of a number */
     const char *const *choices; /* ending with NULL */
+    const char *excludes;       /* the name of an option that contradicts this one, or NULL */
 };
 
 enum { MAX_OPTIONS = 64, MAX_LIST = 64 };

@@ -35,8 +35,6 @@ static void show_log(void *user, const char *line) {
 }
 
 bool session_open(session *s, sluice_error *err) {
-    if (s->always_stream && s->never_stream)
-        return fail(err, "give --ssd-streaming or --no-ssd-streaming, not both");
     s->options.size = sizeof s->options;
     s->options.device = (sluice_device)s->device;
     if (s->always_stream) s->options.streaming = SLUICE_STREAMING_ALWAYS;

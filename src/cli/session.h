@@ -50,8 +50,10 @@ extern const char *const DEVICE_NAMES[]; /* by sluice_device */
                     "keep at most this much of the experts on the device"),                                  \
         FLAG_OPTION("ssd-streaming", &(s)->always_stream,                                                    \
                     "stream experts from the file even if they would fit"),                                  \
-        FLAG_OPTION("no-ssd-streaming", &(s)->never_stream,                                                  \
-                    "refuse a model that does not fit in VRAM and RAM")
+    {                                                                                                        \
+        .name = "no-ssd-streaming", .help = "refuse a model that does not fit in VRAM and RAM",              \
+        .target = &(s)->never_stream, .excludes = "ssd-streaming"                                            \
+    }
 
 /* For every command that runs one. */
 #define ENGINE_OPTIONS(s, default_context)                                                                   \

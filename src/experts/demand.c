@@ -39,7 +39,6 @@ static sluice_status read_picks(expert_store *s, int layer, miss_list *misses, s
     directory *d = &s->directory;
     const double weight = s->decode ? 1 : MIN_OF(1, (double)PROMPT_WEIGHT_TOKENS / s->rows);
     directory_release_all(d);
-    misses->count = 0;
     TRY(s->be->call->wait(s->be, s->picked, err));
     for (int i = 0; i < s->rows * s->layout->used; i++) {
         const int32_t pick = s->picks[i];
@@ -94,7 +93,7 @@ static sluice_status fetch_round(expert_store *s, int layer, const expert_id *id
 sluice_status demand_run_layer(expert_store *s, int layer, const step *st, const experts_op *op,
                                sluice_error *err) {
     directory *d = &s->directory;
-    miss_list misses;
+    miss_list misses = {0};
     TRY(run_hits(s, layer, st, *op, err));
     TRY(read_picks(s, layer, &misses, err));
 

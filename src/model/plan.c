@@ -60,7 +60,7 @@ static sluice_status fill_defaults(model_limits *limits, const model_config *con
     if (limits->sequences < 0 || limits->sequences > MAX_SEQUENCES)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d sequences at once were asked for; use 1 to %d",
                     limits->sequences, MAX_SEQUENCES);
-    const int64_t all_tokens = (int64_t)limits->sequences * ROUND_UP(limits->context, PAGE_TOKENS);
+    const int64_t all_tokens = (int64_t)limits->sequences * ROUND_UP((int64_t)limits->context, PAGE_TOKENS);
     if (all_tokens + (int64_t)limits->spare_pages * PAGE_TOKENS > INT32_MAX)
         return FAIL(err, SLUICE_E_ARGUMENT,
                     "%d sequences of %d tokens are more than the cache can number; ask for fewer",
@@ -152,7 +152,7 @@ static void count_bytes(model_plan *plan, const model_source *source) {
 }
 
 static int most_step_rows(const model_limits *asked, int by_default) {
-    const int64_t all_tokens = (int64_t)asked->sequences * ROUND_UP(asked->context, PAGE_TOKENS);
+    const int64_t all_tokens = (int64_t)asked->sequences * ROUND_UP((int64_t)asked->context, PAGE_TOKENS);
     const int rows = asked->step_rows ? MIN_OF(asked->step_rows, MAX_STEP_ROWS) : by_default;
     return (int)MIN_OF(rows, all_tokens);
 }

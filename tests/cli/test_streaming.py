@@ -1,0 +1,173 @@
+"""Streamed experts from the command line: the same bits, the plan, the guard and the diagnostics."""
+
+import json
+import os
+import re
+
+import numpy as np
+import pytest
+from model_editor import Editor
+
+IDS = [(37 * i) % 251 for i in range(90)]
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def glm52(sluice, tmp_path_factory):
+    path = tmp_path_factory.mktemp("glm52") / "tiny-glm52.gguf"
+    sluice("synth", "--like", "tiny-glm52", "--out", path)
+    return path
+
+
+def plan_of(sluice, model, *options, status=0):
+    return json.loads(sluice("plan", "-m", model, "--json", *options, status=status).stdout)
+
+
+def smallest_cache(sluice, model, device):
+    refusal = sluice("plan", "-m", model, "--device", device, "--expert-cache", "1", status=1).stderr
+    return re.search(r"--expert-cache to at least (\d+K)", refusal)[1]
+
+
+@pytest.mark.parametrize("chunk, count", [(1, 12), (5, 20), (20, 40), (70, 90)])
+@pytest.mark.parametrize("family", ["tiny", "glm52"])
+def test_streamed_logits_are_the_resident_bits(request, sluice, logits, device, family, chunk, count):
+    model = request.getfixturevalue(family)
+    common = ["--device", device, "--chunk", chunk]
+    resident = logits(model, IDS[:count], *common)
+    least = smallest_cache(sluice, model, device)
+    settings = [["--expert-cache", least], ["--expert-cache", "1M", "--verify-weights"]]
+    if device == "cuda":
+        settings += [["--expert-cache", "1M", "--unified", "8G"], ["--ssd-streaming"]]
+    for options in settings:
+        assert logits(model, IDS[:count], *common, *options).tobytes() == resident.tobytes(), options
+
+
+def test_a_sharded_model_streams(sluice, logits, models, device):
+    model = models / "flash-narrow" / "model-00001-of-00003.gguf"
+    streamed = logits(model, IDS[:40], "--device", device, "--expert-cache", smallest_cache(sluice, model, device))
+    assert streamed.tobytes() == logits(model, IDS[:40], "--device", device).tobytes()
+
+
+@pytest.mark.gpu
+def test_full_size_experts_in_three_tiers_give_the_resident_bits(sluice, logits, tmp_path):
+    """Copies that take as long as real ones can show a race that small ones hide."""
+    model = tmp_path / "flash.gguf"
+    sluice("synth", "--like", "GLM-5.3-Flash-UD-Q2_K_XL", "--layers", 6, "--fold", 1, "--out", model)
+    try:
+        for chunk, count in [(1, 48), (600, 640)]:
+            common = [model, (IDS * 8)[:count], "--device", "cuda", "--chunk", chunk]
+            streamed = logits(*common, "--expert-cache", "400M", "--ram", "3G")
+            assert np.array_equal(streamed, logits(*common))
+    finally:
+        model.unlink()
+
+
+def test_a_reply_is_the_same_and_ends_with_hit_rates(sluice, tiny, device):
+    run = ["run", "-m", tiny, "-p", "hello", "-n", 8, "--temp", 0, "--device", device]
+    resident, streamed = sluice(*run), sluice(*run, "--expert-cache", "1M")
+    assert streamed.stdout == resident.stdout and "experts" not in resident.stderr
+    closing = streamed.stderr.splitlines()[-1]
+    assert "tok/s" in closing and closing.endswith("% on disk")
+    assert sum(map(float, re.findall(r"([\d.]+)% [io]n", closing))) == pytest.approx(100, abs=0.2)
+
+
+def test_trace_gives_each_layers_stages_and_tiers(sluice, tiny, device):
+    run = ["run", "-m", tiny, "-p", "hi", "-n", 2, "--temp", 0, "--device", device]
+    traced = sluice(*run, "--trace", "--expert-cache", "1M")
+    assert traced.stdout == sluice(*run).stdout
+    last_step = traced.stderr.split("trace: decode step")[-1]
+    pattern = r"layer +(\d) +routed experts +[\d.]+ ms +[\d.]+ MB .*; (\d) there, (\d) from RAM .*, (\d) from disk"
+    found = [(int(layer), sum(map(int, tiers))) for layer, *tiers in re.findall(pattern, last_step)]
+    assert found == [(1, 2), (2, 2), (3, 2), (4, 2)]
+
+
+def test_the_plan_adds_up_and_reads_no_weights(sluice, tiny, tmp_path):
+    plan = plan_of(sluice, tiny, "--device", "cpu", "-c", 256, "--expert-cache", "1M")
+    for side in ("device_bytes", "host_bytes"):
+        assert sum(v for k, v in plan[side].items() if k != "total") == plan[side]["total"]
+    assert plan["fits"] and plan["streamed"] and plan["total_bytes"] <= plan["available_bytes"]
+    assert plan["experts"]["device"] + plan["experts"]["disk"] == plan["experts"]["all"] == 32
+    assert 0 < plan["expected"]["uniform_decode_tok_s"] < plan["expected"]["decode_tok_s"]
+    assert "routed experts" in sluice("plan", "-m", tiny, "--device", "cpu").stdout
+
+
+def test_plans_for_other_machines(sluice, tiny):
+    spark = plan_of(sluice, tiny, "--unified", "121G")
+    assert (spark["device"], spark["imagined"], spark["unified"]) == ("cuda", True, True)
+    assert spark["available_bytes"] == 115 << 30
+    assert plan_of(sluice, tiny, "--unified", "121G", "--prefix-cache")["host_bytes"]["prefix_cache"] > 0
+    small = plan_of(sluice, tiny, "--unified", "1G", status=1)
+    assert not small["fits"] and "raise --unified" in small["error"]
+
+
+@pytest.mark.parametrize(
+    "options, remedy",
+    [
+        (["--ram", "100M"], "raise --ram"),
+        (["--expert-cache", "1M", "--no-ssd-streaming", "--unified", "8G"], "drop --no-ssd-streaming"),
+    ],
+)
+def test_the_guard_gives_the_numbers_and_the_option(sluice, tiny, device, options, remedy):
+    done = sluice("run", "-m", tiny, "-p", "a", "--device", device, *options, status=1)
+    assert re.search(r"needs? [\d.]+ GiB.* [\d.]+ GiB is available", done.stderr) and remedy in done.stderr
+    assert done.stdout == ""
+
+
+def test_contradictions_are_wrong_usage(sluice, tiny):
+    assert "above 0" in sluice("plan", "-m", tiny, "--vram", "0", status=2).stderr
+    assert "not both" in sluice("plan", "-m", tiny, "--ssd-streaming", "--no-ssd-streaming", status=2).stderr
+
+
+def test_peak_memory_is_inside_the_plan_at_full_context(sluice, tiny, tmp_path):
+    """The experts are 768 MiB of zeros, which overlap in a hole at the end of the file."""
+    experts, editor = 256, Editor(tiny)
+    editor.set_number(".expert_count", experts)
+    for name, shape in editor.shapes.items():
+        if "_exps" in name or "ffn_gate_inp" in name or "exp_probs_b" in name:
+            editor.set_shape(name, *shape[:-1], experts).set_values(name, np.zeros(0))
+    model = editor.save(tmp_path / "wide.gguf")
+    os.truncate(model, 100 * MIB)
+    done = sluice("bench", "-m", model, "--device", "cpu", "--ram", "400M", "-p", 96, "-n", 96, "-r", 1, "--json")
+    result = json.loads(done.stdout)
+    assert result["context"] == 96 and result["decode_experts"]["disk_reads"] > 0
+    planned = result["planned_bytes"] + result["planned_host_bytes"]
+    assert 200 * MIB < result["peak_host_bytes"] <= planned <= 400 * MIB
+
+
+def test_bench_counts_each_tier(sluice, tiny, device, tmp_path):
+    bench = ["bench", "-m", tiny, "--device", device, "--expert-cache", "1M", "-r", 2, "--json"]
+    result = json.loads(sluice(*bench, "--unified", "8G", "-p", 64, "-n", 10).stdout)
+    assert result["streamed"] and result["disk_gb_s"] > 0 and result["link_gb_s"] > 0
+    for kind, experts in [("prefill", 2 * 32), ("decode", 2 * 10 * 4 * 2)]:
+        counts = result[f"{kind}_experts"]
+        assert counts["device_hits"] + counts["disk_reads"] == experts and counts["disk_reads"] > 0
+        # The kernel counts nothing for a file in RAM, and a buffered read may find its pages cached.
+        if counts["storage_read_bytes"] and "O_DIRECT" in result["disk_method"]:
+            assert counts["storage_read_bytes"] == pytest.approx(counts["disk_bytes"], rel=0.1)
+
+
+def test_bench_warms_on_the_start_of_a_trace_and_times_the_rest(sluice, tiny, tmp_path):
+    def misses(steps, warm):
+        trace = np.zeros((len(steps), 4, 75, 8), np.uint8)
+        trace[:, 0, :, :2] = np.array(steps)[:, None, :]
+        trace.tofile(tmp_path / "routes")
+        bench = ["bench", "-m", tiny, "--device", "cpu", "--expert-cache", "1M", "-p", 0, "-n", 1, "-r", 1]
+        done = sluice(*bench, "--routes", tmp_path / "routes", "--warm", warm, "--json")
+        return json.loads(done.stdout)["decode_experts"]["disk_reads"]
+
+    # Two steps after the warming ones are the timing's own warm-up.
+    assert misses([(6, 7)] * 20 + [(6, 7), (6, 7), (6, 7)], 20) == 0
+    assert misses([(6, 7)] * 20 + [(6, 7), (6, 7), (4, 5)], 20) == 8
+
+
+def test_check_passes_each_kind_of_layer(sluice, tiny, glm52, device):
+    for model in (tiny, glm52):
+        report = sluice("check", "-m", model, "--device", device).stdout
+        assert len(re.findall(r"identical +ok", report)) == 5 and "verdict  PASS" in report
+
+
+def test_check_fails_a_layer_that_computes_nans(sluice, tiny, tmp_path):
+    editor, name = Editor(tiny), "blk.2.ffn_norm.weight"
+    editor.set_values(name, editor.zeros(name) + np.nan)
+    done = sluice("check", "-m", editor.save(tmp_path / "nan.gguf"), "--device", "cpu", status=1)
+    assert "verdict  FAIL: checking layer 2" in done.stdout

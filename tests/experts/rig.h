@@ -1,0 +1,193 @@
+/* rig.h - a store over a file of very small experts, on a lazy device. In place of multiplying, the experts
+ * operation checks that it was given the file's bytes. One rig at a time. */
+#ifndef SLUICE_TESTS_EXPERTS_RIG_H
+#define SLUICE_TESTS_EXPERTS_RIG_H
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/arith.h"
+#include "base/random.h"
+#include "experts/store.h"
+#include "gguf/files.h"
+#include "support/lazy_backend.h"
+
+enum { MOST_PICKS = 8192, BORROWED_BYTE = 0xb0 };
+
+typedef struct {
+    int layers, experts, used;
+    bool mixed; /* every fourth layer has no experts, and the others are of three sizes */
+} rig_shape;
+
+static struct {
+    test_path path;
+    uint8_t *file_bytes;
+    gguf *file;
+    expert_layout layout;
+    store_sizes sizes;
+    backend *be;
+    expert_store *store;
+    int32_t *device_picks; /* [layers][MOST_PICKS] */
+    uint8_t *runs;         /* the same shape: how often each pick was run */
+    uint64_t random;
+} rig;
+
+static sluice_error err;
+
+static inline void rig_write(rig_shape shape) {
+    gguf_writer w = {0};
+    char name[32];
+    for (int layer = 0; layer < shape.layers; layer++)
+        for (int part = 0; part < EXPERT_PARTS && !(shape.mixed && layer % 4 == 0); part++) {
+            const uint64_t rows = shape.mixed ? 125 * (layer % 4) - 90 + 9 * part : 1;
+            snprintf(name, sizeof name, "%d.%d", layer, part);
+            gguf_put_tensor(&w, name, QUANT_Q8_0, 3, (uint64_t[]){32, rows, shape.experts});
+        }
+    const uint64_t start = gguf_writer_data_start(&w), bytes = gguf_writer_file_bytes(&w);
+    rig.path = save_gguf(&w, "experts.gguf");
+    rig.file_bytes = malloc(bytes);
+    ck_assert_ptr_nonnull(rig.file_bytes);
+    for (uint64_t i = start; i < bytes; i++) rig.file_bytes[i] = (uint8_t)random_at(7, i);
+    patch_file(rig.path.text, start, rig.file_bytes + start, bytes - start);
+    ASSERT_OK(gguf_open(&rig.file, rig.path.text, &err));
+
+    rig.layout = (expert_layout){.experts = shape.experts, .used = shape.used};
+    for (int layer = 0; layer < shape.layers; layer++) {
+        const gguf_tensor *stack[EXPERT_PARTS];
+        for (int part = 0; part < EXPERT_PARTS; part++) {
+            snprintf(name, sizeof name, "%d.%d", layer, part);
+            stack[part] = gguf_find_tensor(rig.file, name);
+        }
+        ASSERT_OK(layout_add_layer(&rig.layout, stack, &err));
+    }
+}
+
+static inline void rig_erase(void) {
+    gguf_close(rig.file);
+    free(rig.file_bytes);
+}
+
+/* The layer's number comes as `hidden`. */
+static inline void check_experts(backend *cpu, const step *s, const experts_op *op) {
+    (void)cpu;
+    const expert_layer *layer = &rig.layout.layer[op->hidden];
+    for (int i = 0; i < s->rows * op->used; i++) {
+        const int expert = op->picks[i];
+        if (expert_set_has(&op->deferred, expert)) continue;
+        rig.runs[op->hidden * MOST_PICKS + i]++;
+        for (int part = 0; part < EXPERT_PARTS; part++) {
+            const uint64_t bytes = layer->stack[part]->bytes / op->experts;
+            const void *address = op->table[expert].part[part];
+            if (!address ||
+                memcmp(address, rig.file_bytes + layer->stack[part]->offset + expert * bytes, bytes) != 0)
+                ck_abort_msg("expert %d of layer %d was run on other bytes", expert, op->hidden);
+        }
+    }
+}
+
+/* So many percent of each class, or as few as work. The pool has no room but its slots, unless a loan of
+ * `lendable_bytes` and two waves needs more. */
+static inline store_sizes rig_sizes(int device_percent, int ram_percent, int wave_records,
+                                    uint64_t lendable_bytes) {
+    store_sizes sizes = {.wave_bytes = wave_records * rig.layout.largest_record_bytes};
+    for (int c = 0; c < rig.layout.classes; c++) {
+        const int all = rig.layout.class_of[c].experts;
+        sizes.slots[TIER_DEVICE].of[c] = MAX_OF(all * device_percent / 100, rig.layout.used);
+        sizes.slots[TIER_RAM].of[c] = all * ram_percent / 100;
+    }
+    const slot_counts fewest = slots_fewest(&rig.layout);
+    const uint64_t least_bytes =
+        slots_bytes(&rig.layout, &fewest) + 2 * sizes.wave_bytes + ROUND_UP(lendable_bytes, ARENA_ALIGNMENT);
+    sizes.pool_bytes = MAX_OF(slots_bytes(&rig.layout, &sizes.slots[TIER_DEVICE]), least_bytes);
+    return sizes;
+}
+
+static inline void rig_open(store_sizes sizes, int eager, store_inspector *inspect) {
+    void *picks;
+    const size_t entries = (size_t)rig.layout.layers * MOST_PICKS;
+    rig.sizes = sizes;
+    rig.be = lazy_backend_open(eager);
+    lazy_state_of(rig.be)->experts = check_experts;
+    ASSERT_OK(rig.be->call->allocate(rig.be, entries * sizeof(int32_t), &picks, &err));
+    rig.device_picks = picks;
+    rig.runs = malloc(entries);
+    ck_assert_ptr_nonnull(rig.runs);
+    const store_options options = {rig.file, &rig.layout, &rig.sizes, rig.be, 1, inspect, NULL};
+    ASSERT_OK(store_open(&rig.store, &options, &err));
+}
+
+static inline void rig_close(void) {
+    store_close(rig.store);
+    rig.be->call->release(rig.be, rig.device_picks);
+    rig.be->call->close(rig.be);
+    free(rig.runs);
+}
+
+static inline int32_t *rig_picks(int layer) {
+    return rig.device_picks + (size_t)layer * MOST_PICKS;
+}
+
+/* Distinct in each row, and from the first `among` experts. Low ids are likelier. */
+static inline void rig_pick_randomly(int rows, int among) {
+    const int used = rig.layout.used;
+    for (int layer = 0; layer < rig.layout.layers; layer++)
+        for (int i = 0; i < rows * used;) {
+            int32_t *picks = rig_picks(layer);
+            picks[i] = (int32_t)random_below(&rig.random, 1 + random_below(&rig.random, (uint32_t)among));
+            int first = i / used * used;
+            while (picks[first] != picks[i]) first++;
+            i += first == i;
+        }
+}
+
+/* For one row: those that a store with no history fills last. */
+static inline void rig_pick_the_last(void) {
+    for (int layer = 0; layer < rig.layout.layers; layer++)
+        for (int i = 0; i < rig.layout.used; i++) rig_picks(layer)[i] = rig.layout.experts - 1 - i;
+}
+
+static inline sluice_status rig_layers(int rows) {
+    for (int layer = 0; layer < rig.layout.layers; layer++) {
+        if (!layout_has_experts(&rig.layout, layer)) continue;
+        const experts_op op = {.hidden = layer,
+                               .experts = rig.layout.experts,
+                               .used = rig.layout.used,
+                               .picks = rig_picks(layer)};
+        memset(rig.runs + (size_t)layer * MOST_PICKS, 0, (size_t)rows * op.used);
+        store_send_picks(rig.store, op.picks);
+        store_fence_picks(rig.store);
+        TRY(store_run_layer(rig.store, layer, &(step){.rows = rows}, &op, &err));
+    }
+    return rig.be->call->finish(rig.be, QUEUE_COMPUTE, &err);
+}
+
+/* Runs the picks that were made. Each must run once, and the borrowed memory be left alone. */
+static inline sluice_status rig_step(bool decode, int rows, uint64_t borrowed_bytes) {
+    void *borrowed;
+    sluice_status status = store_begin_step(rig.store, decode, rows, borrowed_bytes, &borrowed, &err);
+    if (status == SLUICE_OK) {
+        rig.be->call->fill(rig.be, QUEUE_COMPUTE, borrowed, BORROWED_BYTE, borrowed_bytes);
+        status = rig_layers(rows);
+    }
+    store_end_step(rig.store, status);
+    TRY(status);
+    for (int layer = 0; layer < rig.layout.layers; layer++)
+        for (int i = 0; i < rows * rig.layout.used && layout_has_experts(&rig.layout, layer); i++)
+            if (rig.runs[layer * MOST_PICKS + i] != 1)
+                ck_abort_msg("a pick of layer %d did not run once", layer);
+    for (uint64_t i = 0; i < borrowed_bytes; i++)
+        if (((const uint8_t *)borrowed)[i] != BORROWED_BYTE) ck_abort_msg("borrowed memory was overwritten");
+    return SLUICE_OK;
+}
+
+static inline int rig_pass_rows(void) {
+    int rows = 1;
+    while (!store_is_pass(&rig.layout, rows)) rows++;
+    return rows;
+}
+
+static inline sluice_traffic rig_traffic(bool decode) {
+    return *store_traffic(rig.store, decode);
+}
+
+#endif

@@ -1,0 +1,189 @@
+/* The store's promises, whatever its sizes and whichever queue runs first. */
+#include "experts/rig.h"
+
+static const rig_shape MIXED = {.layers = 8, .experts = 24, .used = 3, .mixed = true};
+enum { MIXED_EXPERTS = 6 * 24, LENDABLE_BYTES = 200000 };
+
+static void write_mixed(void) {
+    rig_write(MIXED);
+}
+
+static int below(int bound) {
+    return (int)random_below(&rig.random, (uint32_t)bound);
+}
+
+static void random_step(void) {
+    const int kind = below(6);
+    const bool decode = kind < 4;
+    const int rows = decode      ? 1 + (kind == 0) * below(DECODE_ROWS)
+                     : kind == 4 ? 1 + below(rig_pass_rows() - 1)
+                                 : rig_pass_rows();
+    rig_pick_randomly(rows, MIXED.experts);
+    ASSERT_OK(rig_step(decode, rows, decode ? 0 : below(LENDABLE_BYTES)));
+}
+
+static sluice_status accept_all(void *user, int layer, const step *s, const experts_op *op, sluice_error *e) {
+    (void)user, (void)layer, (void)s, (void)op, (void)e;
+    return SLUICE_OK;
+}
+
+/* With an inspector, vacated slots are poisoned. */
+START_TEST(every_pick_runs_once_on_the_files_bytes) {
+    static const int percents[] = {0, 10, 30, 60, 100};
+    rig.random = (uint64_t)_i;
+    const int ram_percent = percents[below(5)];
+    rig_open(rig_sizes(percents[_i / 6 % 5], ram_percent, 1 + below(12), LENDABLE_BYTES), _i % LAZY_SETTINGS,
+             _i / 3 % 2 ? accept_all : NULL);
+    for (int i = 0; i < 20; i++) {
+        if (below(12) == 0) ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
+        random_step();
+    }
+    store_close(rig.store);
+    rig.store = NULL;
+    ck_assert_int_eq(lazy_state_of(rig.be)->pageable_copies, 0);
+    rig_close();
+}
+END_TEST
+
+START_TEST(ram_that_holds_everything_is_never_written_from_the_device) {
+    rig_open(rig_sizes(20, 100, 4, LENDABLE_BYTES), 0, NULL);
+    for (int i = 0; i < 60; i++) random_step();
+    const sluice_traffic decode = rig_traffic(true), prefill = rig_traffic(false);
+    ck_assert_uint_gt(decode.ram_hits, 0);
+    ck_assert_uint_eq(decode.demoted_bytes + prefill.demoted_bytes, 0);
+    ck_assert_uint_le(decode.disk_reads + prefill.disk_reads, MIXED_EXPERTS);
+    rig_close();
+}
+END_TEST
+
+/* Neither tier holds all the experts, so they must hold different ones. */
+START_TEST(tiers_that_together_hold_everything_spare_the_disk) {
+    rig.random = (uint64_t)_i;
+    store_sizes sizes = rig_sizes(85, 0, 1, 0);
+    const uint64_t borrowed_bytes = 30000;
+    sizes.slots[TIER_RAM] =
+        store_ram_to_spare_disk(&rig.layout, &sizes, borrowed_bytes + 2 * sizes.wave_bytes);
+    ck_assert_int_lt(sizes.slots[TIER_RAM].of[0], rig.layout.class_of[0].experts);
+    rig_open(sizes, _i % LAZY_SETTINGS, NULL);
+    ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
+    for (int i = 0; i < 200; i++) {
+        const int rows = i % 10 ? 1 : 1 + below(2 * rig_pass_rows());
+        rig_pick_randomly(rows, MIXED.experts);
+        ASSERT_OK(rig_step(rows == 1, rows, rows == 1 ? 0 : borrowed_bytes));
+    }
+    ck_assert_uint_gt(rig_traffic(true).demoted_bytes + rig_traffic(false).demoted_bytes, 0);
+    ck_assert_uint_eq(rig_traffic(true).disk_reads + rig_traffic(false).disk_reads, 0);
+    rig_close();
+}
+END_TEST
+
+/* A prompt of either kind borrows a quarter of the cache, and picks nearly everything. */
+START_TEST(a_prompt_does_not_flush_the_hot_set) {
+    rig_open(rig_sizes(85, 0, 3, 0), 0, NULL);
+    ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
+    rig_pick_the_last();
+    for (int i = 0; i < 10; i++) ASSERT_OK(rig_step(true, 1, 0));
+    const int rows = rig_pass_rows() - _i;
+    rig_pick_randomly(rows, MIXED.experts);
+    ASSERT_OK(rig_step(false, rows, rig.sizes.pool_bytes / 4));
+    ck_assert_uint_gt(rig_traffic(false).disk_reads, MIXED_EXPERTS / 4);
+
+    const uint64_t reads = rig_traffic(true).disk_reads;
+    rig_pick_the_last();
+    ASSERT_OK(rig_step(true, 1, 0));
+    ck_assert_uint_eq(rig_traffic(true).disk_reads, reads);
+    rig_close();
+}
+END_TEST
+
+START_TEST(a_pass_takes_each_expert_once_and_a_short_prompt_only_its_picks) {
+    rig_open(rig_sizes(0, 0, 5, 0), 0, NULL);
+    rig_pick_randomly(20, MIXED.used);
+    ASSERT_OK(rig_step(false, 20, 0));
+    const sluice_traffic picked = rig_traffic(false);
+    ck_assert_uint_eq(picked.device_hits + picked.disk_reads, (uint64_t)6 * MIXED.used);
+
+    rig_pick_randomly(rig_pass_rows(), MIXED.experts);
+    ASSERT_OK(rig_step(false, rig_pass_rows(), 0));
+    const sluice_traffic all = rig_traffic(false);
+    ck_assert_uint_eq(all.device_hits + all.disk_reads,
+                      picked.device_hits + picked.disk_reads + MIXED_EXPERTS);
+    rig_close();
+}
+END_TEST
+
+static uint64_t written_bytes(const uint8_t *from, uint64_t bytes, uint8_t *snapshot) {
+    rig.be->call->copy(rig.be, QUEUE_TRANSFER, snapshot, from, bytes);
+    ASSERT_OK(rig.be->call->finish(rig.be, QUEUE_TRANSFER, &err));
+    uint64_t written = 0;
+    for (uint64_t i = 0; i < bytes; i += DISK_BLOCK_BYTES) written += snapshot[i] != 0xff;
+    return written * DISK_BLOCK_BYTES;
+}
+
+/* The device's memory starts as 0xff, and is watched from outside: calling the store would keep it busy. */
+START_TEST(an_idle_store_fills_itself) {
+    void *pool;
+    rig_open(rig_sizes(100, 0, 1, 0), 0, NULL);
+    ASSERT_OK(store_begin_step(rig.store, true, 1, 0, &pool, &err));
+    store_end_step(rig.store, rig.be->call->finish(rig.be, QUEUE_COMPUTE, &err));
+    uint8_t *snapshot = malloc(rig.sizes.pool_bytes);
+    ck_assert_ptr_nonnull(snapshot);
+    while (written_bytes(pool, rig.sizes.pool_bytes, snapshot) < rig.sizes.pool_bytes / 100 * 95)
+        usleep(10000);
+    free(snapshot);
+
+    rig_pick_randomly(DECODE_ROWS, MIXED.experts);
+    ASSERT_OK(rig_step(true, DECODE_ROWS, 0));
+    ck_assert_uint_gt(rig_traffic(true).device_hits, 4 * rig_traffic(true).disk_reads);
+    rig_close();
+}
+END_TEST
+
+START_TEST(a_device_failure_at_any_wait_leaves_no_slot_trusted) {
+    enum { WAITS = 90 };
+    int failures = 0;
+    for (int n = 1; n <= WAITS; n++) {
+        rig.random = 1;
+        rig_open(rig_sizes(30, 40, 4, 0), EAGER_COMPUTE, NULL);
+        ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
+        lazy_state_of(rig.be)->waits_left = n;
+        for (int i = 0; i < 4; i++) {
+            const int rows = i == 1 ? rig_pass_rows() : 2;
+            rig_pick_randomly(rows, MIXED.experts);
+            failures += rig_step(rows == 2, rows, 0) == SLUICE_E_DEVICE;
+        }
+        rig_close();
+    }
+    ck_assert_int_gt(failures, WAITS / 2); /* the background may meet one first */
+}
+END_TEST
+
+/* Beside one copy for each miss: the picks, their fence and the wait; the hits; then a table, its fence, the
+ * queue's wait and the misses. */
+START_TEST(a_decoded_layer_makes_few_calls) {
+    rig_open(rig_sizes(30, 100, 1, 0), 0, NULL);
+    ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
+    const int64_t before = lazy_state_of(rig.be)->calls;
+    rig_pick_the_last();
+    ASSERT_OK(rig_step(true, 1, 0));
+    ck_assert_uint_eq(rig_traffic(true).ram_hits, (uint64_t)6 * MIXED.used);
+    ck_assert_int_le(lazy_state_of(rig.be)->calls - before, 6 * (8 + MIXED.used) + 3);
+    rig_close();
+}
+END_TEST
+
+Suite *test_suite(void) {
+    Suite *suite = suite_create("store");
+    TCase *cases = tcase_create("store");
+    tcase_add_unchecked_fixture(cases, write_mixed, rig_erase);
+    tcase_add_loop_test(cases, every_pick_runs_once_on_the_files_bytes, 0, 60);
+    tcase_add_test(cases, ram_that_holds_everything_is_never_written_from_the_device);
+    tcase_add_loop_test(cases, tiers_that_together_hold_everything_spare_the_disk, 0, 6);
+    tcase_add_loop_test(cases, a_prompt_does_not_flush_the_hot_set, 0, 2);
+    tcase_add_test(cases, a_pass_takes_each_expert_once_and_a_short_prompt_only_its_picks);
+    tcase_add_test(cases, an_idle_store_fills_itself);
+    tcase_add_test(cases, a_device_failure_at_any_wait_leaves_no_slot_trusted);
+    tcase_add_test(cases, a_decoded_layer_makes_few_calls);
+    suite_add_tcase(suite, cases);
+    return suite;
+}
