@@ -8,17 +8,19 @@ PYTHON      ?= /usr/bin/python3
 
 BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev libevent-dev libedit-dev \
                   libxxhash-dev
-TEST_PACKAGES  := $(BUILD_PACKAGES) check libboost-context-dev python3-pytest python3-numpy python3-jinja2
-LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy python3-venv
+TEST_PACKAGES  := $(BUILD_PACKAGES) check libboost-context-dev python3-pytest python3-numpy python3-jinja2 \
+                  python3-venv
+LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 
 LINTERS   := .venv/lint/bin
+TESTERS   := .venv/test/bin
 sources    = $(sort $(shell find $(wildcard $(1)) -type f -regextype posix-extended -regex '.*\.($(2))'))
 CODE_DIRS := include src tests bench tools examples
 configure  = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS)
 compile    = cmake --build $(BUILD) --parallel $(JOBS)
 
 MAKEFLAGS += --no-print-directory
-.PHONY: all demo test test-gpu lint format clean
+.PHONY: all demo test test-gpu soak lint format clean
 
 all:
 	$(call configure,-DSLUICE_TESTS=OFF)
@@ -30,12 +32,30 @@ demo:
 	@echo "The demo model is a toy with GLM-5.3-Flash's architecture. It is not GLM."
 	$(BUILD)/sluice run -m models/demo.gguf -p "What is the capital of France?"
 
-test:
+test: $(TESTERS)/installed
 	@tools/install-packages.sh $(TEST_PACKAGES)
 	$(call configure,-DSLUICE_TESTS=ON)
 	$(compile)
 	ctest --test-dir $(BUILD) --label-exclude gpu --parallel $(JOBS) --output-on-failure --no-tests=error
-	SLUICE_BUILD_DIR=$(abspath $(BUILD)) $(PYTHON) -m pytest -m "not gpu"
+	SLUICE_BUILD_DIR=$(abspath $(BUILD)) $(TESTERS)/python -m pytest -m "not gpu"
+
+$(TESTERS)/installed: tools/requirements-test.txt
+	@tools/install-packages.sh python3-venv
+	@echo "Installing the official openai and anthropic clients from PyPI into $(dir $(TESTERS)), to test the server"
+	$(PYTHON) -m venv --clear --system-site-packages $(dir $(TESTERS))
+	$(TESTERS)/pip install --quiet --requirement $<
+	@touch $@
+
+# 2,000 mixed requests to a server built with each sanitizer in turn. A finding fails the test.
+SANITIZERS ?= address,undefined thread
+soak:
+	@tools/install-packages.sh $(TEST_PACKAGES)
+	set -e; for sanitizer in $(SANITIZERS); do \
+	    folder=$(abspath $(BUILD))-$${sanitizer%%,*}; \
+	    $(MAKE) all BUILD=$$folder CMAKE_FLAGS="$(CMAKE_FLAGS) -DSLUICE_CUDA=OFF \
+	        -DCMAKE_C_FLAGS='-g -fsanitize=$$sanitizer -fno-sanitize-recover=all'"; \
+	    SLUICE_BUILD_DIR=$$folder SLUICE_SOAK_REQUESTS=2000 $(PYTHON) -m pytest tests/server/test_soak.py; \
+	done
 
 test-gpu:
 	@tools/install-packages.sh $(TEST_PACKAGES)

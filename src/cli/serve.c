@@ -33,6 +33,11 @@ static bool is_usable_key(const char *key) {
     return *key != '\0';
 }
 
+/* To the library, 0 would mean the default. */
+static bool parse_cap(const option *o, const char *text, sluice_error *wanted) {
+    return parse_size(o, text, wanted) && (*(uint64_t *)o->target > 0 || fail(wanted, "a size above 0"));
+}
+
 /* Before loading, so that a port that is taken costs no wait, and /health can say that we are loading. */
 static bool start_listening(serve *s, sluice_error *err) {
     s->options.model = s->session.model;
@@ -71,9 +76,9 @@ static int serve_main(char **arguments) {
         INT_OPTION(0, "parallel", &engine->parallel, 1, SLUICE_MAX_PARALLEL,
                    "requests that run at once, each with a whole context; by default 1"),
         TEXT_OPTION(0, "cache-dir", "D", &engine->cache_dir, "keep the prefix cache there across restarts"),
-        {OPTION_OF(0, "cache-dir-size", "SIZE", "a cap on the files there; by default 16G", parse_size,
+        {OPTION_OF(0, "cache-dir-size", "SIZE", "a cap on the files there; by default 16G", parse_cap,
                    &engine->cache_dir_bytes)},
-        {OPTION_OF(0, "cache-ram", "SIZE", "a cap on the prefix cache's host memory", parse_size,
+        {OPTION_OF(0, "cache-ram", "SIZE", "a cap on the prefix cache's host memory", parse_cap,
                    &engine->cache_ram_bytes)},
         FLAG_OPTION("no-cache", &s.no_cache, "read every prompt from its start"),
         ENGINE_OPTIONS(&s.session, "32768, or the model's if that is less"),

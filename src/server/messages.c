@@ -38,12 +38,17 @@ static void read_text_block(void *user, json_object *block) {
         conversation_refuse_part(c, block);
 }
 
-static void read_result_block(void *user, json_object *block) {
+static void read_result_text(void *user, json_object *block) {
+    if (!field_is(block, "type", "tool_reference")) read_text_block(user, block);
+}
+
+/* A result shows either text or the tools that a search found, so one with both becomes two. */
+static void read_found_tool(void *user, json_object *block) {
     conversation *c = user;
-    if (field_is(block, "type", "tool_reference"))
-        conversation_add_found_tool(c, field_required_string(c->why, block, "tool_name"));
-    else
-        read_text_block(c, block);
+    const turn *last = conversation_last(c);
+    if (!last || !field_is(block, "type", "tool_reference")) return;
+    if (last->text.size > 0) conversation_start_result(c, last->call_id);
+    conversation_add_found_tool(c, field_required_string(c->why, block, "tool_name"));
 }
 
 /* A user's message holds results and text, which are separate messages to the model. */
@@ -51,19 +56,24 @@ static void read_user_result(void *user, json_object *block) {
     conversation *c = user;
     if (!field_is(block, "type", "tool_result")) return;
     conversation_start_result(c, field_string(c->why, block, "tool_use_id"));
-    conversation_add_content(c, block, "content", read_result_block, c);
+    conversation_add_content(c, block, "content", read_result_text, c);
+    if (json_length(json_member(block, "content")) > 0)
+        field_each(c->why, block, "content", read_found_tool, c);
 }
 
 static void read_user_text(void *user, json_object *block) {
-    if (!field_is(block, "type", "tool_result")) read_text_block(user, block);
+    conversation *c = user;
+    if (field_is(block, "type", "tool_result")) return;
+    const turn *last = conversation_last(c);
+    if (last && last->role == SLUICE_ROLE_TOOL) conversation_start(c, SLUICE_ROLE_USER);
+    read_text_block(c, block);
 }
 
 static void read_user_message(conversation *c, json_object *message) {
-    json_object *content = json_member(message, "content");
-    const size_t earlier = c->turns.count, blocks = json_length(content);
-    if (blocks > 0) field_each(c->why, message, "content", read_user_result, c);
-    if (blocks > 0 && c->turns.count - earlier == blocks) return;
-    conversation_start(c, SLUICE_ROLE_USER);
+    const size_t earlier = c->turns.count;
+    if (json_length(json_member(message, "content")) > 0)
+        field_each(c->why, message, "content", read_user_result, c);
+    if (c->turns.count == earlier) conversation_start(c, SLUICE_ROLE_USER);
     conversation_add_content(c, message, "content", read_user_text, c);
 }
 

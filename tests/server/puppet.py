@@ -1,7 +1,7 @@
 """A model that says what each request tells it to.
 
-It is the demo model with a head of zeros, so logit_bias alone ranks the tokens. A presence penalty retires each
-one once it is drawn. A script can therefore use a token only once.
+It is the demo model with a head of zeros, so logit_bias alone ranks the tokens. A presence penalty retires
+each one once it is drawn. A script can therefore use a token only once.
 """
 
 import re
@@ -37,7 +37,7 @@ class Puppet:
         self.path = editor.set_values("output.weight", editor.zeros("output.weight")).save(path)
 
     def _spell(self, text: bytes, used: list[int]):
-        """`used` and then some tokens that spell `text` as plain text, all distinct; None if there are none."""
+        """`used`, then distinct tokens that spell `text` as plain text; None if there are none."""
         for size in range(len(text), 0, -1):
             token = self.ids.get(text[:size])
             if token is None or token in used or TAG.fullmatch(text[:size].decode("latin-1")):

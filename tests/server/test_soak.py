@@ -74,6 +74,8 @@ def send_broken_json(server, rng, api, case):
 
 def send_wrong_types(server, rng, api, case):
     body = mutated(rng, case_body(api, case, max_tokens=2, stream=rng.random() < 0.5))
+    if isinstance(body, dict):
+        body["stream_options"] = {"include_usage": True}  # which reading a reply needs
     status, payload = server.call(api.path, json.dumps(body).encode())
     assert status in (200, 400) and (api.read(payload) if status == 200 else api.error_message(payload))
 

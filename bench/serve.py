@@ -1,0 +1,162 @@
+#!/usr/bin/env python3
+"""Measures a running `sluice serve` from a client's side: decode speed, and the wait for a cached turn.
+
+    sluice serve -m model.gguf -c 36864 &
+    bench/serve.py http://127.0.0.1:8080
+
+It starts nothing, and talks only to a loopback address. SLUICE_API_KEY is sent if it is set.
+Random weights will do: logit_bias makes every token a letter, so each is one event and none ends the reply.
+"""
+
+import argparse
+import http.client
+import ipaddress
+import json
+import os
+import random
+import statistics
+import string
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+Json = dict[str, Any]
+
+# In a byte-level vocabulary, ids 0 to 93 are the characters from ! to ~.
+LETTER_BIAS = {ord(letter) - ord("!"): 100 for letter in string.ascii_letters}
+
+
+@dataclass
+class Timing:
+    sent: float
+    arrivals: list[float]  # of each token
+    usage: Json
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self.host, self.port = parts.hostname or "", parts.port or 80
+        if parts.scheme != "http" or not is_loopback(self.host):
+            sys.exit(f"{url} is not a loopback URL, such as http://127.0.0.1:8080")
+        key = os.environ.get("SLUICE_API_KEY")
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    def post(self, path: str, data: bytes) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection(self.host, self.port)
+        connection.request("POST", path, data, {"Connection": "close", **self.headers})
+        response = connection.getresponse()
+        if response.status != 200:
+            sys.exit(f"{path} answered {response.status}: {response.read().decode()}")
+        return response
+
+    def count(self, messages: list[Json]) -> int:
+        response = self.post("/v1/messages/count_tokens", json.dumps({"messages": messages}).encode())
+        return int(json.load(response)["input_tokens"])
+
+    def time_reply(self, messages: list[Json], tokens: int) -> Timing:
+        body = {"messages": messages, "max_tokens": tokens, "logit_bias": LETTER_BIAS}
+        options = {"reasoning_effort": "none", "stream": True, "stream_options": {"include_usage": True}}
+        data = json.dumps(body | options).encode()
+        timing = Timing(time.perf_counter(), [], {})
+        for line in self.post("/v1/chat/completions", data):
+            now = time.perf_counter()
+            if not line.startswith(b"data: {"):
+                continue
+            event = json.loads(line.removeprefix(b"data: "))
+            if "error" in event:
+                sys.exit(event["error"]["message"])
+            if "usage" in event:
+                timing.usage = event["usage"]
+            elif event["choices"][0]["delta"].get("content"):
+                timing.arrivals.append(now)
+        if len(timing.arrivals) != tokens:
+            sys.exit(f"{len(timing.arrivals)} of {tokens} tokens arrived: is the context (-c) large enough?")
+        return timing
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def grown(client: Client, history: list[Json], tokens: int) -> list[Json]:
+    """`history` and a user's message of random words, so that the prompt has at most so many tokens."""
+    text = " ".join("".join(random.choices(string.ascii_lowercase, k=3)) for _ in range(tokens))
+
+    def cut(size: int) -> list[Json]:
+        return [*history, {"role": "user", "content": text[:size]}]
+
+    fits, too_long = 0, len(text)
+    while too_long - fits > 1:
+        middle = (fits + too_long) // 2
+        fits, too_long = (middle, too_long) if client.count(cut(middle)) <= tokens else (fits, middle)
+    return cut(fits)
+
+
+def measure_decode(client: Client, tokens: int, repeats: int) -> Json:
+    """From the first token to the last, after a warm-up."""
+    runs = [client.time_reply([{"role": "user", "content": "Go."}], tokens) for _ in range(repeats + 1)]
+    speeds = [(tokens - 1) / (run.arrivals[-1] - run.arrivals[0]) for run in runs[1:]]
+    return {
+        "decode_tokens": tokens,
+        "decode_tok_s": statistics.median(speeds),
+        "decode_slowest_tok_s": min(speeds),
+        "decode_fastest_tok_s": max(speeds),
+    }
+
+
+def measure_cached_turn(client: Client, prefix: int, new: int, repeats: int) -> Json:
+    """From connecting to the first token: sending, parsing, tokenizing and restoring all count."""
+    history = grown(client, [], prefix)
+    cold = client.time_reply(history, 1)
+    history.append({"role": "assistant", "content": "Yes."})
+    total = cold.usage["prompt_tokens"] + new
+    runs = [client.time_reply(grown(client, history, total), 1) for _ in range(repeats)]
+    waits_ms = [1000 * (run.arrivals[0] - run.sent) for run in runs]
+    # The run that reused the most, so that the figure is never flattered.
+    usage = max((run.usage for run in runs), key=lambda u: int(u["prompt_tokens_details"]["cached_tokens"]))
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    return {
+        "cached_tokens": cached,
+        "new_tokens": usage["prompt_tokens"] - cached,
+        "first_token_ms": statistics.median(waits_ms),
+        "first_token_slowest_ms": max(waits_ms),
+        "first_token_fastest_ms": min(waits_ms),
+        "uncached_first_token_ms": 1000 * (cold.arrivals[0] - cold.sent),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("url")
+    parser.add_argument("--decode", type=int, default=128, help="tokens in a timed reply (128)")
+    parser.add_argument("--prefix", type=int, default=32768, help="tokens that are cached (32768)")
+    parser.add_argument("--new", type=int, default=200, help="tokens that the next turn adds (200)")
+    parser.add_argument("--repeats", type=int, default=5, help="each figure is the median of so many (5)")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    if options.decode < 2 or min(options.prefix, options.new, options.repeats) < 1:
+        parser.error("--decode must be at least 2, and the other counts at least 1")
+
+    client = Client(options.url)
+    figures = measure_decode(client, options.decode, options.repeats)
+    figures |= measure_cached_turn(client, options.prefix, options.new, options.repeats)
+    report = (
+        "decode       {decode_tok_s:.1f} tok/s ({decode_slowest_tok_s:.1f} to {decode_fastest_tok_s:.1f}), "
+        "over {decode_tokens} tokens\n"
+        "first token  {first_token_ms:.1f} ms ({first_token_fastest_ms:.1f} to {first_token_slowest_ms:.1f}),"
+        " for {new_tokens} new tokens after {cached_tokens} cached ones\n"
+        "uncached     {uncached_first_token_ms:.1f} ms, for that prefix"
+    )
+    print(json.dumps(figures) if options.json else report.format(**figures))
+
+
+if __name__ == "__main__":
+    main()
