@@ -5,7 +5,7 @@
  * with sampling and the host's wait. Making up tokens and picks is not timed.
  *
  * An expert cache is measured as a long session would find it: warmed on picks that are not timed, and full.
- * Decode goes on through a trace from there, so no token's picks are ever seen twice. */
+ * Decode goes on through a trace from there, so it meets no picks that it has seen before the trace ends. */
 #include <stdlib.h>
 
 #include "base/arith.h"

@@ -72,7 +72,8 @@ static sluice_status describe_streaming(sluice_engine *e, expert_store *store, s
     if (plan->ram_expert_bytes)
         snprintf(ram, sizeof ram, " and %.3g GiB in RAM", in_gib(plan->ram_expert_bytes));
     log_line(e, "streaming %.3g GiB of experts (%s), with %.3g GiB of cache in %s%s",
-             in_gib(e->file->info.expert_bytes), e->info.disk_method, in_gib(plan->expert_bytes),
+             in_gib(e->file->info.expert_bytes), e->info.disk_method,
+             in_gib(slots_bytes(&plan->layout, &plan->store.slots[TIER_DEVICE])),
              plan->unified ? "memory" : "VRAM", ram);
     if (store_unpinned_bytes(store))
         log_line(e,

@@ -13,7 +13,9 @@ enum {
     CPU_STEP_ROWS = 256,
     LEAST_RESIDENT_ROWS = 512, /* shorter steps are a smaller loss than streaming, down to here */
     MAX_STEP_ROWS = 32768,
-    MAX_SEQUENCES = 1024
+    MAX_SEQUENCES = 1024,
+    PINNED_PER_MAPPING_BYTE =
+        512 /* a GPU's page tables may take 8 bytes of VRAM for each 4 KiB that is pinned */
 };
 
 /* The operating system keeps a sixteenth of the RAM, up to this. With less, unified machines have hung. */
@@ -276,6 +278,11 @@ static sluice_status plan_streamed(model_plan *plan, const model_source *source,
                                    sluice_error *err) {
     TRY(describe_experts(&plan->layout, source, err));
     plan->streamed = true;
+    if (!plan->unified) {
+        const slot_counts all = slots_for_all(&plan->layout);
+        plan->driver_bytes +=
+            MIN_OF(slots_bytes(&plan->layout, &all), plan->host.bytes) / PINNED_PER_MAPPING_BYTE;
+    }
     for (plan->limits.spare_pages = asked->spare_pages;; plan->limits.spare_pages /= 2) {
         plan->limits.pages = asked->pages + plan->limits.spare_pages;
         size_pool(plan, source, asked);

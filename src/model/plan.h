@@ -52,7 +52,7 @@ typedef struct {
     uint64_t cache_bytes;      /* pages */
     uint64_t state_bytes;      /* what each sequence holds outside pages, for all of them */
     uint64_t activation_bytes; /* a step's arrays and scratch memory; if streamed, only a decode step's */
-    uint64_t driver_bytes;     /* an allowance: the GPU's context, code and recorded steps */
+    uint64_t driver_bytes;     /* an allowance: the GPU's context, code, recorded steps and page tables */
 
     /* On the host, beside limits.host_reserve_bytes. */
     uint64_t ram_expert_bytes;

@@ -44,7 +44,9 @@ def test_streamed_logits_are_the_resident_bits(request, sluice, logits, device, 
 
 def test_a_sharded_model_streams(sluice, logits, models, device):
     model = models / "flash-narrow" / "model-00001-of-00003.gguf"
-    streamed = logits(model, IDS[:40], "--device", device, "--expert-cache", smallest_cache(sluice, model, device))
+    streamed = logits(
+        model, IDS[:40], "--device", device, "--expert-cache", smallest_cache(sluice, model, device)
+    )
     assert streamed.tobytes() == logits(model, IDS[:40], "--device", device).tobytes()
 
 
@@ -76,7 +78,9 @@ def test_trace_gives_each_layers_stages_and_tiers(sluice, tiny, device):
     traced = sluice(*run, "--trace", "--expert-cache", "1M")
     assert traced.stdout == sluice(*run).stdout
     last_step = traced.stderr.split("trace: decode step")[-1]
-    pattern = r"layer +(\d) +routed experts +[\d.]+ ms +[\d.]+ MB .*; (\d) there, (\d) from RAM .*, (\d) from disk"
+    pattern = (
+        r"layer +(\d) +routed experts +[\d.]+ ms +[\d.]+ MB .*; (\d) there, (\d) from RAM .*, (\d) from disk"
+    )
     found = [(int(layer), sum(map(int, tiers))) for layer, *tiers in re.findall(pattern, last_step)]
     assert found == [(1, 2), (2, 2), (3, 2), (4, 2)]
 
@@ -127,7 +131,9 @@ def test_peak_memory_is_inside_the_plan_at_full_context(sluice, tiny, tmp_path):
             editor.set_shape(name, *shape[:-1], experts).set_values(name, np.zeros(0))
     model = editor.save(tmp_path / "wide.gguf")
     os.truncate(model, 100 * MIB)
-    done = sluice("bench", "-m", model, "--device", "cpu", "--ram", "400M", "-p", 96, "-n", 96, "-r", 1, "--json")
+    done = sluice(
+        "bench", "-m", model, "--device", "cpu", "--ram", "400M", "-p", 96, "-n", 96, "-r", 1, "--json"
+    )
     result = json.loads(done.stdout)
     assert result["context"] == 96 and result["decode_experts"]["disk_reads"] > 0
     planned = result["planned_bytes"] + result["planned_host_bytes"]

@@ -259,7 +259,7 @@ static void lazy_release(backend *be, void *memory) {
 
 static sluice_status lazy_pin(backend *be, void *host, uint64_t bytes, sluice_error *err) {
     lazy *z = (lazy *)be;
-    if (z->state.refuses_pins || counts_down(&z->state.allocations_left))
+    if (counts_down(&z->state.allocations_left))
         return FAIL(err, SLUICE_E_MEMORY, "the lazy device cannot pin");
     add_range(enter(be), host, bytes, &z->state.pinned_bytes, &z->state.peak_pinned_bytes);
     leave(z);

@@ -13,7 +13,6 @@ enum { EAGER_COMPUTE = 1 << QUEUE_COMPUTE, EAGER_TRANSFER = 1 << QUEUE_TRANSFER,
 /* Change and read it only while no other thread can be using the backend. */
 typedef struct {
     int eager; /* a set of EAGER_ flags; the settings below LAZY_SETTINGS leave some queue lazy */
-    bool refuses_pins;
     /* Unless 0, counts down allocations, pins and fences; or waits. The one that reaches 0 fails. A wait that
      * fails also loses the work that was queued. */
     int allocations_left, waits_left;
