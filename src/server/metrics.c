@@ -80,7 +80,19 @@ static void put_engine(buffer *out, const sluice_engine_info *e) {
     put_gauge(out, "cache_snapshots_used", e->snapshots_used, "Recurrent states in the prefix cache.");
 }
 
-void metrics_write(const metrics *m, const sluice_engine_info *engine, buffer *out) {
+static void put_experts(buffer *out, const sluice_traffic *t) {
+    static const char picks[] = "expert_picks_total", bytes[] = "expert_bytes_total";
+    put_header(out, "counter", picks, "Streamed experts that a step needed, by where they were found.");
+    put_sample(out, picks, "{tier=\"device\"}", (double)t->device_hits);
+    put_sample(out, picks, "{tier=\"ram\"}", (double)t->ram_hits);
+    put_sample(out, picks, "{tier=\"disk\"}", (double)t->disk_reads);
+    put_header(out, "counter", bytes, "Their bytes that were moved to the device.");
+    put_sample(out, bytes, "{tier=\"ram\"}", (double)t->ram_bytes);
+    put_sample(out, bytes, "{tier=\"disk\"}", (double)t->disk_bytes);
+}
+
+void metrics_write(const metrics *m, const sluice_engine_info *engine, const sluice_traffic *experts,
+                   buffer *out) {
     put_gauge(out, "ready", engine != NULL, "1 once the model has loaded.");
     put_requests(out, m);
     put_counter(out, "prompt_tokens_total", (double)m->prompt_tokens, "Tokens of prompts, cached or not.");
@@ -92,4 +104,5 @@ void metrics_write(const metrics *m, const sluice_engine_info *engine, buffer *o
     put_counter(out, "reply_seconds_total", m->reply_seconds, "Time from first tokens to last ones.");
     put_waits(out, m);
     if (engine) put_engine(out, engine);
+    if (engine && engine->streamed) put_experts(out, experts);
 }

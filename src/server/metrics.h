@@ -29,6 +29,7 @@ typedef struct {
 void metrics_count(metrics *m, const sluice_result *result, double queued_seconds);
 
 /* `engine` is NULL unless it is ready. */
-void metrics_write(const metrics *m, const sluice_engine_info *engine, buffer *out);
+void metrics_write(const metrics *m, const sluice_engine_info *engine, const sluice_traffic *experts,
+                   buffer *out);
 
 #endif

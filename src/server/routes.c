@@ -105,7 +105,9 @@ static void show_metrics(service *s, http_call *call, const api *shape) {
     (void)shape;
     sluice_engine_info engine;
     buffer body = {0};
-    metrics_write(&s->metrics, worker_describe(s->worker, &engine) == WORKER_READY ? &engine : NULL, &body);
+    const bool ready = worker_describe(s->worker, &engine) == WORKER_READY;
+    const sluice_traffic experts = worker_traffic(s->worker);
+    metrics_write(&s->metrics, ready ? &engine : NULL, &experts, &body);
     http_reply(call, STATUS_OK, "text/plain; version=0.0.4; charset=utf-8", &body);
     buffer_free(&body);
 }

@@ -21,6 +21,7 @@ struct worker {
     pthread_mutex_t lock;
     worker_state state;
     sluice_engine_info info;
+    sluice_traffic traffic;
     job *submitted, **submitted_end;
     job *with_news, **with_news_end;
 
@@ -150,11 +151,27 @@ static void start_submitted(worker *w) {
     }
 }
 
+/* Also takes the pointer away, since what it points at goes on changing. */
+static void take_traffic(sluice_traffic *sum, const sluice_traffic **part) {
+    if (!*part) return;
+    sum->device_hits += (*part)->device_hits;
+    sum->ram_hits += (*part)->ram_hits;
+    sum->disk_reads += (*part)->disk_reads;
+    sum->ram_bytes += (*part)->ram_bytes;
+    sum->disk_bytes += (*part)->disk_bytes;
+    sum->demoted_bytes += (*part)->demoted_bytes;
+    *part = NULL;
+}
+
 static void publish(worker *w, worker_state state) {
-    const sluice_engine_info info = *sluice_engine_describe(w->engine);
+    sluice_engine_info info = *sluice_engine_describe(w->engine);
+    sluice_traffic traffic = {0};
+    take_traffic(&traffic, &info.prefill_traffic);
+    take_traffic(&traffic, &info.decode_traffic);
     w->described_at = clock_seconds();
     pthread_mutex_lock(&w->lock);
     w->info = info;
+    w->traffic = traffic;
     w->state = state;
     pthread_mutex_unlock(&w->lock);
 }
@@ -189,6 +206,13 @@ worker_state worker_describe(worker *w, sluice_engine_info *info) {
     *info = w->info;
     pthread_mutex_unlock(&w->lock);
     return state;
+}
+
+sluice_traffic worker_traffic(worker *w) {
+    pthread_mutex_lock(&w->lock);
+    const sluice_traffic traffic = w->traffic;
+    pthread_mutex_unlock(&w->lock);
+    return traffic;
 }
 
 bool worker_submit(worker *w, job *j) {

@@ -45,6 +45,9 @@ typedef enum { WORKER_LOADING, WORKER_READY, WORKER_STOPPED } worker_state;
 /* Unless the worker is loading, `info` is at most a second and a step old. */
 worker_state worker_describe(worker *w, sluice_engine_info *info);
 
+/* That of prefill and decode together, which `info` leaves out. */
+sluice_traffic worker_traffic(worker *w);
+
 /* False, and the job is still the caller's, unless the worker is ready. */
 bool worker_submit(worker *w, job *j);
 

@@ -19,6 +19,7 @@ from wire import (
     result,
     tool,
     user,
+    wait_until,
 )
 
 CALL = "</think><tool_call>f<arg_key>{}</arg_key><arg_value>"
@@ -307,3 +308,10 @@ def test_metrics_count_what_was_served(demo):
     assert grown["prompt_tokens_total"] == reply.prompt_tokens
     assert grown["reply_tokens_total"] == reply.reply_tokens
     assert grown["first_token_seconds_count"] == grown['first_token_seconds_bucket{le="600"}'] == 1
+
+
+def test_metrics_say_where_streamed_experts_were_found(serve):
+    server = serve("-c", 512, "--ssd-streaming", "--expert-cache", "256K")
+    assert CHAT.ask(server, QUESTION).text == ANSWER
+    wait_until(lambda: server.metrics()['expert_picks_total{tier="disk"}'] > 0)
+    assert server.metrics()['expert_bytes_total{tier="disk"}'] > 0
