@@ -65,6 +65,7 @@ set_source_files_properties(src/engine/model_file.c PROPERTIES COMPILE_DEFINITIO
 if(SLUICE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
   target_link_libraries(server_apis PRIVATE sluice_server sluice_core sluice_gpu)
   target_link_libraries(cli_options PRIVATE sluice_cli sluice_core sluice_gpu)
 endif()
