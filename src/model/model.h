@@ -31,12 +31,12 @@ expert_store *model_store(const model *m);
 
 typedef struct {
     int sequence;
-    int start; /* 0 begins the sequence anew; otherwise the number of tokens that it holds */
-    int count;
+    int start;             /* 0 begins the sequence anew; otherwise the number of tokens that it holds */
     const int32_t *tokens; /* valid ids */
     /* How to draw the token after this segment's last one; NULL to draw none. The model sets
      * `adjustments` to the sequence's own. */
     const sample_request *sampling;
+    int count; /* of `tokens` */
 
     /* Results. After a fault the sequence's state, and its pages from `start` on, are unusable;
      * other sequences are unharmed. */
