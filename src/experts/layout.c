@@ -12,6 +12,13 @@ static int find_class(expert_layout *layout, uint64_t record_bytes) {
     return index;
 }
 
+/* What backend/ops.h asks of a matrix's address. In a record, a matrix is aligned as it is in the file. */
+static int matrix_alignment(quant_type type) {
+    int alignment = 16;
+    while (quant_block_weights(type) > 1 && quant_block_bytes(type) % alignment != 0) alignment /= 2;
+    return alignment;
+}
+
 sluice_status layout_add_layer(expert_layout *layout, const gguf_tensor *const stack[EXPERT_PARTS],
                                sluice_error *err) {
     assert(layout->layers < MAX_EXPERT_LAYERS);
@@ -22,11 +29,11 @@ sluice_status layout_add_layer(expert_layout *layout, const gguf_tensor *const s
     uint64_t record_bytes = 0;
     for (int part = 0; part < EXPERT_PARTS; part++) {
         const gguf_tensor *tensor = layer->stack[part] = stack[part];
-        const int alignment = quant_block_weights(tensor->type) == 1 ? 16 : 2;
+        const int alignment = matrix_alignment(tensor->type);
         if (tensor->offset % alignment != 0)
             return FAIL(err, SLUICE_E_UNSUPPORTED,
                         "cannot stream layer %d: %s (%s) starts at byte %" PRIu64
-                        ", which is not a multiple of %d; rewrite the file with an alignment of 32",
+                        ", which is not a multiple of %d; rewrite the file with a general.alignment of 32",
                         layout->layers - 1, tensor->name, quant_name(tensor->type), tensor->offset,
                         alignment);
         layer->part_bytes[part] = tensor->bytes / layout->experts;
