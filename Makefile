@@ -29,7 +29,6 @@ all:
 demo:
 	@tools/install-packages.sh $(BUILD_PACKAGES)
 	@$(MAKE) all
-	@echo "The demo model is a toy with GLM-5.3-Flash's architecture. It is not GLM."
 	$(BUILD)/sluice run -m models/demo.gguf -p "What is the capital of France?"
 
 test: $(TESTERS)/installed

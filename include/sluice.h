@@ -63,6 +63,7 @@ typedef struct sluice_model_info {
     const char *name;         /* as the file gives it; may be empty */
     const char *architecture; /* such as "glm5-next" */
     bool synthetic;           /* made by sluice_synth(), so its words are noise */
+    bool demo;                /* the toy that comes with Sluice */
     const char *chat_warning; /* why conversations get a default format, or NULL */
 
     int layers;

@@ -215,11 +215,7 @@ static bool start(chat *c, sluice_error *err) {
         o->cache_ram_bytes = CACHE_RAM_BYTES; /* otherwise, a share of the cap */
     if (!session_open(&c->session, err) || !check_preamble(c, err) || !session_load(&c->session, err))
         return false;
-    const sluice_model_info *info = c->session.info;
-    if (info->synthetic)
-        say("this model's weights are random, so its words are noise");
-    else if (info->chat_warning)
-        say("%s", info->chat_warning);
+    session_caution(&c->session, true);
     c->sampling = sampling_resolve(&c->sampling, c->session.model);
     return editor_open(&c->editor, err);
 }

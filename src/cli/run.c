@@ -36,8 +36,6 @@ static sluice_status make_chat_prompt(run *r, sluice_text text, sluice_error *er
                               .messages = r->system ? messages : messages + 1,
                               .message_count = r->system ? 2 : 1,
                               .effort = r->effort};
-    const sluice_model_info *info = r->session.info;
-    if (info->chat_warning && !info->synthetic) say("%s", info->chat_warning);
     return sluice_prompt_from_chat(&r->prompt, r->session.model, &chat, err);
 }
 
@@ -70,7 +68,7 @@ static void report_speeds(const run *r, const sluice_sampling *sampling) {
 }
 
 static bool generate(run *r, sluice_error *err) {
-    if (r->session.info->synthetic) say("this model's weights are random, so its words are noise");
+    session_caution(&r->session, !r->raw);
     const sluice_sampling sampling = sampling_resolve(&r->sampling, r->session.model);
     const sluice_request request = {.size = sizeof request,
                                     .prompt = r->prompt,

@@ -46,11 +46,7 @@ static bool start_listening(serve *s, sluice_error *err) {
     say("listening on %s", server_url(s->server));
     if (!s->options.api_key && !server_is_loopback(s->server))
         say("there is no --api-key, so anyone who can reach this address can use the model");
-    const sluice_model_info *info = s->session.info;
-    if (info->synthetic)
-        say("this model's weights are random, so its words are noise");
-    else if (info->chat_warning)
-        say("%s", info->chat_warning);
+    session_caution(&s->session, true);
     return true;
 }
 

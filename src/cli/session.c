@@ -45,11 +45,20 @@ bool session_open(session *s, sluice_error *err) {
     char demo[PATH_MAX];
     if (!s->path) {
         if (!find_demo_model(demo, err)) return false;
-        say("no -m, so using the demo model %s: it is a toy, not GLM", demo);
+        say("no -m, so using the demo model %s", demo);
     }
     if (sluice_model_open(&s->model, s->path ? s->path : demo, err) != SLUICE_OK) return false;
     s->info = sluice_model_describe(s->model);
     return true;
+}
+
+void session_caution(const session *s, bool chat_format) {
+    if (s->info->synthetic)
+        say("this model's weights are random, so its words are noise");
+    else if (s->info->demo)
+        say("the demo model is a toy that knows a few hundred facts; it is not GLM");
+    else if (chat_format && s->info->chat_warning)
+        say("%s", s->info->chat_warning);
 }
 
 bool session_load(session *s, sluice_error *err) {

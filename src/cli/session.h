@@ -65,6 +65,9 @@ extern const char *const DEVICE_NAMES[]; /* by sluice_device */
  * load. */
 bool session_open(session *s, sluice_error *err);
 
+/* Says why the model's replies are not to be trusted, if there is a reason. */
+void session_caution(const session *s, bool chat_format);
+
 /* Loads the weights, showing progress. */
 bool session_load(session *s, sluice_error *err);
 

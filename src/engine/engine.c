@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/arith.h"
 #include "base/clock.h"
@@ -36,6 +37,13 @@ static sluice_status read_options(sluice_engine *e, const sluice_engine_options 
     return model_file_context(e->file, o->context, &e->info.context, err);
 }
 
+/* How much of the reason why no GPU opened still applies once the CPU has been chosen. */
+static int length_without_cpu_advice(const char *reason) {
+    const char *advice = strstr(reason, ", or use --device cpu");
+    if (!advice) advice = strstr(reason, "; use --device cpu");
+    return (int)(advice ? (size_t)(advice - reason) : strlen(reason));
+}
+
 static sluice_status open_backend(sluice_engine *e, sluice_error *err) {
     const sluice_engine_options *o = &e->options;
     if (o->device == SLUICE_DEVICE_CUDA) return backend_open_cuda(&e->backend, err);
@@ -46,7 +54,7 @@ static sluice_status open_backend(sluice_engine *e, sluice_error *err) {
             return SLUICE_OK;
         }
         e->backend = NULL;
-        log_line(e, "using the CPU: %s", why.message);
+        log_line(e, "using the CPU: %.*s", length_without_cpu_advice(why.message), why.message);
     }
     return backend_open_cpu(&e->backend, o->threads, err);
 }

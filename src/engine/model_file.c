@@ -10,6 +10,8 @@
 /* A whole context is allocated at open, and few conversations fill the million tokens that a file allows. */
 enum { DEFAULT_CONTEXT = 32768, MAX_LABEL_BYTES = 200 };
 
+#define DEMO_KEY "sluice.demo" /* written by tools/train_demo.py */
+
 const char *sluice_version(void) {
     return SLUICE_VERSION;
 }
@@ -117,6 +119,8 @@ static sluice_status read_headers(sluice_model *m, const char *path, sluice_erro
     m->info.architecture = buffer_span(&m->architecture).data;
     m->info.synthetic = gguf_find(file, SYNTH_KEY) != NULL;
     m->variant = chat_detect(file, &m->info.chat_warning);
+    m->info.demo = gguf_find(file, DEMO_KEY) != NULL;
+    if (m->info.demo) m->info.chat_warning = NULL; /* it was trained on the default format */
     read_sampling(&m->sampling, file);
     describe_config(&m->info, m->source);
     TRY(describe_tensors(m, err));
