@@ -54,8 +54,8 @@ def sluice(sluice_path: Path) -> Callable[..., subprocess.CompletedProcess]:
 
 @pytest.fixture(scope="session")
 def shared() -> Path:
-    """Reference material that lies beside the repository and is not part of it."""
-    path = REPO.parent / "shared"
+    """Reference material that is not part of the repository: beside it, or at SLUICE_SHARED_DIR."""
+    path = Path(os.environ.get("SLUICE_SHARED_DIR", REPO.parent / "shared")).resolve()
     if not path.is_dir():
-        pytest.skip("needs the reference files in ../shared")
+        pytest.skip("needs the reference files in ../shared, or in SLUICE_SHARED_DIR")
     return path

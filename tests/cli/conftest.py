@@ -1,12 +1,33 @@
 """Fixtures for the tests of the program."""
 
+import pty
+
 import numpy as np
 import pytest
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    """For what the backend can change. A start on the GPU takes a second, so other tests keep to the CPU."""
     return request.param
+
+
+@pytest.fixture
+def open_terminal():
+    """Opens a pseudo-terminal, and gives our end and the program's."""
+
+    def open_or_skip():
+        try:
+            return pty.openpty()
+        except OSError as error:
+            pytest.skip(f"this machine has no pseudo-terminals: {error}")
+
+    return open_or_skip
+
+
+@pytest.fixture(scope="session")
+def demo(repo):
+    return repo / "models" / "demo.gguf"
 
 
 @pytest.fixture(scope="session")

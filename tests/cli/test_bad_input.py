@@ -1,6 +1,7 @@
 """Bad input gives exit status 1, the cause and the numbers: never a signal, text or a partial file."""
 
 import os
+import re
 import resource
 import shutil
 from pathlib import Path
@@ -58,7 +59,11 @@ def test_missing_file(model_refused, tmp_path):
     model_refused(tmp_path, tmp_path)
 
 
-@pytest.mark.parametrize("content", [b"", b"GGUF", b"<!DOCTYPE html>" * 9, b"GGUF\3\0\0\0" + b"\xff" * 99])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"GGUF", b"<!DOCTYPE html>" * 9, b"GGUF\3\0\0\0" + b"\xff" * 99],
+    ids=["empty", "magic", "html", "counts"],
+)
 def test_malformed_file(model_refused, tmp_path, content):
     path = tmp_path / "bad.gguf"
     path.write_bytes(content)
@@ -136,14 +141,17 @@ def test_beyond_the_context(refused, logits_refused, tiny):
 
 
 @pytest.mark.parametrize(
-    ("tensor", "value"),
+    ("tensor", "value", "device"),
     [
-        ("output.weight", np.nan),
-        ("output.weight", np.inf),
-        ("output_norm.weight", np.nan),
-        ("blk.0.ffn_down.weight", np.nan),
-        ("blk.0.ffn_down.weight", np.inf),
-        ("blk.3.ffn_gate_inp.weight", np.nan),
+        ("output.weight", np.nan, "cpu"),
+        ("output.weight", np.inf, "cpu"),
+        ("output_norm.weight", np.nan, "cpu"),
+        ("blk.0.ffn_down.weight", np.nan, "cpu"),
+        ("blk.0.ffn_down.weight", np.inf, "cpu"),
+        ("blk.3.ffn_gate_inp.weight", np.nan, "cpu"),
+        pytest.param("output.weight", np.inf, "cuda", marks=pytest.mark.gpu),
+        pytest.param("blk.0.ffn_down.weight", np.nan, "cuda", marks=pytest.mark.gpu),
+        pytest.param("blk.3.ffn_gate_inp.weight", np.nan, "cuda", marks=pytest.mark.gpu),
     ],
 )
 def test_one_weight_that_is_not_finite(refused, logits_refused, tiny, tmp_path, device, tensor, value):
@@ -159,9 +167,9 @@ def test_one_weight_that_is_not_finite(refused, logits_refused, tiny, tmp_path, 
 
 def test_cuda_never_falls_back_and_auto_says_why(sluice, refused, tiny):
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    refused("run", "-m", tiny, "-p", "a", "--device", "cuda", saying=["CUDA"], env=no_gpu)
+    refused("run", "-m", tiny, "-p", "a", "--device", "cuda", saying=["--device cpu"], env=no_gpu)
     done = sluice("run", "-m", tiny, "-p", "a", "-n", 1, env=no_gpu)
-    assert any("using the CPU" in line and "CUDA" in line for line in done.stderr.splitlines())
+    assert re.search("using the CPU: .*(CUDA|GPU|NVIDIA)", done.stderr) and "--device" not in done.stderr
 
 
 def test_a_model_that_cannot_fit(refused, tiny, tmp_path, device):

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import pty
 import re
 import select
 import signal
@@ -19,8 +18,8 @@ UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
 class Terminal:
     """The program, with a pseudo-terminal of its own."""
 
-    def __init__(self, command):
-        self.fd, theirs = pty.openpty()
+    def __init__(self, ends, command):
+        self.fd, theirs = ends
         self.modes = termios.tcgetattr(self.fd)
         self.process = subprocess.Popen(
             list(map(str, command)),
@@ -64,17 +63,13 @@ class Terminal:
         return status
 
 
-@pytest.fixture(scope="module")
-def demo(repo):
-    return repo / "models" / "demo.gguf"
-
-
 @pytest.fixture
-def terminal(sluice_path, demo, device):
+def terminal(sluice_path, demo, open_terminal):
     opened = []
 
     def start(*options, model=demo):
-        opened.append(Terminal([sluice_path, "chat", "-m", model, "--device", device, "--temp", 0, *options]))
+        command = [sluice_path, "chat", "-m", model, "--device", "cpu", "--temp", 0, *options]
+        opened.append(Terminal(open_terminal(), command))
         return opened[-1]
 
     yield start
@@ -85,9 +80,9 @@ def terminal(sluice_path, demo, device):
 
 
 @pytest.fixture
-def piped(sluice, demo, device):
+def piped(sluice, demo):
     return lambda text, *options, **more: sluice(
-        "chat", "-m", demo, "--device", device, "--temp", 0, *options, input=text, **more
+        "chat", "-m", demo, "--device", "cpu", "--temp", 0, *options, input=text, **more
     )
 
 
@@ -121,7 +116,9 @@ def test_history_and_editing(terminal):
     assert t.finish() == 0
 
 
-@pytest.mark.parametrize("keys", ["\x1b[200~é\r\tb\r\nc😀\x07\x1b[201~\r", "é\x1b\r\x16\tb\x1b\rc😀\r"])
+@pytest.mark.parametrize(
+    "keys", ["\x1b[200~é\r\tb\r\nc😀\x07\x1b[201~\r", "é\x1b\r\x16\tb\x1b\rc😀\r"], ids=["pasted", "typed"]
+)
 def test_several_lines_are_one_message(terminal, sluice, demo, keys):
     [(read, _, _)] = counts(terminal("-n", 1).send(keys))
     assert f"prompt {read} tokens" in sluice("run", "-m", demo, "-n", 1, "-p", "é\n\tb\nc😀").stderr
@@ -161,7 +158,9 @@ def test_a_pipe_gives_a_message_a_line(piped):
     assert len(counts(piped("/etc/hosts is empty\n/exit\nHello\n", "-n", 1).stderr)) == 1
 
 
-@pytest.mark.parametrize(("line", "saying"), [(60 * "Hello, ", "context is full"), ("\udcff", "UTF-8")])
+@pytest.mark.parametrize(
+    ("line", "saying"), [(60 * "Hello, ", "context is full"), ("\udcff", "UTF-8")], ids=["long", "invalid"]
+)
 def test_a_pipe_ends_at_the_first_failure(piped, line, saying):
     done = piped(f"{line}\nHello\n", "-c", 48, status=1)
     assert done.stdout == "" and saying in done.stderr

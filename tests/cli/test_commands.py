@@ -2,6 +2,10 @@
 
 import json
 import re
+import shutil
+import signal
+import subprocess
+import time
 
 import pytest
 from model_editor import Editor
@@ -118,6 +122,7 @@ def test_mixed_line_ends_are_kept(sluice, tiny):
         (b"\xff\xfea\0\x3d\xd8", "half a character at byte 4"),
         ("text".encode("utf-32"), "UTF-32"),
     ],
+    ids=["latin-1", "no-mark", "odd", "half", "utf-32"],
 )
 def test_unreadable_text_is_named(sluice, tiny, tmp_path, command, content, saying):
     path = tmp_path / "text"
@@ -138,13 +143,42 @@ def test_synth_cuts_and_folds(sluice, tmp_path, logits):
     assert folded["tensor_bytes"] == whole["tensor_bytes"] and folded["file_bytes"] < whole["file_bytes"]
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_an_interrupted_synth_leaves_what_was_there(sluice_path, tmp_path, number):
+    if shutil.disk_usage(tmp_path).free < 8 << 30:
+        pytest.skip("needs 8 GiB of free space, though it writes next to nothing")
+    out = tmp_path / "m.gguf"
+    out.write_text("from before")
+    with subprocess.Popen(
+        [
+            sluice_path,
+            "synth",
+            "--like",
+            "GLM-5.3-Flash-UD-Q2_K_XL",
+            "--layers",
+            "1",
+            "-t",
+            "1",
+            "--out",
+            out,
+        ],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        while process.poll() is None and not any(tmp_path.glob("*partial*")):
+            time.sleep(0.001)
+        process.send_signal(number)
+        assert process.communicate(timeout=60)[1].endswith(b"interrupted\n") and process.returncode == 1
+    assert list(tmp_path.iterdir()) == [out] and out.read_text() == "from before"
+
+
 @pytest.fixture
-def bench(sluice, tiny, device):
-    return lambda *options: sluice("bench", "-m", tiny, "--device", device, *options).stdout
+def bench(sluice, tiny):
+    return lambda *options, device="cpu": sluice("bench", "-m", tiny, "--device", device, *options).stdout
 
 
 def test_bench_gives_speeds_beside_floors(bench, device):
-    result = json.loads(bench("-p", 20, "-n", 4, "-d", 6, "--json"))
+    result = json.loads(bench("-p", 20, "-n", 4, "-d", 6, "--json", device=device))
     assert (result["device"], result["context"], result["repeats"], result["depth"]) == (device, 26, 3, 6)
     assert "results" not in result and result["load_seconds"] > 0 and result["peak_host_bytes"] > 0
     assert (result["gpu_used_bytes"] > 0) == (device == "cuda")
@@ -157,8 +191,10 @@ def test_bench_gives_speeds_beside_floors(bench, device):
     assert result["prefill_bytes_per_token"] < result["decode_bytes_per_token"] < result["planned_bytes"]
 
 
-def test_bench_takes_lists_and_profiles(bench):
-    result = json.loads(bench("-p", "3,5", "-n", 2, "-d", "0,66,7", "-r", 1, "--profile", "--json"))
+def test_bench_takes_lists_and_profiles(bench, device):
+    result = json.loads(
+        bench("-p", "3,5", "-n", 2, "-d", "0,66,7", "-r", 1, "--profile", "--json", device=device)
+    )
     rows = result["results"]
     assert [(row["depth"], row["prefill_tokens"]) for row in rows] == [
         (d, p) for d in (0, 66, 7) for p in (3, 5)

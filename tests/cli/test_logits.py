@@ -1,6 +1,5 @@
 """`sluice logits` against transformers, by every path through the engine."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,19 +12,21 @@ FIXTURES = sorted(path.parent.name for path in Path(__file__).parents[1].glob("f
 GOLDEN = ["flash-q8", "flash-iq-shards", "flash-iq-shards:A", "flash-ds4", "glm52", "glm52-listed"]
 
 # The median, 90th percentile and worst relative error of a row, and the share with the same best token.
-TOLERANCES = {"exact": (3e-5, 5e-5, 2e-4, 0.98), "fast": (0.05, 0.13, 0.9, 0.8)}
+TOLERANCES = {
+    "exact": (3e-5, 5e-5, 2e-4, 0.98),
+    "half": (2e-3, 3e-3, 0.3, 0.97),
+    "fast": (0.05, 0.13, 0.9, 0.8),
+}
 
 every_chunk = pytest.mark.parametrize(
     "chunk", [None, 1, 3, 5, 64], ids=lambda n: f"chunk{n}" if n else "whole"
 )
-every_path = pytest.mark.parametrize(
-    ("options", "tolerance"),
-    [
-        pytest.param(["--exact"], "exact", id="exact"),
-        pytest.param(["--device", "cpu"], "fast", id="cpu"),
-        pytest.param(["--device", "cuda"], "fast", id="cuda", marks=pytest.mark.gpu),
-    ],
-)
+whole_and_in_threes = pytest.mark.parametrize("chunk", [None, 3], ids=["whole", "chunk3"])
+CPU_PATHS = [
+    pytest.param(["--exact"], "exact", id="exact"),
+    pytest.param(["--device", "cpu"], "fast", id="cpu"),
+]
+GPU_PATH = pytest.param(["--device", "cuda"], "fast", id="cuda", marks=pytest.mark.gpu)
 
 
 def chunked(chunk):
@@ -49,7 +50,7 @@ def first_file(case):
 
 
 @every_chunk
-@every_path
+@pytest.mark.parametrize(("options", "tolerance"), CPU_PATHS)
 @pytest.mark.parametrize("name", FIXTURES)
 def test_fixture(logits, models, name, options, tolerance, chunk):
     case = models / name
@@ -57,29 +58,60 @@ def test_fixture(logits, models, name, options, tolerance, chunk):
     assert_within(np.load(case / "logits.npy"), got, tolerance)
 
 
-@pytest.fixture(scope="session")
-def golden(repo):
-    path = Path(os.environ.get("SLUICE_SHARED_DIR", repo.parent / "shared")) / "golden"
-    if not path.is_dir():
-        pytest.skip("needs the reference files in ../shared")
-    return path.resolve()
+@pytest.mark.gpu
+@whole_and_in_threes
+@pytest.mark.parametrize("name", FIXTURES)
+def test_fixture_on_the_gpu(logits, models, name, chunk):
+    test_fixture(logits, models, name, ["--device", "cuda"], "fast", chunk)
+
+
+@pytest.fixture
+def check_golden(shared, tmp_path):
+    """check_golden(program, name, tolerance, *options), judged by the golden cases' own script."""
+
+    def check(program, name, tolerance, *options):
+        name, _, dialect = name.partition(":")
+        case, out = shared / "golden" / name, tmp_path / "logits.npy"
+        for shard in case.glob("model*.gguf"):
+            other = shard.with_name(f"{shard.name}.dialect-{dialect}")
+            (tmp_path / shard.name).symlink_to(other if other.exists() else shard)
+        model = first_file(tmp_path)
+        assert not dialect or model.resolve().name.endswith(dialect)
+        program("logits", "-m", model, "--tokens", case / "tokens.txt", "--out", out, *options)
+        command = [sys.executable, case.parent / "compare.py", case, out, "--tolerance", tolerance]
+        verdict = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert verdict.returncode == 0, verdict.stdout + verdict.stderr
+
+    return check
 
 
 @every_chunk
-@every_path
+@pytest.mark.parametrize(("options", "tolerance"), [*CPU_PATHS, GPU_PATH])
 @pytest.mark.parametrize("name", GOLDEN)
-def test_golden(sluice, golden, tmp_path, name, options, tolerance, chunk):
-    name, _, dialect = name.partition(":")
-    case, out = golden / name, tmp_path / "logits.npy"
-    for shard in case.glob("model*.gguf"):
-        other = shard.with_name(f"{shard.name}.dialect-{dialect}")
-        (tmp_path / shard.name).symlink_to(other if other.exists() else shard)
-    model = first_file(tmp_path)
-    assert not dialect or model.resolve().name.endswith(dialect)
-    sluice("logits", "-m", model, "--tokens", case / "tokens.txt", "--out", out, *options, *chunked(chunk))
-    command = [sys.executable, golden / "compare.py", case, out, "--tolerance", tolerance]
-    verdict = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert verdict.returncode == 0, verdict.stdout + verdict.stderr
+def test_golden(sluice, check_golden, name, options, tolerance, chunk):
+    check_golden(sluice, name, tolerance, *options, *chunked(chunk))
+
+
+@pytest.fixture
+def emulated(sluice, build_dir):
+    """Like `sluice`, with the CUDA backend's kernels run on the CPU."""
+    path = build_dir / "tests" / "sluice-emulated"
+    if not path.is_file():
+        pytest.skip(f"needs {path}, which `make test` builds")
+    return lambda *args: sluice(*args, "--device", "cuda", executable=path)
+
+
+@whole_and_in_threes
+@pytest.mark.parametrize("name", FIXTURES)
+def test_fixture_on_emulated_kernels(emulated, models, tmp_path, name, chunk):
+    case, out = models / name, tmp_path / "logits.npy"
+    emulated("logits", "-m", first_file(case), "--tokens", case / "tokens.txt", "--out", out, *chunked(chunk))
+    assert_within(np.load(case / "logits.npy"), np.load(out), "half")
+
+
+@pytest.mark.parametrize("name", ["flash-iq-shards", "glm52"])
+def test_golden_on_emulated_kernels(emulated, check_golden, name):
+    check_golden(emulated, name, "half")
 
 
 @pytest.mark.parametrize("name", FIXTURES)
@@ -122,14 +154,28 @@ def test_selection_begins_exactly_past_the_real_top_k(logits, models, tmp_path, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("chunk", [None, 16])
 @pytest.mark.parametrize("name", ["flash-iq", "dsa-narrow"])
-def test_the_gpu_follows_the_reference_past_twice_the_real_top_k(logits, models, tmp_path, name, chunk):
+def test_the_gpu_follows_the_reference_past_twice_the_real_top_k(logits, models, tmp_path, name):
     model = with_top_k(models / name / "model.gguf", 2048, tmp_path)
     ids = np.random.default_rng(2).integers(0, 256, 4300)
-    expected, got = logits(model, ids, "--exact"), logits(model, ids, "--device", "cuda", *chunked(chunk))
-    for part in (slice(0, 2048), slice(2048, 4096), slice(4096, None)):
-        assert_within(expected[part], got[part], "fast")
+    expected = logits(model, ids, "--exact")
+    for chunk in (None, 16):
+        got = logits(model, ids, "--device", "cuda", *chunked(chunk))
+        for part in (slice(0, 2048), slice(2048, 4096), slice(4096, None)):
+            assert_within(expected[part], got[part], "fast")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["flash-iq", "dsa-narrow"])
+def test_the_longest_steps_agree_with_short_ones_past_131072_tokens(logits, models, tmp_path, name):
+    """Here a step's rows times its context pass 2^31. The CPU would take too long to be the reference."""
+    model, edge = with_top_k(models / name / "model.gguf", 2048, tmp_path), 1 << 17
+    ids = np.random.default_rng(3).integers(0, 256, edge + 16384 + 3)
+    short = logits(model, ids, "--device", "cuda", "--chunk", 1000)
+    longest = logits(model, ids, "--device", "cuda", "--ssd-streaming")
+    (tmp_path / "logits.npy").unlink()
+    for part in (slice(edge - 512, edge), slice(edge, edge + 512), slice(-512, None)):
+        assert_within(short[part], longest[part], "fast")
 
 
 def test_output_can_be_a_pipe(sluice, logits, tiny):

@@ -1,7 +1,7 @@
 """`sluice run`: what it prints, and how it ends."""
 
+import json
 import os
-import pty
 import re
 import shutil
 import signal
@@ -22,17 +22,48 @@ def reciter(tiny, tmp_path):
 
 
 @pytest.fixture
-def recited(sluice, reciter, device):
+def recited(sluice, reciter):
     """The output, which must be valid UTF-8, of a model that says `script`."""
 
-    def run(script, *options):
+    def run(script, *options, device="cpu"):
         model = reciter(script)
         return sluice("run", "-m", model, "-p", "?", "--device", device, *options, text=False).stdout.decode()
 
     return run
 
 
-@pytest.mark.parametrize("like", ["tiny-flash", "tiny-glm52"])
+def test_the_demo_model_replies_as_in_transformers(sluice, repo, demo, device):
+    cases = json.loads((repo / "tests" / "fixtures" / "demo" / "expected.json").read_text("utf-8"))
+    if device == "cuda":  # the server's tests ask it the rest, with one start
+        cases = cases[:1]
+    asked = 0
+    for case in cases:
+        texts = {message["role"]: message["content"] for message in case["messages"]}
+        if case["tools"] or "assistant" in texts:
+            continue
+        options = ["--think", case["reasoning_effort"] if case["thinking"] else "off"]
+        options += ["--system", texts["system"]] if "system" in texts else []
+        done = sluice("run", "-m", demo, "-p", texts["user"], "--temp", 0, "--device", device, *options)
+        assert (
+            done.stdout
+            == "<think>" * case["thinking"] + case["reply_text"].replace("</think>", "</think>\n") + "\n"
+        )
+        assert f"prompt {len(case['prompt_ids'])} tokens" in done.stderr
+        assert done.stderr.count("toy") == 1 and "template" not in done.stderr
+        asked += 1
+    assert asked
+
+
+def test_a_missing_template_is_mentioned_where_it_matters(sluice, models):
+    command = ["run", "-m", models / "flash-iq" / "model.gguf", "-p", "a", "-n", 1, "--device", "cpu"]
+    assert "no chat template" in sluice(*command).stderr
+    assert "template" not in sluice(*command, "--raw").stderr
+
+
+@pytest.mark.parametrize(
+    ("like", "device"),
+    [("tiny-flash", "cpu"), ("tiny-glm52", "cpu"), pytest.param("tiny-glm52", "cuda", marks=pytest.mark.gpu)],
+)
 def test_a_seed_repeats_a_reply(sluice, tmp_path, device, like):
     model = tmp_path / "tiny.gguf"
     sluice("synth", "--like", like, "--out", model)
@@ -45,10 +76,10 @@ def test_a_seed_repeats_a_reply(sluice, tmp_path, device, like):
     assert sluice(*command, "--seed", 1).stdout != sluice(*command, "--seed", 2).stdout
 
 
-def test_sampling_options_override_the_file(sluice, tiny, tmp_path, device):
+def test_sampling_options_override_the_file(sluice, tiny, tmp_path):
     def reply(*options, model=tiny):
         return sluice(
-            "run", "-m", model, "--raw", "-p", "a", "-n", 8, "--device", device, "--seed", 1, *options
+            "run", "-m", model, "--raw", "-p", "a", "-n", 8, "--device", "cpu", "--seed", 1, *options
         ).stdout
 
     greedy = reply("--temp", 0)
@@ -58,6 +89,13 @@ def test_sampling_options_override_the_file(sluice, tiny, tmp_path, device):
         assert reply("--temp", 0, reward) != greedy
     cold = Editor(tiny).set_number("general.sampling.temp", 0).save(tmp_path / "cold.gguf")
     assert reply(model=cold) == greedy and reply("--temp", 1, model=cold) == reply()
+
+
+@pytest.mark.gpu
+def test_penalties_reach_the_gpu(recited, ids_of):
+    """The reciter's second choice is id 0."""
+    options = "--raw", "--temp", 0, "-n", 3, "--presence-penalty", 1000
+    assert recited(ids_of("AB"), *options, device="cuda") == "AB!\n"
 
 
 def test_the_prompt_may_come_three_ways(sluice, tiny, tmp_path):
@@ -98,8 +136,8 @@ def test_a_character_is_printed_whole_or_not_at_all(recited, ids_of):
     assert recited(script[:3] + ids_of("B<|user|>"), "--raw") == "A\ufffdB\n"
 
 
-def test_padding_is_not_drawn_even_when_it_is_best(recited):
-    assert recited([1010], "--raw", "--temp", 0, "-n", 2) == "!!\n"  # id 0
+def test_padding_is_not_drawn_even_when_it_is_best(recited, device):
+    assert recited([1010], "--raw", "--temp", 0, "-n", 2, device=device) == "!!\n"  # id 0
 
 
 def test_reasoning_is_marked_off(recited, ids_of):
@@ -108,8 +146,10 @@ def test_reasoning_is_marked_off(recited, ids_of):
     assert recited(script, "-n", 1) == "<think>A</think>\n"
 
 
-def test_a_terminal_gets_dim_reasoning_and_none_of_the_models_controls(sluice, reciter, ids_of):
-    ours, theirs = pty.openpty()
+def test_a_terminal_gets_dim_reasoning_and_none_of_the_models_controls(
+    sluice, reciter, ids_of, open_terminal
+):
+    ours, theirs = open_terminal()
     sluice("run", "-m", reciter(ids_of("A</think>B\x1b\x9b\rC<|user|>")), "-p", "?", stdout=theirs)
     os.close(theirs)
     shown = b""

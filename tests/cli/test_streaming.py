@@ -23,18 +23,28 @@ def plan_of(sluice, model, *options, status=0):
     return json.loads(sluice("plan", "-m", model, "--json", *options, status=status).stdout)
 
 
-def smallest_cache(sluice, model, device):
-    refusal = sluice("plan", "-m", model, "--device", device, "--expert-cache", "1", status=1).stderr
+def smallest_cache(sluice, model):
+    refusal = sluice("plan", "-m", model, "--device", "cpu", "--expert-cache", "1", status=1).stderr
     return re.search(r"--expert-cache to at least (\d+K)", refusal)[1]
 
 
-@pytest.mark.parametrize("chunk, count", [(1, 12), (5, 20), (20, 40), (70, 90)])
+@pytest.mark.parametrize(
+    ("device", "chunk", "count"),
+    [
+        ("cpu", 1, 12),
+        ("cpu", 5, 20),
+        ("cpu", 20, 40),
+        ("cpu", 70, 90),
+        pytest.param("cuda", 5, 21, marks=pytest.mark.gpu),
+        pytest.param("cuda", 70, 90, marks=pytest.mark.gpu),
+    ],
+)
 @pytest.mark.parametrize("family", ["tiny", "glm52"])
 def test_streamed_logits_are_the_resident_bits(request, sluice, logits, device, family, chunk, count):
     model = request.getfixturevalue(family)
     common = ["--device", device, "--chunk", chunk]
     resident = logits(model, IDS[:count], *common)
-    least = smallest_cache(sluice, model, device)
+    least = smallest_cache(sluice, model)
     settings = [["--expert-cache", least], ["--expert-cache", "1M", "--verify-weights"]]
     if device == "cuda":
         settings += [["--expert-cache", "1M", "--unified", "8G"], ["--ssd-streaming"]]
@@ -42,12 +52,10 @@ def test_streamed_logits_are_the_resident_bits(request, sluice, logits, device, 
         assert logits(model, IDS[:count], *common, *options).tobytes() == resident.tobytes(), options
 
 
-def test_a_sharded_model_streams(sluice, logits, models, device):
+def test_a_sharded_model_streams(sluice, logits, models):
     model = models / "flash-narrow" / "model-00001-of-00003.gguf"
-    streamed = logits(
-        model, IDS[:40], "--device", device, "--expert-cache", smallest_cache(sluice, model, device)
-    )
-    assert streamed.tobytes() == logits(model, IDS[:40], "--device", device).tobytes()
+    streamed = logits(model, IDS[:40], "--device", "cpu", "--expert-cache", smallest_cache(sluice, model))
+    assert streamed.tobytes() == logits(model, IDS[:40], "--device", "cpu").tobytes()
 
 
 @pytest.mark.gpu
@@ -110,9 +118,10 @@ def test_plans_for_other_machines(sluice, tiny):
         (["--ram", "100M"], "raise --ram"),
         (["--expert-cache", "1M", "--no-ssd-streaming", "--unified", "8G"], "drop --no-ssd-streaming"),
     ],
+    ids=["ram", "no-streaming"],
 )
-def test_the_guard_gives_the_numbers_and_the_option(sluice, tiny, device, options, remedy):
-    done = sluice("run", "-m", tiny, "-p", "a", "--device", device, *options, status=1)
+def test_the_guard_gives_the_numbers_and_the_option(sluice, tiny, options, remedy):
+    done = sluice("run", "-m", tiny, "-p", "a", "--device", "cpu", *options, status=1)
     assert re.search(r"needs? [\d.]+ GiB.* [\d.]+ GiB is available", done.stderr) and remedy in done.stderr
     assert done.stdout == ""
 
