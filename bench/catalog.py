@@ -1,0 +1,115 @@
+"""The runs behind every published speed, and llama.cpp's figures for the same work. Data only."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Model:
+    """What `sluice synth` writes. 0 means all layers, and no folding."""
+
+    like: str
+    layers: int = 0
+    fold: int = 0
+    on_disk: bool = False  # it is read while the clock runs, so its folder matters
+
+
+@dataclass(frozen=True)
+class Run:
+    """One `sluice bench`. With budgets it is meant to stream; with None, to be resident."""
+
+    name: str
+    title: str
+    model: Model
+    budgets: tuple[str, ...] | None = None
+    prefill: tuple[int, ...] = (4096,)
+    depths: tuple[int, ...] = (0,)
+    decode: int = 128
+    repeats: int = 5
+    traced: bool = False  # picks come from a routing trace, and are otherwise uniform
+
+
+TRACE_WARM_STEPS = 1431  # the trace's training requests; the others are timed
+
+FLASH = Model("GLM-5.3-Flash-UD-Q2_K_XL", fold=2)
+GLM52 = Model("GLM-5.2-IQ2_XXS", fold=2)
+VRAM_24G = ("--vram", "24G")
+NO_DISK = ("--no-ssd-streaming",)  # with too little RAM, refuse rather than measure something else
+UNIFIED = ("--unified", "121G")
+
+
+def resident_flash(name: str, title: str, layers: int = 0) -> Run:
+    return Run(name, title, replace(FLASH, layers=layers), prefill=(512, 4096), depths=(0, 32768, 131072))
+
+
+def from_disk(name: str, title: str, like: str, budgets: tuple[str, ...], traced: bool) -> Run:
+    return Run(name, title, Model(like, fold=4, on_disk=True), budgets, decode=32, repeats=3, traced=traced)
+
+
+# Neighbours with the same model share one file.
+RUNS = (
+    resident_flash("flash", "Flash"),
+    Run("flash-256k", "Flash", FLASH, depths=(262144,)),
+    Run("flash-24g", "Flash, 24 GiB VRAM + RAM", FLASH, VRAM_24G + NO_DISK),
+    Run(
+        "flash-24g-trace",
+        "Flash, 24 GiB VRAM + RAM (a projection)",
+        FLASH,
+        VRAM_24G + NO_DISK,
+        (0,),
+        traced=True,
+    ),
+    Run("glm52-48", "GLM-5.2 IQ2_XXS, 48 layers", replace(GLM52, layers=48), depths=(0, 32768)),
+    Run("glm52-ram", "GLM-5.2 IQ2_XXS, VRAM + RAM", GLM52, NO_DISK),
+    Run("glm52-ram-trace", "GLM-5.2 IQ2_XXS, VRAM + RAM", GLM52, NO_DISK, traced=True),
+    from_disk(
+        "flash-disk", "Flash, 24 GiB VRAM + 48 GiB RAM + disk", FLASH.like, (*VRAM_24G, "--ram", "48G"), False
+    ),
+    from_disk("glm52-unified", "GLM-5.2 IQ2_XXS, 121 GiB unified + disk", GLM52.like, UNIFIED, True),
+    from_disk("glm52-q2k-unified", "GLM-5.2 Q2_K, 121 GiB unified + disk", "GLM-5.2-Q2_K", UNIFIED, True),
+)
+
+# These take a moment on any device, and try out the script. They run only when named.
+TINY = Model("tiny-flash")
+TRIALS = (
+    Run("tiny", "Tiny Flash", TINY, prefill=(17, 32), depths=(0, 32), decode=2, repeats=1),
+    Run("tiny-streamed", "Tiny Flash, streamed", TINY, ("--ssd-streaming",), (32,), decode=2, repeats=1),
+)
+
+PEER = "llama.cpp"
+PEER_VERSION = "v0.9.0"
+PEER_CARD = "H200"
+PEER_DATE = "2026-12-25"
+PEER_COMMAND = "llama-bench -m MODEL -ngl 99 -fa on -b 4096 -ub 4096 -t 16 -p 4096 -n 128"
+
+
+@dataclass(frozen=True)
+class PeerFigure:
+    """The mean of two or three runs on the same tensor table, with random weights."""
+
+    run: str
+    prefill: int  # the prompt's tokens, or 0 for decode
+    depth: int
+    tok_s: float | None  # None if it was not measured
+    how: str = ""  # what differs from PEER_COMMAND
+    patched: bool = False
+
+
+PEER_PATCH = "patched so that layers can share expert bytes in the file, and to take an expert cache's size"
+PEER_FIGURES = (
+    PeerFigure("flash", 0, 0, 70.7),
+    PeerFigure("flash", 0, 32768, 66.1, "`-d 32768`"),
+    PeerFigure("flash", 0, 131072, None),
+    PeerFigure("flash", 512, 0, 810, "`-ub 512`, so 4,096 tokens in steps of 512"),
+    PeerFigure("flash", 4096, 0, 2100),
+    PeerFigure("flash", 4096, 32768, 1682, "`-d 32768`"),
+    PeerFigure(
+        "flash-24g", 0, 0, 17.6, "`-ncmoe 45 -lm none`, a 12,000 MiB expert cache with 23% hits", True
+    ),
+    PeerFigure("flash-24g", 4096, 0, 1153, "`-ncmoe 40 -lm none`", True),
+    PeerFigure("glm52-48", 0, 0, 70.8, "`-lm none`", True),
+    PeerFigure("glm52-48", 0, 32768, 62.0, "`-lm none -d 32768`", True),
+    PeerFigure("glm52-48", 4096, 0, 1615, "`-lm none`", True),
+    PeerFigure("glm52-48", 4096, 32768, 1279, "`-lm none -d 32768`", True),
+    PeerFigure("glm52-ram", 0, 0, 6.3, "`-ncmoe 32 -lm none -n 32`; its expert cache was not tried", True),
+    PeerFigure("glm52-ram", 4096, 0, 736, "`-ncmoe 32 -lm none`", True),
+)
