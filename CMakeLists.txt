@@ -40,6 +40,10 @@ target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} ${URING} Threads::Threads m)
 include(cmake/gpu.cmake)
 
+set(SLUICE_ARITHMETIC_FLAGS "" CACHE STRING "More compiler flags for the CPU's operations and the block decoders")
+file(GLOB arithmetic_sources src/quant/*.c src/backend/cpu/*.c)
+set_property(SOURCE ${arithmetic_sources} APPEND PROPERTY COMPILE_OPTIONS ${SLUICE_ARITHMETIC_FLAGS})
+
 file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
 add_library(sluice_server STATIC ${server_sources})
 target_link_libraries(sluice_server PUBLIC sluice_core ${EVENT})

@@ -46,12 +46,14 @@ $(TESTERS)/installed: tools/requirements-test.txt
 	@touch $@
 
 # 2,000 mixed requests to a server built with each sanitizer in turn. A finding fails the test.
+# The CPU's arithmetic runs on one thread there, and watching it for races would make this take hours.
 SANITIZERS ?= address,undefined thread
 soak:
 	@tools/install-packages.sh $(TEST_PACKAGES)
 	set -e; for sanitizer in $(SANITIZERS); do \
 	    folder=$(abspath $(BUILD))-$${sanitizer%%,*}; \
 	    $(MAKE) all BUILD=$$folder CMAKE_FLAGS="$(CMAKE_FLAGS) -DSLUICE_CUDA=OFF \
+	        -DSLUICE_ARITHMETIC_FLAGS=-fno-sanitize=thread \
 	        -DCMAKE_C_FLAGS='-g -fsanitize=$$sanitizer -fno-sanitize-recover=all'"; \
 	    SLUICE_BUILD_DIR=$$folder SLUICE_SOAK_REQUESTS=2000 $(PYTHON) -m pytest tests/server/test_soak.py; \
 	done
