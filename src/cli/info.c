@@ -72,7 +72,8 @@ static void print_summary(const sluice_model_info *m, const sluice_sampling *s) 
     printf("layers        %d (%d KDA, %d sparse MLA), and %d for drafts\n", m->layers, m->recurrent_layers,
            m->layers - m->recurrent_layers, m->draft_layers);
     printf("hidden size   %d\n", m->hidden);
-    printf("attention     %d heads over the best %d tokens\n", m->heads, m->selected_tokens);
+    printf("attention     %d head%s over the best %d tokens\n", m->heads, m->heads == 1 ? "" : "s",
+           m->selected_tokens);
     printf("experts       %d of %d, %d wide, in %d layers\n", m->experts_used, m->experts, m->expert_width,
            m->expert_layers);
     printf("vocabulary    %d\n", m->vocab);

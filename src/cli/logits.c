@@ -89,6 +89,7 @@ static int logits_main(char **arguments) {
 
     sluice_error err;
     const bool ok = session_open(s, &err) && read_prompt(&l, &err) &&
+                    check_output_spares_model(l.out_path, false, &err) &&
                     npy_open(&l.out, l.out_path, l.count, (size_t)s->info->vocab, &err) &&
                     session_load(s, &err) && write_rows(&l, &err);
     npy_close(&l.out);

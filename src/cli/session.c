@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "cli/console.h"
@@ -85,4 +86,18 @@ hit_rates describe_hits(const session *s, const sluice_traffic *traffic) {
 void session_close(session *s) {
     sluice_engine_close(s->engine);
     sluice_model_close(s->model);
+}
+
+bool check_output_spares_model(const char *path, bool may_replace_synthetic, sluice_error *err) {
+    struct stat file;
+    sluice_model *model;
+    sluice_error not_a_model;
+    if (stat(path, &file) != 0 || !S_ISREG(file.st_mode) ||
+        sluice_model_open(&model, path, &not_a_model) != SLUICE_OK)
+        return true;
+    const bool expendable = may_replace_synthetic && sluice_model_describe(model)->synthetic;
+    sluice_model_close(model);
+    return expendable ||
+           fail(err, "%s holds a model, which --out would replace; choose another path, or remove it first",
+                path);
 }

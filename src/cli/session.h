@@ -80,4 +80,7 @@ hit_rates describe_hits(const session *s, const sluice_traffic *traffic);
 
 void session_close(session *s);
 
+/* Fails if writing `path` would destroy a model, which may have taken hours to download. */
+bool check_output_spares_model(const char *path, bool may_replace_synthetic, sluice_error *err);
+
 #endif

@@ -31,7 +31,9 @@ static int synth_main(char **arguments) {
     sluice_error err;
     synth.like = names[like];
     progress_begin("writing", PROGRESS_BYTES);
-    return conclude(sluice_synth(path, &synth, &err) == SLUICE_OK, &err);
+    const bool ok =
+        check_output_spares_model(path, true, &err) && sluice_synth(path, &synth, &err) == SLUICE_OK;
+    return conclude(ok, &err);
 }
 
 const command synth_command = {

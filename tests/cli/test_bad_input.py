@@ -195,6 +195,14 @@ def test_a_model_that_cannot_fit(refused, tiny, tmp_path, device):
         path.unlink()
 
 
+def test_no_output_replaces_a_model(refused, shards, tiny, tmp_path):
+    before, copy = shards[1].read_bytes(), shutil.copy(tiny, tmp_path)
+    for out in (shards[1], copy):
+        refused("logits", "-m", tiny, "--tokens", "-", "--out", out, input="1", saying=[out, "holds a model"])
+    refused("synth", "--like", "tiny-flash", "--out", shards[1], saying=[shards[1], "holds a model"])
+    assert shards[1].read_bytes() == before
+
+
 def test_output_that_cannot_be_written(refused, logits_refused, sluice, tiny, tmp_path):
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
