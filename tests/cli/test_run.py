@@ -94,7 +94,7 @@ def test_sampling_options_override_the_file(sluice, tiny, tmp_path):
 @pytest.mark.gpu
 def test_penalties_reach_the_gpu(recited, ids_of):
     """The reciter's second choice is id 0."""
-    options = "--raw", "--temp", 0, "-n", 3, "--presence-penalty", 1000
+    options = "--raw", "--temp", 0, "-n", 3, "--presence-penalty", 100
     assert recited(ids_of("AB"), *options, device="cuda") == "AB!\n"
 
 
