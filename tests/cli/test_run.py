@@ -159,6 +159,21 @@ def test_a_terminal_gets_dim_reasoning_and_none_of_the_models_controls(
     assert shown == b"\x1b[2mA\x1b[0m\r\nBC\r\n"
 
 
+def test_a_long_prompt_shows_a_bar_and_can_be_interrupted(sluice_path, tiny, open_terminal):
+    ours, theirs = open_terminal()
+    command = [sluice_path, "run", "-m", tiny, "--raw", "-p", "1" * 30000, "--device", "cpu", "-t", "1"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        while not re.search(rb"\[#*-+\] \d+ of 30000 tokens", shown):
+            shown += os.read(ours, 1000)
+        process.terminate()
+        assert process.communicate(timeout=60)[0].strip() == b"" and process.returncode == 1
+    os.close(ours)
+
+
 def test_a_reply_is_cut_to_the_context(sluice, reciter, ids_of):
     done = sluice("run", "-m", reciter(ids_of("ABCDEF")), "--raw", "-p", "??", "-c", 6, "-n", 32000)
     assert done.stdout == "ABCD\n" and "end of the context" in done.stderr
