@@ -196,7 +196,7 @@ END_TEST
 
 START_TEST(many_calls_and_results_are_paired) {
     enum { COUNT = 50000 }; /* too many for quadratic work */
-    static char ids[COUNT][8];
+    static char ids[COUNT][12];
     static chat_call calls[COUNT];
     static chat_message messages[COUNT + 1];
     messages[0] = (chat_message){.role = CHAT_ASSISTANT, .calls = calls, .call_count = COUNT};
