@@ -3,8 +3,7 @@
 if(SLUICE_CUDA)
   find_program(SLUICE_NVCC NAMES $ENV{CUDACXX} nvcc HINTS /usr/local/cuda/bin)
 endif()
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
-if(NOT SLUICE_CUDA OR NOT SLUICE_NVCC OR NOT kernel_sources)
+if(NOT SLUICE_CUDA OR NOT SLUICE_NVCC)
   if(SLUICE_CUDA)
     message(NOTICE "nvcc was not found, so this build runs on the CPU only")
   endif()
@@ -34,7 +33,20 @@ enable_language(CUDA)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2") # assertions stay on
 
+set(kernel_warnings -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unused-parameter
+  $<$<BOOL:${SLUICE_WERROR}>:-Werror=all-warnings>)
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
 add_library(sluice_gpu STATIC ${kernel_sources})
 target_link_libraries(sluice_gpu PUBLIC sluice_core)
-target_compile_options(sluice_gpu PRIVATE -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unused-parameter
-  $<$<BOOL:${SLUICE_WERROR}>:-Werror=all-warnings>)
+target_compile_options(sluice_gpu PRIVATE ${kernel_warnings})
+
+# Hopper's own instructions need a target of their own, which no other GPU can run.
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+  add_library(sluice_hopper OBJECT src/backend/cuda/hopper/matmul.cu)
+  set_target_properties(sluice_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_include_directories(sluice_hopper PRIVATE include src)
+  target_compile_options(sluice_hopper PRIVATE ${kernel_warnings} -gencode=arch=compute_90a,code=sm_90a)
+  target_sources(sluice_gpu PRIVATE $<TARGET_OBJECTS:sluice_hopper>)
+  target_compile_definitions(sluice_gpu PRIVATE SLUICE_HOPPER)
+endif()

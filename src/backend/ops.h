@@ -63,8 +63,8 @@ typedef struct {
 } residual_op;
 
 /* ---- Projections: y = W x for several matrices at once. No job reads another's output.
- * F32 matrices are multiplied in f32. For others a GPU rounds both operands to 11 bits, with any
- * range of x, and sums in f32. */
+ * F32 matrices are multiplied in f32. For others a GPU may round weights to 11 bits, and x, of any
+ * range, to 11 bits or to 16 bits of its largest neighbour. Sums are f32 or exact. */
 
 enum { MAX_PROJECTIONS = 6 };
 

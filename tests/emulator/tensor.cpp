@@ -63,6 +63,26 @@ void combine_mma(exchange &warp) {
     }
 }
 
+void combine_mma_bytes(exchange &warp) {
+    require_whole_warp(warp, warp.input<mma_operands>(running_lane).where);
+    int8_t a[16][32], b[8][32];
+    for (int lane = 0; lane < WARP_LANES; lane++) {
+        const mma_operands &in = warp.input<mma_operands>(lane);
+        const int g = lane / 4, t = lane % 4;
+        for (int half = 0; half < 2; half++) {
+            memcpy(&a[g][16 * half + 4 * t], &in.a[2 * half], 4);
+            memcpy(&a[g + 8][16 * half + 4 * t], &in.a[2 * half + 1], 4);
+            memcpy(&b[g][16 * half + 4 * t], &in.b[half], 4);
+        }
+    }
+    for (int lane = 0; lane < WARP_LANES; lane++)
+        for (int i = 0; i < 4; i++) {
+            int32_t sum = 0;
+            for (int k = 0; k < 32; k++) sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+            warp.output<int32_t[4]>(lane)[i] = sum;
+        }
+}
+
 void combine_tiles(exchange &warp) {
     require_whole_warp(warp, warp.input<tile_row>(running_lane).where);
     for (int lane = 0; lane < WARP_LANES; lane++)

@@ -8,7 +8,7 @@ cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
 
 "$build/tests/ops_gpu"
-SLUICE_BUILD_DIR=$build "$python" -m pytest -m gpu tests/cli
+SLUICE_BUILD_DIR=$build "$python" -m pytest -m gpu tests/cli tests/server
 
 if ! command -v compute-sanitizer >/dev/null; then
     echo "SKIPPED: memcheck and racecheck, because compute-sanitizer is not on the PATH"

@@ -43,16 +43,32 @@ DEVICE void gather_tile(uint8_t *tile, const latent_cache &cache, int32_t own_sl
     async_commit();
 }
 
-/* Two channels of a head's query, scaled so that scores are logarithms to base 2. */
-DEVICE f16x2 query_pair(const attend_args &a, int64_t row, int head, int channel) {
+/* This warp's half of 16 heads' queries as left operands, scaled so that scores are logarithms to base 2.
+ * Everything is read before anything is rotated, so that the reads overlap. */
+template <int WIDTH>
+DEVICE void read_queries(f16x2 (&out)[WIDTH / 32][4], const attend_args &a, int64_t row, int first_head,
+                         int half) {
     constexpr float SCALE = 1.4426950408889634f / 16;
     static_assert(QK_DIM == 16 * 16, "the scale above");
-    const int64_t query = row * a.op.heads + min(head, a.op.heads - 1);
-    const int rope = channel - LATENT_DIM;
-    const float2 q = rope < 0 ? *(const float2 *)(a.op.latent_q + query * LATENT_DIM + channel)
-                              : rotated(*(const float2 *)(a.op.q + (query + 1) * QK_DIM - ROPE_DIMS + rope),
-                                        a.s, row, rope / 2);
-    return f16x2_pack(q.x * SCALE, q.y * SCALE);
+    constexpr int PAIRS = WIDTH / 16,
+                  PLAIN = (LATENT_DIM - WIDTH / 2) / 8; /* in the second half, RoPE comes after these */
+    const int t = lane_id() % 4;
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+        const int64_t query = row * a.op.heads + min(first_head + lane_id() / 4 + 8 * r, a.op.heads - 1);
+        const float *latent = a.op.latent_q + query * LATENT_DIM + WIDTH / 2 * half + 2 * t;
+        const float *last = half ? a.op.q + (query + 1) * QK_DIM - ROPE_DIMS + 2 * t : latent + 8 * PLAIN;
+        float2 q[PAIRS];
+#pragma unroll
+        for (int i = 0; i < PAIRS; i++)
+            q[i] = *(const float2 *)(i < PLAIN ? latent + 8 * i : last + 8 * (i - PLAIN));
+        if (half)
+#pragma unroll
+            for (int i = PLAIN; i < PAIRS; i++) q[i] = rotated(q[i], a.s, row, 4 * (i - PLAIN) + t);
+#pragma unroll
+        for (int i = 0; i < PAIRS; i++)
+            out[i / 2][i % 2 * 2 + r] = f16x2_pack(q[i].x * SCALE, q[i].y * SCALE);
+    }
 }
 
 /* A warp's running softmax for heads g and g + 8. `total` is this lane's share. */
@@ -127,10 +143,7 @@ static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KER
     gather_tile<WIDTH>(dynamic_shared(), op.latents, slot_of(0));
 
     f16x2 q[STEPS][4];
-#pragma unroll
-    for (int i = 0; i < 4 * STEPS; i++)
-        q[i / 4][i % 4] = query_pair(a, row, first_head + lane / 4 + i % 2 * 8,
-                                     (WIDTH / 2 * half + 8 * (i / 2) + lane % 4 * 2) % WIDTH);
+    read_queries<WIDTH>(q, a, row, first_head, half);
     float4 *swap = (float4 *)(dynamic_shared() + 2 * TILE_BYTES) + lane;
     running_sum run = {{-INFINITY, -INFINITY}};
 
@@ -182,9 +195,10 @@ static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KER
     write_result(a, run, row, first_head, half);
 }
 
-/* A block for each head of each row. All parts are read at once, since the time here is latency. */
-static __global__ void __launch_bounds__(LATENT_DIM) merge_parts_kernel(KERNEL_PARAMETERS(attend_args)) {
+/* Two blocks for each head of each row. All parts are read at once, since the time here is latency. */
+static __global__ void __launch_bounds__(HALF_DIM, 2) merge_parts_kernel(KERNEL_PARAMETERS(attend_args)) {
     const int64_t query = (int64_t)blockIdx.y * a.op.heads + blockIdx.x;
+    const int channel = blockIdx.z * HALF_DIM + threadIdx.x;
     const int parts =
         CEIL_DIV(selected_tokens(a.s.row[blockIdx.y].position, a.op.pool, a.op.top_tokens), a.part_keys);
     begin_kernel(stamp);
@@ -193,7 +207,7 @@ static __global__ void __launch_bounds__(LATENT_DIM) merge_parts_kernel(KERNEL_P
 #pragma unroll
     for (int i = 0; i < ATTEND_SPLITS; i++) {
         scale[i] = i < parts ? a.part_scale[query * a.parts + i] : make_float2(-INFINITY, 0);
-        value[i] = i < parts ? a.part_sums[(query * a.parts + i) * LATENT_DIM + threadIdx.x] : 0;
+        value[i] = i < parts ? a.part_sums[(query * a.parts + i) * LATENT_DIM + channel] : 0;
         top = fmaxf(top, scale[i].x);
     }
 #pragma unroll
@@ -202,7 +216,7 @@ static __global__ void __launch_bounds__(LATENT_DIM) merge_parts_kernel(KERNEL_P
         total = fmaf(weight, scale[i].y, total);
         sum = fmaf(weight, value[i], sum);
     }
-    a.op.latent_q[query * LATENT_DIM + threadIdx.x] = sum / total;
+    a.op.latent_q[query * LATENT_DIM + channel] = sum / total;
 }
 
 void cuda_attend(backend *be, const step *s, const attend_op *op) {
@@ -224,5 +238,5 @@ void cuda_attend(backend *be, const step *s, const attend_op *op) {
                                 shared_bytes(width, 2 * pairs)};
     launch(cuda_of(be),
            width == LATENT_DIM ? attend_kernel<LATENT_DIM> : attend_kernel<LATENT_DIM + ROPE_DIMS>, shape, a);
-    if (s->decode) launch(cuda_of(be), merge_parts_kernel, {dim3(op->heads, s->rows), LATENT_DIM, 0}, a);
+    if (s->decode) launch(cuda_of(be), merge_parts_kernel, {dim3(op->heads, s->rows, 2), HALF_DIM, 0}, a);
 }

@@ -2,7 +2,7 @@
 #include <new>
 #include <stdio.h>
 
-#include "backend/cuda/blocks.cuh"
+#include "backend/cuda/formats.cuh"
 
 extern "C" {
 #include "quant/codebooks.h"
@@ -241,6 +241,30 @@ static sluice_status find_gpu(cudaDeviceProp *gpu, sluice_error *err) {
     return SLUICE_OK;
 }
 
+template <int ENTRIES>
+static void convert_iq2(iq2_codebook<ENTRIES> &out, const uint64_t (&book)[ENTRIES]) {
+    out.magnitudes = IQ2_MAGNITUDES;
+    for (int entry = 0; entry < ENTRIES; entry++) {
+        out.entry[entry] = 0;
+        for (int i = 0; i < 8; i++) {
+            const uint8_t magnitude = (uint8_t)(book[entry] >> 8 * (IQ2_ORDER >> 4 * i & 7));
+            for (uint32_t k = 0; k < 3; k++)
+                if (magnitude == (uint8_t)(IQ2_MAGNITUDES >> 8 * k)) out.entry[entry] |= k << 4 * i;
+        }
+    }
+}
+
+static void convert_codebooks(codebooks &books) {
+    for (size_t byte = 0; byte < sizeof books.iq1; byte++)
+        ((int8_t *)books.iq1)[byte] = (int8_t)(8 * (((const int8_t *)codebook_iq1)[byte] + 1));
+    convert_iq2(books.iq2_xxs, codebook_iq2_xxs);
+    convert_iq2(books.iq2_xs, codebook_iq2_xs);
+    convert_iq2(books.iq2_s, codebook_iq2_s);
+    memcpy(books.iq3_xxs, codebook_iq3_xxs, sizeof books.iq3_xxs);
+    memcpy(books.iq3_s, codebook_iq3_s, sizeof books.iq3_s);
+    memcpy(books.iq4, codebook_iq4, sizeof books.iq4);
+}
+
 static sluice_status start(cuda_backend *cuda, sluice_error *err) {
     backend *be = &cuda->base;
     for (cudaStream_t &stream : cuda->stream)
@@ -251,9 +275,9 @@ static sluice_status start(cuda_backend *cuda, sluice_error *err) {
     cuda->overlaps_launches = attributes.ptxVersion >= 90;
     TRY(kept_failure(cuda, err));
     TRY(cuda_allocate(be, sizeof(codebooks), (void **)&cuda->books, err));
-#define SEND(name) cuda_copy(be, QUEUE_COMPUTE, cuda->books->name, codebook_##name, sizeof codebook_##name)
-    SEND(iq1), SEND(iq2_xxs), SEND(iq2_xs), SEND(iq2_s), SEND(iq3_xxs), SEND(iq3_s), SEND(iq4);
-#undef SEND
+    codebooks books;
+    convert_codebooks(books);
+    cuda_copy(be, QUEUE_COMPUTE, cuda->books, &books, sizeof books);
     return cuda_finish(be, QUEUE_COMPUTE, err);
 }
 
@@ -268,6 +292,7 @@ extern "C" sluice_status backend_open_cuda(backend **out, sluice_error *err) {
     snprintf(info.name, sizeof info.name, "%.*s", (int)sizeof info.name - 1, gpu.name);
     info.is_gpu = true;
     info.shares_host_memory = gpu.integrated != 0;
+    cuda->is_hopper = gpu.major == 9;
     cuda->multiprocessors = gpu.multiProcessorCount;
     cuda->block_shared_bytes = (int)gpu.sharedMemPerBlockOptin;
     cuda->multiprocessor_shared_bytes = (int)gpu.sharedMemPerMultiprocessor;

@@ -35,7 +35,7 @@ struct cuda_backend {
     cudaStream_t stream[QUEUES];
     int multiprocessors;
     int block_shared_bytes, multiprocessor_shared_bytes;
-    bool overlaps_launches;
+    bool overlaps_launches, is_hopper;
     codebooks *books;
     std::atomic<cudaError_t> failure; /* the first, kept for good */
 

@@ -15,30 +15,31 @@ DEVICE float4 widen(f16x2 low, f16x2 high) {
 static __global__ void __launch_bounds__(WARP) embed_kernel(KERNEL_PARAMETERS(embed_args)) {
     const matrix &table = a.op.table;
     const int row = blockIdx.x, span = blockIdx.y, token = a.s.row[row].token;
-    const int h = lane_id() / 4 % 2, col = span * SPAN_COLS + (lane_id() % 4 * 2 + h) * GROUP_COLS;
-    uint4 weights[4];
+    const int t = lane_id() % 4;
+    uint4 weights[8];
     visit_type(table.type, [&](auto type) {
         constexpr quant_type TYPE = decltype(type)::value;
-        const tiled_matrix<TYPE> w(table.data, token + 1, table.cols); /* a tile of this row alone */
-        w.fetch(dynamic_shared(), token, span);
+        const tiled_rows<TYPE> w(table.data, token, token + 1, table.cols);
+        w.fetch(dynamic_shared(), 0, span);
         async_commit();
         async_wait<0>();
         __syncwarp();
-        const group<TYPE> g = w.group_of(dynamic_shared(), token, span, 0, h,
-                                         (const uint8_t *)a.books + codebook_of(TYPE).offset);
 #pragma unroll
-        for (int i = 0; i < 4; i++) weights[i] = g.eight(i);
+        for (int i = 0; i < 8; i++)
+            weights[i] = w.halves_of(dynamic_shared(), 0, span, false, i / 4,
+                                     (const uint8_t *)a.books + codebook_of(TYPE).offset)
+                             .eight(i % 4);
     });
     begin_kernel(stamp);
-    if (col >= table.cols) return;
-    for (int stream = lane_id() / 8; stream < a.op.streams; stream += WARP / 8) {
-        float *out = a.op.residual + ((int64_t)row * a.op.streams + stream) * table.cols + col;
+    for (int stream = 0; stream < a.op.streams && lane_id() < 4; stream++)
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-            store4(out + 8 * i, widen(weights[i].x, weights[i].y));
-            store4(out + 8 * i + 4, widen(weights[i].z, weights[i].w));
+        for (int i = 0; i < 8; i++) {
+            const int col = span * SPAN_COLS + 64 * t + 8 * i;
+            if (col >= table.cols) continue;
+            float *out = a.op.residual + ((int64_t)row * a.op.streams + stream) * table.cols + col;
+            store4(out, widen(weights[i].x, weights[i].y));
+            store4(out + 4, widen(weights[i].z, weights[i].w));
         }
-    }
 }
 
 void cuda_embed(backend *be, const step *s, const embed_op *op) {

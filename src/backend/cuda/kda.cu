@@ -1,7 +1,7 @@
 /* Kimi Delta Attention, for prefill and decode alike. Reference: cpu_kda().
  *
  * A block runs one head of one segment, with the head's 64 KiB memory in registers: a thread holds 16 key
- * channels of 4 value channels. Tokens go in batches of eight. Each warp prepares one token, all run the
+ * channels of 4 value channels. Tokens go in batches of eight. The warps share their preparation, all run the
  * recurrence through the batch, and each finishes its own token. Decode is limited by reading and writing
  * the memory, and prefill by four f32 operations for each cell and token. */
 #include "backend/cuda/collective.cuh"
@@ -24,37 +24,34 @@ struct kda_args {
     bool state_ready; /* before the previous kernel ends */
 };
 
-/* Four channels of what a token needs from global memory. */
-struct token_inputs {
-    float4 taps[PARTS][KDA_TAPS];
-    float4 decay, gate;
-    float beta;
-};
-
 struct prepared_token {
-    float4 qkv[PARTS][WARP], decay[WARP], out[WARP];
+    float4 qkv[PARTS][WARP], decay[WARP], gate[WARP], out[WARP];
     float beta;
 };
 
-DEVICE token_inputs read_inputs(const kda_op &op, const step_segment &segment, const kda_head_state *state,
-                                int token) {
+/* A token is prepared in four tasks, of a warp each: q, k, v, and its gates. This is four channels of what
+ * one reads from global memory: the convolution's taps; or the decay, the output gate and beta. */
+enum { GATES = PARTS, TASKS };
+
+struct task_input {
+    float4 value[KDA_TAPS];
+};
+
+DEVICE task_input read_task(const kda_op &op, const step_segment &segment, const kda_head_state *state,
+                            int token, int task) {
     const int64_t width = op.heads * KDA_DIM,
                   at = (segment.first_row + token) * width + blockIdx.x * KDA_DIM + 4 * lane_id();
-    token_inputs in;
+    if (task == GATES)
+        return {{load4(op.decay + at), load4(op.gate + at),
+                 splat4(op.beta[(segment.first_row + token) * op.heads + blockIdx.x])}};
+    task_input in;
 #pragma unroll
     for (int tap = 0; tap < KDA_TAPS; tap++) {
         const int back = KDA_TAPS - 1 - tap, position = segment.start + token - back;
-#pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-            const float *from = token >= back
-                                    ? op.qkv[part] + at - back * width
-                                    : &state->ring[position & (RING_TOKENS - 1)][part][4 * lane_id()];
-            in.taps[part][tap] = position >= 0 ? load4(from) : splat4(0);
-        }
+        const float *from = token >= back ? op.qkv[task] + at - back * width
+                                          : &state->ring[position & (RING_TOKENS - 1)][task][4 * lane_id()];
+        in.value[tap] = position >= 0 ? load4(from) : splat4(0);
     }
-    in.decay = load4(op.decay + at);
-    in.gate = load4(op.gate + at);
-    in.beta = op.beta[(segment.first_row + token) * op.heads + blockIdx.x];
     return in;
 }
 
@@ -62,6 +59,7 @@ DEVICE token_inputs read_inputs(const kda_op &op, const step_segment &segment, c
 struct head_weights {
     float4 conv[PARTS][4][WARP]; /* the taps of the lane's channel */
     float4 decay_bias[WARP], norm[WARP];
+    float decay_rate;
 };
 
 DEVICE void read_weights(const kda_op &op, head_weights &w) {
@@ -70,26 +68,27 @@ DEVICE void read_weights(const kda_op &op, head_weights &w) {
         w.conv[i / KDA_DIM][i % 4][i % KDA_DIM / 4] =
             load4(op.conv[i / KDA_DIM] + (first + i % KDA_DIM) * KDA_TAPS);
     if (warp_id() == BATCH - 1) w.decay_bias[lane_id()] = load4(op.decay_bias + first + 4 * lane_id());
+    if (threadIdx.x == THREADS - 1) w.decay_rate = op.decay_rate[blockIdx.x];
     if (warp_id() == BATCH - 2) w.norm[lane_id()] = load4(op.norm + 4 * lane_id());
 }
 
-DEVICE void prepare(const kda_op &op, const head_weights &w, float decay_rate, const token_inputs &in,
+DEVICE void prepare(const kda_op &op, const head_weights &w, int task, const task_input &in,
                     prepared_token &out) {
     const int lane = lane_id();
-#pragma unroll
-    for (int part = 0; part < PARTS; part++) {
-        const float4(&t)[KDA_TAPS] = in.taps[part];
-        float4 x =
-            make_float4(silu(dot4(w.conv[part][0][lane], make_float4(t[0].x, t[1].x, t[2].x, t[3].x))),
-                        silu(dot4(w.conv[part][1][lane], make_float4(t[0].y, t[1].y, t[2].y, t[3].y))),
-                        silu(dot4(w.conv[part][2][lane], make_float4(t[0].z, t[1].z, t[2].z, t[3].z))),
-                        silu(dot4(w.conv[part][3][lane], make_float4(t[0].w, t[1].w, t[2].w, t[3].w))));
-        if (part != V) x = x * rsqrtf((warp_sum(dot4(x, x)) + L2_NORM_EPS) * (part == Q ? KDA_DIM : 1));
-        out.qkv[part][lane] = x;
+    const float4(&t)[KDA_TAPS] = in.value;
+    if (task == GATES) {
+        out.decay[lane] = map4(t[0] + w.decay_bias[lane],
+                               [&](float x) { return __expf(op.decay_floor * sigmoid(w.decay_rate * x)); });
+        out.gate[lane] = w.norm[lane] * map4(t[1], [](float x) { return sigmoid(x); });
+        if (lane == 0) out.beta = sigmoid(t[2].x);
+        return;
     }
-    out.decay[lane] = map4(in.decay + w.decay_bias[lane],
-                           [&](float x) { return __expf(op.decay_floor * sigmoid(decay_rate * x)); });
-    if (lane == 0) out.beta = sigmoid(in.beta);
+    float4 x = make_float4(silu(dot4(w.conv[task][0][lane], make_float4(t[0].x, t[1].x, t[2].x, t[3].x))),
+                           silu(dot4(w.conv[task][1][lane], make_float4(t[0].y, t[1].y, t[2].y, t[3].y))),
+                           silu(dot4(w.conv[task][2][lane], make_float4(t[0].z, t[1].z, t[2].z, t[3].z))),
+                           silu(dot4(w.conv[task][3][lane], make_float4(t[0].w, t[1].w, t[2].w, t[3].w))));
+    if (task != V) x = x * rsqrtf((warp_sum(dot4(x, x)) + L2_NORM_EPS) * (task == Q ? KDA_DIM : 1));
+    out.qkv[task][lane] = x;
 }
 
 DEVICE float component(float4 v, int i) {
@@ -138,7 +137,23 @@ DEVICE float *cell(kda_head_state *state, int m, int e) {
     return &state->memory[4 * (KEY_LANES * m + threadIdx.x % KEY_LANES) + e][threadIdx.x / KEY_LANES * 4];
 }
 
-static __global__ void __launch_bounds__(THREADS) kda_kernel(KERNEL_PARAMETERS(kda_args)) {
+/* Keeps the latest tokens' inputs for the next step, once this one has read the ring. */
+DEVICE void renew_ring(const kda_op &op, const step_segment &segment, kda_head_state *state) {
+    const int token = segment.count - 1 - warp_id();
+    static_assert((int)RING_TOKENS == (int)BATCH, "a warp for each entry");
+    if (token < 0) return;
+    const int64_t at =
+        ((int64_t)(segment.first_row + token) * op.heads + blockIdx.x) * KDA_DIM + 4 * lane_id();
+    const float4 input[PARTS] = {load4(op.qkv[Q] + at), load4(op.qkv[K] + at), load4(op.qkv[V] + at)};
+#pragma unroll
+    for (int part = 0; part < PARTS; part++)
+        store4(&state->ring[(segment.start + token) % RING_TOKENS][part][4 * lane_id()], input[part]);
+}
+
+/* In prefill a warp reads its next token's inputs a batch ahead. Decode does without, in half the registers,
+ * so that its blocks fit beside those of the kernels before and after it. */
+template <bool DECODE>
+static __global__ void __launch_bounds__(THREADS, DECODE ? 2 : 1) kda_kernel(KERNEL_PARAMETERS(kda_args)) {
     __shared__ head_weights weights;
     __shared__ prepared_token batch[BATCH];
     const kda_op &op = a.op;
@@ -146,38 +161,49 @@ static __global__ void __launch_bounds__(THREADS) kda_kernel(KERNEL_PARAMETERS(k
     if (segment.count == 0) return begin_kernel(stamp);
     const int lane = lane_id(), warp = warp_id();
     kda_head_state *state = kda_state_of(&op, segment.sequence) + blockIdx.x;
-    read_weights(op, weights);
-    const float decay_rate = op.decay_rate[blockIdx.x];
     if (!a.state_ready) wait_for_previous_kernel();
     memory_share memory;
 #pragma unroll
     for (int i = 0; i < 4 * KEY_QUADS; i++)
         memory[i / 4][i % 4] = segment.start > 0 ? load4(cell(state, i / 4, i % 4)) : splat4(0);
+    if (threadIdx.x < sizeof state->ring / 128)
+        prefetch_to_l2((const uint8_t *)state->ring + 128 * threadIdx.x);
+    read_weights(op, weights);
+    __syncthreads();
     begin_kernel(stamp);
 
-    token_inputs in = read_inputs(op, segment, state, min(warp, segment.count - 1));
-    __syncthreads(); /* the weights are in place, and the ring has been read */
-    for (int first = 0; first < segment.count; first += BATCH) {
-        const int token = first + warp;
-        const float4 gate = in.gate;
-        if (token < segment.count) {
-            prepare(op, weights, decay_rate, in, batch[warp]);
+    task_input ahead[TASKS];
+    const auto read_ahead = [&](int token) {
 #pragma unroll
-            for (int part = 0; part < PARTS; part++)
-                if (token + RING_TOKENS >= segment.count)
-                    store4(&state->ring[(segment.start + token) % RING_TOKENS][part][4 * lane],
-                           in.taps[part][KDA_TAPS - 1]);
+        for (int task = 0; task < TASKS && !DECODE; task++)
+            ahead[task] = read_task(op, segment, state, min(token, segment.count - 1), task);
+    };
+    read_ahead(warp);
+    for (int first = 0; first < segment.count; first += BATCH) {
+        const int count = min((int)BATCH, segment.count - first);
+        if (DECODE) {
+            for (int i = warp; i < count * TASKS; i += BATCH)
+                prepare(op, weights, i % TASKS, read_task(op, segment, state, first + i / TASKS, i % TASKS),
+                        batch[i / TASKS]);
+        } else {
+#pragma unroll
+            for (int task = 0; task < TASKS; task++) prepare(op, weights, task, ahead[task], batch[warp]);
+            if (first + BATCH < segment.count) read_ahead(first + BATCH + warp);
         }
-        if (token + BATCH < segment.count) in = read_inputs(op, segment, state, token + BATCH);
         __syncthreads();
-#pragma unroll 2
-        for (int i = 0; i < min((int)BATCH, segment.count - first); i++) advance(memory, batch[i]);
+        if (first + BATCH >= segment.count) renew_ring(op, segment, state);
+#pragma unroll(DECODE ? 1 : 2)
+        for (int i = 0; i < count; i++) advance(memory, batch[i]);
         __syncthreads();
-        if (token >= segment.count) continue;
-        const float4 out = batch[warp].out[lane];
-        const float scale = rsqrtf(warp_sum(dot4(out, out)) / KDA_DIM + op.norm_eps);
-        store4(op.out + ((int64_t)(segment.first_row + token) * op.heads + blockIdx.x) * KDA_DIM + 4 * lane,
-               out * scale * weights.norm[lane] * map4(gate, [](float x) { return sigmoid(x); }));
+        if (warp < count) {
+            const float4 out = batch[warp].out[lane];
+            const float scale = rsqrtf(warp_sum(dot4(out, out)) / KDA_DIM + op.norm_eps);
+            store4(op.out + ((int64_t)(segment.first_row + first + warp) * op.heads + blockIdx.x) * KDA_DIM +
+                       4 * lane,
+                   out * scale * batch[warp].gate[lane]);
+        }
+        if (DECODE && first + BATCH < segment.count)
+            __syncthreads(); /* other warps prepare this one's next token */
     }
 #pragma unroll
     for (int i = 0; i < 4 * KEY_QUADS; i++) store4(cell(state, i / 4, i % 4), memory[i / 4][i % 4]);
@@ -185,6 +211,8 @@ static __global__ void __launch_bounds__(THREADS) kda_kernel(KERNEL_PARAMETERS(k
 
 void cuda_kda(backend *be, const step *s, const kda_op *op) {
     cuda_backend *cuda = cuda_of(be);
-    const kda_args a = {*s, *op, cuda->last_kernel != (const void *)kda_kernel};
-    launch(cuda, kda_kernel, {dim3(op->heads, s->segments), THREADS, 0}, a);
+    const bool state_ready = cuda->last_kernel != (const void *)kda_kernel<true> &&
+                             cuda->last_kernel != (const void *)kda_kernel<false>;
+    launch(cuda, s->decode ? kda_kernel<true> : kda_kernel<false>, {dim3(op->heads, s->segments), THREADS, 0},
+           kda_args{*s, *op, state_ready});
 }

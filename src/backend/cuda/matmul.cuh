@@ -17,23 +17,35 @@ struct expert_groups {
     int32_t *pair_count, *task_count;
 };
 
+enum { TASK_VECTORS = 128 }; /* the most in a task */
+
 struct matmul_job {
-    matrix w; /* all heads of a projection; `data` is unused for experts */
-    int heads;
-    int vectors; /* for each head */
+    matrix w;        /* all heads of a projection; `data` is unused for experts */
+    float *y;        /* [vectors][w.rows] */
+    int part;        /* for experts */
+    int first_block; /* set at launch */
+};
+
+/* Matrices of one width, and the vectors that they all multiply. */
+struct matmul_batch {
+    int jobs;
+    matmul_job job[MAX_PROJECTIONS];
     packed_vectors x;
-    float *y; /* [vectors][w.rows] */
+    int heads, vectors; /* for projections; `vectors` counts one head's */
 
     /* For experts. Pair p multiplies vector p / pairs_per_vector, and its result is row p of y. */
     const expert_address *table;
-    int part, pairs_per_vector, most_tasks;
     expert_groups groups;
+    int pairs_per_vector, most_tasks;
+
+    const codebooks *books; /* set at launch */
 };
 
-/* The most vectors in a task. */
-int matmul_task_vectors(const cuda_backend *cuda);
+/* Which kernel runs depends on the GPU and the matrices, never on the vectors. */
+void matmul(cuda_backend *cuda, const matmul_batch &batch);
 
-void matmul(cuda_backend *cuda, const matmul_job &job);
+/* Returns false if the batch does not suit it. Only for a Hopper GPU, in a build for one. */
+bool matmul_hopper(cuda_backend *cuda, const matmul_batch &batch);
 
 /* A projection whose matrix is F32, in f32. */
 void matmul_f32(cuda_backend *cuda, const projection &job, int rows);

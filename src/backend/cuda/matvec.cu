@@ -1,59 +1,18 @@
-/* Matrices times a few vectors: the projections and the experts of a decode step.
- * Limited by reading the weights once, so judge it in GB/s. Reference: cpu_project(), cpu_experts().
+/* Matrices times a few vectors. Limited by reading the weights once, and for the narrowest formats by the
+ * instructions that decode them: judge it in GB/s.
  *
- * One kernel serves every block type, and a launch may mix them. A block owns some tiles of 16 rows, and
- * its warps divide the spans of those rows. Each warp streams its tiles through its own ring in shared
- * memory, which it starts to fill before the previous kernel has ended, decodes them to f16, and
- * multiplies on tensor cores by up to eight vectors at once. A vector's span is scaled by its own power
- * of two, so nothing can overflow f16. Which warp sums what depends on the matrix's width alone, so a
- * vector's result is the same bits whatever else is in the step. */
-#include "backend/cuda/tiles.cuh"
-
-enum {
-    WARPS = 8,
-    THREADS = WARPS * WARP,
-    RESIDENT_BLOCKS = 3,               /* on a multiprocessor, as far as registers go */
-    MAX_VECTORS = 8,                   /* the width of a tensor-core product */
-    MAX_DEPTH = 3,                     /* tiles in a warp's ring */
-    RING_BYTES = 7680,                 /* a warp's ring, if that holds two tiles */
-    VECTOR_PITCH = 2 * SPAN_COLS + 64, /* a span as f16; the pad puts neighbours in different banks */
-    F32_ROWS = WARPS / 2               /* rows of an F32 matrix in a block */
-};
-
-/* A set of matrices with one shape: a projection's heads, or one part of the picked experts. */
-struct matvec_job {
-    const uint8_t *data; /* of head 0; NULL for experts */
-    int part;            /* for experts */
-    quant_type type;
-    int rows, cols, matrices;
-    const float *x, *up;
-    float clamp;
-    int x_stride, head_stride;
-    float *y;
-    int y_stride;
-
-    int first_block, blocks; /* in the grid, and for each matrix and pass */
-    int span_ways;           /* warps that divide a tile's spans */
-};
-
-struct matvec_args {
-    int jobs;
-    matvec_job job[MAX_PROJECTIONS];
-    int rows;       /* of the step */
-    int vectors;    /* at a time */
-    int passes;     /* over a projection, to cover all rows */
-    int most_tiles; /* of a warp */
-    int book_bytes, ring_bytes;
-    const codebooks *books;
-
-    /* For experts, where matrix m belongs to the m-th pick of the step. */
-    const int32_t *picks;
-    bool picks_ready; /* before the previous kernel ends */
-    int used;
-    const expert_address *table;
-    expert_set deferred;
-    step s;
-};
+ * One kernel serves every format, and a launch may mix them. A block owns some tiles of 16 rows, and its
+ * warps divide the spans of those rows. Each warp streams its tiles through its own ring in shared memory,
+ * which it starts to fill before the previous kernel has ended.
+ *
+ * Weights are decoded only as far as bytes. Each 32 values of a vector become 16-bit integers with a scale of
+ * their own, so any range is safe, and their high and low bytes are two columns of an integer tensor-core
+ * product. The four lanes that share a row hold different groups with different scales, so they must not be
+ * summed yet: lane t's values stand in columns 2t and 2t + 1 alone, and those are the results that it gets.
+ *
+ * Which warp sums what depends on the matrix's width alone, so a vector's result is the same bits whatever
+ * else is in the step. */
+#include "backend/cuda/matvec.cuh"
 
 /* What one block multiplies. */
 struct block_work {
@@ -63,171 +22,257 @@ struct block_work {
     const int *x_offset, *y_offset; /* [vectors], in shared memory */
 };
 
+/* A warp's share of that, and its shared memory. */
+struct warp_work {
+    int first_row, rows, way;
+    uint8_t *ring, *staged;
+    float *sums;
+};
+
+struct staged_span {
+    uint4 bytes[2][2][8]; /* [h][16 of the group's values][2t, and 1 for the low bytes] */
+    struct __align__(16) {
+        float sum[2], whole_sum; /* of the integers: of each 16, and of all */
+        float scale;
+    }
+    group[2][4]; /* [h][t] */
+};
+static_assert(sizeof(staged_span) == STAGED_BYTES, "as the launcher counts it");
+
 DEVICE float4 input4(const matvec_job &job, int offset) {
     const float4 x = load4(job.x + offset);
     return job.up ? swiglu4(x, load4(job.up + offset), job.clamp) : x;
 }
 
-/* Puts a span of each vector in shared memory as f16, each lane's columns side by side. Returns the
- * factors that undo the scaling of vectors 2t and 2t + 1, the two whose results this lane holds. */
-DEVICE float2 stage_vectors(const matvec_job &job, const block_work &work, int span, uint8_t *staged) {
-    const int lane = lane_id(), col = span * SPAN_COLS + 8 * lane;
-    float2 restore = make_float2(0, 0);
-#pragma unroll 1
-    for (int v = 0; v < work.vectors; v++) {
-        float4 low = splat4(0), high = splat4(0);
-        if (col < job.cols)
-            low = input4(job, work.x_offset[v] + col), high = input4(job, work.x_offset[v] + col + 4);
-        const f16_range range =
-            f16_range_for(__reduce_max_sync(ALL_LANES, max(magnitude_bits(low), magnitude_bits(high))));
-        const uint2 first = to_f16x4(low * range.shrink), second = to_f16x4(high * range.shrink);
-        *(uint4 *)(staged + v * VECTOR_PITCH + lane % 8 * 64 + lane / 8 * 16) =
-            make_uint4(first.x, first.y, second.x, second.y);
-        if (v == lane % 4 * 2) restore.x = range.restore;
-        if (v == lane % 4 * 2 + 1) restore.y = range.restore;
+/* Lane l converts values 8l to 8l + 7 of the span. Adding 1.5 * 2^23 rounds to an integer in the low bits,
+ * and a further 128 makes the high byte right for a signed low byte. */
+DEVICE void stage_span(const matvec_job &job, int offset, int span, bool iq2_order, staged_span &out) {
+    constexpr float LARGEST = 127 * 256, ROUNDER = 0x1.8p23f + 128;
+    const int lane = lane_id(), col = span * SPAN_COLS + 8 * lane, t = lane / 8, h = lane / 4 % 2;
+    float4 a = splat4(0), b = splat4(0);
+    if (col < job.cols) a = input4(job, offset + col), b = input4(job, offset + col + 4);
+    const float x[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    float largest = 1e-30f;
+#pragma unroll
+    for (int i = 0; i < 8; i++) largest = max_or_nan(largest, fabsf(x[i]));
+    largest = warp_reduce<4>(largest, [](float p, float q) { return max_or_nan(p, q); });
+
+    const float to_integer = __fdividef(LARGEST, largest);
+    uint32_t bits[8], pair[4];
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const float rounded = fmaf(x[i], to_integer, ROUNDER);
+        bits[i] = __float_as_uint(rounded);
+        sum += rounded - ROUNDER;
     }
-    return restore;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        pair[i] =
+            pick_bytes(iq2_order ? bits[i] : bits[2 * i], iq2_order ? bits[i + 4] : bits[2 * i + 1], 0x5140);
+    uint2 *to = (uint2 *)&out.bytes[h][lane / 2 % 2][2 * t] + lane % 2;
+    to[0] = make_uint2(pick_bytes(pair[0], pair[1], 0x7632), pick_bytes(pair[2], pair[3], 0x7632));
+    to[2] = make_uint2(pick_bytes(pair[0], pair[1], 0x5410) ^ 0x80808080,
+                       pick_bytes(pair[2], pair[3], 0x5410) ^ 0x80808080);
+
+    sum = warp_sum<2>(sum);
+    const float other = __shfl_xor_sync(ALL_LANES, sum, 2);
+    if (lane % 4 == 0) out.group[h][t] = {{sum, other}, sum + other, largest * (1 / LARGEST)};
 }
 
-DEVICE void wait_for_oldest(int depth) {
-    static_assert(MAX_DEPTH == 3, "one case for each depth");
-    if (depth == 3)
-        async_wait<2>();
-    else if (depth == 2)
-        async_wait<1>();
-    else
-        async_wait<0>();
+/* Adds group h of rows g and g + 8, times each vector, to a tile's sums. `x` is zero in the lanes that hold
+ * no part of a vector, and stays so. */
+template <quant_type TYPE>
+DEVICE void multiply_group(const group<TYPE> (&rows)[2], int h, const staged_span *staged, int vectors,
+                           uint4 (&x)[2], float *sums) {
+    typedef group<TYPE> format;
+    const int g = lane_id() / 4, t = lane_id() % 4;
+    uint2 q[2][4];
+#pragma unroll
+    for (int i = 0; i < 8; i++) q[i / 4][i % 4] = rows[i / 4].eight(i % 4);
+    sums += g + t % 2 * 8;
+    int left = vectors;
+#pragma unroll 1
+    do {
+        if (g / 2 == t) x[0] = staged->bytes[h][0][g], x[1] = staged->bytes[h][1][g];
+        const auto about = staged->group[h][t];
+        int32_t c[format::SCALES][4] = {};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            mma_bytes(c[i * format::SCALES / 4], q[0][i].x, q[1][i].x, q[0][i].y, q[1][i].y,
+                      i % 2 ? x[i / 2].z : x[i / 2].x, i % 2 ? x[i / 2].w : x[i / 2].y);
+        float total[2] = {0, 0};
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+#pragma unroll
+            for (int k = 0; k < format::SCALES; k++) {
+                const float sum = format::SCALES == 1 ? about.whole_sum : about.sum[k];
+                float product = (float)(c[k][2 * r] * 256 + c[k][2 * r + 1]);
+                if (format::ZERO != 0) product = fmaf(sum, -format::ZERO, product);
+                total[r] = fmaf(rows[r].scale[k], product, total[r]);
+                if (format::HAS_OFFSET) total[r] = fmaf(rows[r].offset[k], sum, total[r]);
+            }
+            total[r] *= about.scale;
+        }
+        /* Even lanes gather row g, and odd ones row g + 8. */
+        float own =
+            (t % 2 ? total[1] : total[0]) + __shfl_xor_sync(ALL_LANES, t % 2 ? total[0] : total[1], 1);
+        own += __shfl_xor_sync(ALL_LANES, own, 2);
+        if (t < 2) *sums += own;
+        staged++;
+        sums += TILE_ROWS;
+    } while (--left > 0);
 }
 
 /* A warp takes its spans in turn, and in each all its tiles. */
 struct cursor {
-    int span, tile, slot;
-    __device__ __forceinline__ void advance(int tiles, int span_ways, int depth) {
-        if (++tile == tiles) tile = 0, span += span_ways;
-        if (++slot == depth) slot = 0;
+    int span, row;
+    MEMBER void advance(const warp_work &own, int ways) {
+        if ((row += TILE_ROWS) >= own.rows) row = 0, span += ways;
     }
 };
 
-/* The block's tiles are dealt evenly to sets of `span_ways` warps. */
-DEVICE int first_tile_of(const matvec_job &job, const block_work &work, int set) {
-    const int sets = WARPS / job.span_ways;
-    return (int)((int64_t)(work.index * sets + set) * CEIL_DIV(job.rows, TILE_ROWS) / (job.blocks * sets));
-}
-
-/* Leaves this warp's sums in sums[tile][vector][row]. */
 template <quant_type TYPE>
 DEVICE void multiply_tiles(uint64_t *stamp, const matvec_args &a, const matvec_job &job,
-                           const block_work &work, int first_row, int tiles, uint8_t *ring, float *sums) {
-    constexpr int TILE_BYTES = tile_bytes(TYPE);
-    const tiled_matrix<TYPE> w(work.data, job.rows, job.cols);
-    const int g = lane_id() / 4, t = lane_id() % 4;
-    const int spans = tiles > 0 ? CEIL_DIV(job.cols, SPAN_COLS) : 0,
-              depth = min(a.ring_bytes / max(TILE_BYTES, 1), (int)MAX_DEPTH);
-    uint8_t *book = dynamic_shared(), *staged = ring + a.ring_bytes;
+                           const block_work &work, const warp_work &own) {
+    constexpr int TILE_BYTES = tile_bytes(TYPE), DEPTH = ring_depth(TYPE);
+    const tiled_rows<TYPE> w(work.data, own.first_row, own.first_row + own.rows, job.cols);
+    const int spans = own.rows > 0 ? CEIL_DIV(job.cols, SPAN_COLS) : 0;
+    uint8_t *book = dynamic_shared();
+    staged_span *staged = (staged_span *)own.staged;
 
-    const cursor start = {warp_id() % job.span_ways, 0, 0};
-    cursor ahead = start;
-    const auto fetch_next = [&] {
-        if (ahead.span < spans)
-            w.fetch(ring + ahead.slot * TILE_BYTES, first_row + ahead.tile * TILE_ROWS, ahead.span);
+    cursor fetched = {own.way, 0};
+    const auto fetch_next = [&](uint8_t *tile) {
+        if (fetched.span < spans) w.fetch(tile, fetched.row, fetched.span);
         async_commit();
-        ahead.advance(tiles, job.span_ways, depth);
+        fetched.advance(own, job.ways);
     };
     fetch_codebook(book, a.books, codebook_of(TYPE));
 #pragma unroll 1
-    for (int i = 0; i < depth; i++) fetch_next();
-    if (codebook_of(TYPE).bytes > 0) wait_for_oldest(depth);
+    for (int slot = 0; slot < DEPTH; slot++) fetch_next(own.ring + slot * TILE_BYTES);
+    if (codebook_of(TYPE).bytes > 0) async_wait<DEPTH - 1>();
     __syncthreads();
     begin_kernel(stamp);
 
-    float2 restore = make_float2(0, 0);
-    uint4 x = make_uint4(0, 0, 0, 0); /* lanes with no vector keep the zeros */
-    for (cursor at = start; at.span < spans; at.advance(tiles, job.span_ways, depth)) {
-        if (at.tile == 0) restore = stage_vectors(job, work, at.span, staged);
-        wait_for_oldest(depth);
-        __syncwarp();
-        float c[4] = {0, 0, 0, 0};
+    uint4 x[2] = {};
+    int slot = 0;
+    for (int span = own.way; span < spans; span += job.ways) {
+#pragma unroll 1
+        for (int v = 0; v < work.vectors; v++) {
+            const int next_col = (span + job.ways) * SPAN_COLS + 8 * lane_id();
+            if (next_col < job.cols) prefetch_to_l1(job.x + work.x_offset[v] + next_col);
+            stage_span(job, work.x_offset[v], span, group<TYPE>::IN_IQ2_ORDER, staged[v]);
+        }
+        const span_view first = w.view(own.ring, span);
+        float *sums = own.sums;
+#pragma unroll 1
+        for (int row = 0; row < own.rows; row += TILE_ROWS, sums += a.vectors * TILE_ROWS) {
+            async_wait<DEPTH - 1>();
+            __syncwarp();
+            const span_view tile = {first.words + slot, first.skew};
 #pragma unroll
-        for (int h = 0; h < 2; h++) {
-            const uint8_t *tile = ring + at.slot * TILE_BYTES;
-            const group<TYPE> upper = w.group_of(tile, first_row + at.tile * TILE_ROWS, at.span, g, h, book);
-            const group<TYPE> lower =
-                w.group_of(tile, first_row + at.tile * TILE_ROWS, at.span, g + 8, h, book);
-#pragma unroll
-            for (int i = 0; i < 4; i++) {
-                if (g < work.vectors)
-                    x = *(const uint4 *)(staged + g * VECTOR_PITCH + (4 * h + i) * 64 + 16 * t);
-                const uint4 u = upper.eight(i), l = lower.eight(i);
-                mma(c, u.x, l.x, u.y, l.y, x.x, x.y);
-                mma(c, u.z, l.z, u.w, l.w, x.z, x.w);
+            for (int h = 0; h < 2; h++) {
+                const group<TYPE> rows[2] = {w.group_of(tile, false, h, book),
+                                             w.group_of(tile, true, h, book)};
+                if (h == 1) { /* the tile's last groups are in registers now */
+                    __syncwarp();
+                    fetch_next(own.ring + slot);
+                }
+                multiply_group(rows, h, staged, work.vectors, x, sums);
             }
+            slot = (DEPTH - 1) * TILE_BYTES - slot;
         }
         __syncwarp();
-        fetch_next();
-#pragma unroll
-        for (int k = 0; k < 4; k++) {
-            if (2 * t + k % 2 >= work.vectors) continue;
-            float *sum = sums + (at.tile * a.vectors + 2 * t + k % 2) * TILE_ROWS + g + k / 2 * 8;
-            *sum = fmaf(c[k], k % 2 ? restore.y : restore.x, at.span == start.span ? 0.0f : *sum);
+    }
+}
+
+template <quant_type TYPE>
+DEVICE float4 load_weights4(const uint8_t *row, int col) {
+    if (TYPE == QUANT_F32) return load4((const float *)row + col);
+    const uint2 v = *(const uint2 *)(row + 2 * col);
+    if (TYPE == QUANT_F16)
+        return make_float4(f16_to_float((uint16_t)v.x), f16_to_float(v.x >> 16), f16_to_float((uint16_t)v.y),
+                           f16_to_float(v.y >> 16));
+    return make_float4(__uint_as_float(v.x << 16), __uint_as_float(v.x & 0xffff0000),
+                       __uint_as_float(v.y << 16), __uint_as_float(v.y & 0xffff0000));
+}
+
+/* Float matrices, the router's among them, are multiplied in f32, a row at a time. */
+template <quant_type TYPE>
+DEVICE void multiply_floats(uint64_t *stamp, const matvec_args &a, const matvec_job &job,
+                            const block_work &work, const warp_work &own) {
+    constexpr int STRIDE = 4 * FLOAT_WAYS * WARP;
+    const int row_bytes = job.cols * (span_bytes(TYPE) / SPAN_COLS), thread = own.way * WARP + lane_id();
+    const uint8_t *w = work.data + (int64_t)own.first_row * row_bytes;
+    const auto ask_for = [&](int row) {
+        for (int at = 128 * thread; at < row_bytes && row < own.rows; at += 128 * FLOAT_WAYS * WARP)
+            prefetch_to_l2(w + (int64_t)row * row_bytes + at);
+    };
+    ask_for(0);
+    __syncthreads();
+    begin_kernel(stamp);
+    for (int row = 0; row < own.rows; row++) {
+        ask_for(row + 1);
+        const uint8_t *weights = w + (int64_t)row * row_bytes;
+        for (int v = 0; v < work.vectors; v++) {
+            const int offset = work.x_offset[v];
+            float sum = 0;
+            if (job.up) {
+#pragma unroll 1
+                for (int col = 4 * thread; col < job.cols; col += STRIDE)
+                    sum = dot4(load_weights4<TYPE>(weights, col), input4(job, offset + col), sum);
+            } else {
+#pragma unroll 4
+                for (int col = 4 * thread; col < job.cols; col += STRIDE)
+                    sum = dot4(load_weights4<TYPE>(weights, col), load4(job.x + offset + col), sum);
+            }
+            sum = warp_sum(sum);
+            if (lane_id() == 0)
+                own.sums[(row / TILE_ROWS * a.vectors + v) * TILE_ROWS + row % TILE_ROWS] = sum;
         }
     }
 }
 
-/* After the codebook, each warp has its ring, its staged vectors and its sums. */
-static __host__ __device__ int warp_shared_bytes(const matvec_args &a) {
-    return a.ring_bytes + a.vectors * (VECTOR_PITCH + a.most_tiles * TILE_ROWS * (int)sizeof(float));
+/* A matrix's rows are dealt evenly to all the sets of warps in its blocks: whole tiles, unless they are
+ * floats. */
+DEVICE warp_work work_of_warp(const matvec_args &a, const matvec_job &job, const block_work &work) {
+    const int shift = __ffs(job.ways) - 1, sets = blockDim.x / WARP >> shift,
+              set = work.index * sets + (warp_id() >> shift);
+    const uint32_t unit = is_float_type(job.type) ? 1 : TILE_ROWS, units = CEIL_DIV(job.rows, unit);
+    const uint32_t each = units / (job.blocks * sets), extra = units - each * job.blocks * sets;
+    const int first_row = (set * each + min((uint32_t)set, extra)) * unit;
+    uint8_t *ring = dynamic_shared() + a.book_bytes + warp_id() * warp_shared_bytes(a),
+            *staged = ring + a.ring_bytes;
+    return {first_row,
+            min((int)((each + (set < (int)extra)) * unit), job.rows - first_row),
+            warp_id() & (job.ways - 1),
+            ring,
+            staged,
+            (float *)(staged + a.vectors * STAGED_BYTES)};
 }
 
-DEVICE void multiply_quantized(uint64_t *stamp, const matvec_args &a, const matvec_job &job,
-                               const block_work &work) {
-    const int set = warp_id() / job.span_ways, way = warp_id() % job.span_ways;
-    const int first_tile = first_tile_of(job, work, set),
-              tiles = first_tile_of(job, work, set + 1) - first_tile;
-    uint8_t *ring = dynamic_shared() + a.book_bytes + warp_id() * warp_shared_bytes(a);
-    float *sums = (float *)(ring + a.ring_bytes + a.vectors * VECTOR_PITCH);
+DEVICE void multiply(uint64_t *stamp, const matvec_args &a, const matvec_job &job, const block_work &work) {
+    const warp_work own = work_of_warp(a, job, work);
+    for (int i = lane_id(); i < a.most_tiles * a.vectors * TILE_ROWS; i += WARP) own.sums[i] = 0;
     visit_type(job.type, [&](auto type) {
-        multiply_tiles<decltype(type)::value>(stamp, a, job, work, first_tile * TILE_ROWS, tiles, ring, sums);
+        constexpr quant_type TYPE = decltype(type)::value;
+        if constexpr (is_float_type(TYPE))
+            multiply_floats<TYPE>(stamp, a, job, work, own);
+        else
+            multiply_tiles<TYPE>(stamp, a, job, work, own);
     });
     __syncthreads();
 
     const int warp_floats = warp_shared_bytes(a) / (int)sizeof(float);
     for (int v = 0; v < work.vectors; v++)
-        for (int i = way * WARP + lane_id(); i < tiles * TILE_ROWS; i += job.span_ways * WARP) {
-            const float *first =
-                sums - way * warp_floats + (i / TILE_ROWS * a.vectors + v) * TILE_ROWS + i % TILE_ROWS;
+        for (int row = own.way * WARP + lane_id(); row < own.rows; row += job.ways * WARP) {
+            const float *first = own.sums - own.way * warp_floats +
+                                 (row / TILE_ROWS * a.vectors + v) * TILE_ROWS + row % TILE_ROWS;
             float sum = 0;
-            for (int k = 0; k < job.span_ways; k++) sum += first[k * warp_floats];
-            if (first_tile * TILE_ROWS + i < job.rows)
-                job.y[work.y_offset[v] + first_tile * TILE_ROWS + i] = sum;
+#pragma unroll
+            for (int way = 0; way < MATVEC_WARPS; way++) sum += way < job.ways ? first[way * warp_floats] : 0;
+            job.y[work.y_offset[v] + own.first_row + row] = sum;
         }
-}
-
-/* The router's and the indexer's small matrices are multiplied in f32, two warps to a row. */
-DEVICE void multiply_f32(uint64_t *stamp, const matvec_job &job, const block_work &work) {
-    __shared__ float half_sum[MAX_VECTORS][WARPS];
-    const int row = min(work.index * F32_ROWS + warp_id() / 2, job.rows - 1),
-              thread = threadIdx.x % (2 * WARP);
-    const float *w = (const float *)work.data + (int64_t)row * job.cols;
-    for (int col = 32 * thread; col < job.cols; col += 32 * 2 * WARP) prefetch_to_l2(w + col);
-    __syncthreads();
-    begin_kernel(stamp);
-    for (int v = 0; v < work.vectors; v++) {
-        const int offset = work.x_offset[v];
-        float sum = 0;
-        if (job.up) {
-            for (int col = 4 * thread; col < job.cols; col += 4 * 2 * WARP)
-                sum = dot4(load4(w + col), input4(job, offset + col), sum);
-        } else {
-#pragma unroll 8
-            for (int col = 4 * thread; col < job.cols; col += 4 * 2 * WARP)
-                sum = dot4(load4(w + col), load4(job.x + offset + col), sum);
-        }
-        sum = warp_sum(sum);
-        if (lane_id() == 0) half_sum[v][warp_id()] = sum;
-    }
-    __syncthreads();
-    if (thread < work.vectors)
-        job.y[work.y_offset[thread] + row] = half_sum[thread][warp_id()] + half_sum[thread][warp_id() + 1];
 }
 
 /* Picks of one expert are served together, `a.vectors` at a time, by the blocks of the first among them.
@@ -250,9 +295,9 @@ DEVICE int gather_picks(const matvec_args &a, const matvec_job &job, int own, in
     return earlier % a.vectors == 0 ? min(served, a.vectors) : 0;
 }
 
-static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+static __global__ void __launch_bounds__(MATVEC_WARPS *WARP, MATVEC_BLOCKS)
     matvec_kernel(KERNEL_PARAMETERS(matvec_args)) {
-    __shared__ int x_offset[MAX_VECTORS], y_offset[MAX_VECTORS];
+    __shared__ int x_offset[MATVEC_VECTORS], y_offset[MATVEC_VECTORS];
     int j = 0;
     while (j + 1 < a.jobs && (int)blockIdx.x >= a.job[j + 1].first_block) j++;
     const matvec_job &job = a.job[j];
@@ -279,118 +324,10 @@ static __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
             x_offset[threadIdx.x] = (first + threadIdx.x) * job.x_stride + m * job.head_stride;
             y_offset[threadIdx.x] = (first + threadIdx.x) * job.y_stride + m * job.rows;
         }
-        if (job.type == QUANT_F32) return multiply_f32(stamp, job, work);
     }
-    multiply_quantized(stamp, a, job, work);
+    multiply(stamp, a, job, work);
 }
 
-/* ---- Launching */
-
-static double job_bytes(const matvec_job &job) {
-    return (double)job.matrices * job.rows * job.cols * span_bytes(job.type) / SPAN_COLS;
-}
-
-static int shared_bytes(const matvec_args &a) {
-    return a.book_bytes + WARPS * warp_shared_bytes(a);
-}
-
-/* The ring suits the largest job; a small job of a wider type makes do with a shallower one. Where shared
- * memory is short, fewer vectors go at a time. */
-static void plan_shared_memory(const cuda_backend *cuda, matvec_args &a, int most_vectors) {
-    const matvec_job *largest = a.job;
-    for (const matvec_job *job = a.job; job < a.job + a.jobs; job++) {
-        a.book_bytes = MAX_OF(a.book_bytes, codebook_of(job->type).bytes);
-        a.ring_bytes = MAX_OF(a.ring_bytes, MAX_OF(tile_bytes(job->type), 16));
-        if (job_bytes(*job) > job_bytes(*largest)) largest = job;
-    }
-    const int tile = MAX_OF(tile_bytes(largest->type), 16),
-              depth = MAX_OF(MIN_OF(RING_BYTES / tile, MAX_DEPTH), 2);
-    a.ring_bytes = MAX_OF(a.ring_bytes, depth * tile);
-    for (int passes = CEIL_DIV(a.rows, most_vectors);; passes++) {
-        a.vectors = CEIL_DIV(a.rows, passes);
-        a.most_tiles = MAX_OF(8 / a.vectors, 4);
-        if (shared_bytes(a) + (int)KIB <= cuda->block_shared_bytes || a.vectors == 1) break;
-    }
-    a.passes = a.picks ? 1 : CEIL_DIV(a.rows, a.vectors);
-}
-
-/* Jobs share the blocks that the GPU can hold at once by their bytes, so that all end together. */
-static void run(cuda_backend *cuda, matvec_args &a, int most_vectors) {
-    plan_shared_memory(cuda, a, most_vectors);
-    a.books = cuda->books;
-    const int resident =
-        MIN_OF(cuda->multiprocessor_shared_bytes / (shared_bytes(a) + 2 * (int)KIB), RESIDENT_BLOCKS);
-    double total_bytes = 0;
-    for (int j = 0; j < a.jobs; j++) total_bytes += job_bytes(a.job[j]);
-
-    int blocks = 0;
-    for (matvec_job *job = a.job; job < a.job + a.jobs; job++) {
-        const int spans = CEIL_DIV(job->cols, SPAN_COLS);
-        job->span_ways = MIN_OF(spans & -spans, WARPS);
-        const int set_tiles = CEIL_DIV(CEIL_DIV(job->rows, TILE_ROWS), WARPS / job->span_ways);
-        const double wave = (double)cuda->multiprocessors * MAX_OF(resident, 1) / a.passes;
-        const int share = MAX_OF((int)(wave * job_bytes(*job) / total_bytes / job->matrices), 1);
-        job->blocks = MIN_OF(ROUND_UP(CEIL_DIV(set_tiles, a.most_tiles), share), set_tiles);
-        if (job->type == QUANT_F32 && !a.picks) job->blocks = CEIL_DIV(job->rows, F32_ROWS);
-        job->first_block = blocks;
-        blocks += job->blocks * job->matrices * a.passes;
-    }
-    launch(cuda, matvec_kernel, {dim3(blocks), THREADS, shared_bytes(a)}, a);
-}
-
-void decode_project(cuda_backend *cuda, const step *s, const project_op *op) {
-    matvec_args a = {};
-    a.jobs = op->count;
-    a.rows = s->rows;
-    for (int j = 0; j < op->count; j++) {
-        const projection &p = op->job[j];
-        const int heads = MAX_OF(p.heads, 1);
-        a.job[j] = {(const uint8_t *)p.w.data,
-                    0,
-                    p.w.type,
-                    p.w.rows / heads,
-                    p.w.cols,
-                    heads,
-                    p.x,
-                    p.up,
-                    p.clamp,
-                    p.x_stride,
-                    p.head_stride,
-                    p.y,
-                    p.w.rows};
-    }
-    run(cuda, a, MAX_VECTORS);
-}
-
-void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
-    const int pairs = s->rows * op->used, most_vectors = MAX_VECTORS / 2; /* few rows pick the same expert */
-    arena scratch = scratch_of(&cuda->base);
-    float *gate = ARENA_ARRAY(&scratch, float, pairs * op->width),
-          *up = ARENA_ARRAY(&scratch, float, pairs * op->width);
-
-    matvec_args expand = {};
-    expand.rows = s->rows;
-    expand.picks = op->picks;
-    expand.used = op->used;
-    expand.table = op->table;
-    expand.deferred = op->deferred;
-    expand.s = *s;
-    matvec_args contract = expand;
-
-    expand.picks_ready = !routed_last(cuda);
-    for (const int part : {EXPERT_GATE, EXPERT_UP})
-        expand.job[expand.jobs++] = {nullptr,    part,       op->type[part],
-                                     op->width,  op->hidden, pairs,
-                                     op->x,      nullptr,    0,
-                                     op->hidden, 0,          part == EXPERT_GATE ? gate : up,
-                                     op->width};
-    run(cuda, expand, most_vectors);
-
-    contract.picks_ready = true;
-    contract.job[contract.jobs++] = {nullptr,    EXPERT_DOWN, op->type[EXPERT_DOWN],
-                                     op->hidden, op->width,   pairs,
-                                     gate,       up,          op->clamp,
-                                     op->width,  0,           op->out,
-                                     op->hidden};
-    run(cuda, contract, most_vectors);
+void launch_matvec(cuda_backend *cuda, launch_shape shape, const matvec_args &a) {
+    launch(cuda, matvec_kernel, shape, a);
 }

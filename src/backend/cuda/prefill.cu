@@ -8,23 +8,25 @@ static bool same_input(const projection &a, const projection &b) {
            a.x_stride == b.x_stride && a.heads == b.heads && a.head_stride == b.head_stride;
 }
 
+/* Consecutive jobs with one input share its packing and a launch. */
 void prefill_project(cuda_backend *cuda, const step *s, const project_op *op) {
-    const projection *packed_for = nullptr;
-    packed_vectors x = {};
-    for (const projection *p = op->job; p < op->job + op->count; p++) {
+    const projection *end = op->job + op->count;
+    for (const projection *p = op->job; p < end;) {
         if (p->w.type == QUANT_F32) {
-            matmul_f32(cuda, *p, s->rows);
+            matmul_f32(cuda, *p++, s->rows);
             continue;
         }
-        const int heads = MAX_OF(p->heads, 1);
-        if (!packed_for || !same_input(*p, *packed_for)) {
-            arena scratch = scratch_of(&cuda->base);
-            x = pack_vectors(
-                cuda, {p->x, p->up, p->clamp, p->w.cols, s->rows * heads, heads, p->x_stride, p->head_stride},
-                &scratch);
-            packed_for = p;
-        }
-        matmul(cuda, {p->w, heads, s->rows, x, p->y});
+        arena scratch = scratch_of(&cuda->base);
+        matmul_batch batch = {};
+        batch.heads = MAX_OF(p->heads, 1);
+        batch.vectors = s->rows;
+        batch.x = pack_vectors(cuda,
+                               {p->x, p->up, p->clamp, p->w.cols, s->rows * batch.heads, batch.heads,
+                                p->x_stride, p->head_stride},
+                               &scratch);
+        for (const projection *first = p; p < end && p->w.type != QUANT_F32 && same_input(*p, *first); p++)
+            batch.job[batch.jobs++] = {p->w, p->y};
+        matmul(cuda, batch);
     }
 }
 
@@ -32,7 +34,6 @@ struct group_args {
     step s;
     experts_op op;
     expert_groups groups;
-    int task_vectors;
 };
 
 /* Sorts the pairs by expert and cuts them into tasks: one block, with a thread for each expert. The order
@@ -50,11 +51,11 @@ static __global__ void __launch_bounds__(MAX_EXPERTS) group_kernel(KERNEL_PARAME
 
     const bool deferred = expert_set_has(&a.op.deferred, expert);
     const bool runs = next[expert] > 0 && !deferred && a.op.table[expert].part[EXPERT_GATE];
-    const int count = runs ? next[expert] : 0, tasks = CEIL_DIV(count, a.task_vectors);
+    const int count = runs ? next[expert] : 0, tasks = CEIL_DIV(count, TASK_VECTORS);
     const int first = block_sum_before(count), first_task = block_sum_before(tasks);
     for (int i = 0; i < tasks; i++)
-        a.groups.tasks[first_task + i] = {expert, first + i * a.task_vectors,
-                                          min(a.task_vectors, count - i * a.task_vectors)};
+        a.groups.tasks[first_task + i] = {expert, first + i * TASK_VECTORS,
+                                          min((int)TASK_VECTORS, count - i * TASK_VECTORS)};
     if (expert == MAX_EXPERTS - 1)
         *a.groups.pair_count = first + count, *a.groups.task_count = first_task + tasks;
     __shared__ int8_t state[MAX_EXPERTS];
@@ -71,8 +72,8 @@ static __global__ void __launch_bounds__(MAX_EXPERTS) group_kernel(KERNEL_PARAME
 }
 
 void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
-    const int pairs = s->rows * op->used, task_vectors = matmul_task_vectors(cuda);
-    const int most_tasks = MIN_OF(pairs / task_vectors + op->experts, pairs);
+    const int pairs = s->rows * op->used;
+    const int most_tasks = MIN_OF(pairs / TASK_VECTORS + op->experts, pairs);
     arena scratch = scratch_of(&cuda->base);
     expert_groups groups = {};
     groups.pairs = ARENA_ARRAY(&scratch, int32_t, pairs);
@@ -81,26 +82,26 @@ void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
     groups.task_count = groups.pair_count + 1;
     float *gate = ARENA_ARRAY(&scratch, float, (int64_t)pairs * op->width),
           *up = ARENA_ARRAY(&scratch, float, (int64_t)pairs * op->width);
-    launch(cuda, group_kernel, {dim3(1), MAX_EXPERTS, 0}, group_args{*s, *op, groups, task_vectors});
+    launch(cuda, group_kernel, {dim3(1), MAX_EXPERTS, 0}, group_args{*s, *op, groups});
 
-    const auto multiply = [&](int part, int rows, int cols, packed_vectors x, int pairs_per_vector,
-                              float *y) {
-        matmul(cuda, {{nullptr, op->type[part], rows, cols},
-                      1,
-                      pairs,
-                      x,
-                      y,
-                      op->table,
-                      part,
-                      pairs_per_vector,
-                      most_tasks,
-                      groups});
-    };
-    const packed_vectors x =
-        pack_vectors(cuda, {op->x, nullptr, 0, op->hidden, s->rows, 1, op->hidden, 0}, &scratch);
-    multiply(EXPERT_GATE, op->width, op->hidden, x, op->used, gate);
-    multiply(EXPERT_UP, op->width, op->hidden, x, op->used, up);
-    const pack_source product = {gate, up,        op->clamp, op->width,    pairs,
-                                 1,    op->width, 0,         groups.pairs, groups.pair_count};
-    multiply(EXPERT_DOWN, op->hidden, op->width, pack_vectors(cuda, product, &scratch), 1, op->out);
+    matmul_batch expand = {};
+    expand.table = op->table;
+    expand.groups = groups;
+    expand.most_tasks = most_tasks;
+    matmul_batch contract = expand;
+
+    expand.x = pack_vectors(cuda, {op->x, nullptr, 0, op->hidden, s->rows, 1, op->hidden, 0}, &scratch);
+    expand.pairs_per_vector = op->used;
+    for (const int part : {EXPERT_GATE, EXPERT_UP})
+        expand.job[expand.jobs++] = {
+            {nullptr, op->type[part], op->width, op->hidden}, part == EXPERT_GATE ? gate : up, part};
+    matmul(cuda, expand);
+
+    contract.x = pack_vectors(
+        cuda, {gate, up, op->clamp, op->width, pairs, 1, op->width, 0, groups.pairs, groups.pair_count},
+        &scratch);
+    contract.pairs_per_vector = 1;
+    contract.job[contract.jobs++] = {
+        {nullptr, op->type[EXPERT_DOWN], op->hidden, op->width}, op->out, EXPERT_DOWN};
+    matmul(cuda, contract);
 }

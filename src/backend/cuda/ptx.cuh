@@ -1,5 +1,5 @@
-/* ptx.cuh - every machine instruction that the kernels ask for by name. All exist from sm_80 on, but for
- * the two that overlap launches, which do nothing before sm_90. The test emulator replaces this file.
+/* ptx.cuh - every machine instruction that the portable kernels ask for by name. All exist from sm_80 on, but
+ * for the two that overlap launches, which do nothing before sm_90. The test emulator replaces this file.
  *
  * An f16x2 is two f16 values in a word, the first in the low half. */
 #ifndef SLUICE_BACKEND_CUDA_PTX_CUH
@@ -9,6 +9,7 @@
 #include <stdint.h>
 
 #define DEVICE static __device__ __forceinline__
+#define MEMBER __device__ __forceinline__
 
 typedef uint32_t f16x2;
 
@@ -74,6 +75,15 @@ DEVICE void mma(float c[4], f16x2 a0, f16x2 a1, f16x2 a2, f16x2 a3, f16x2 b0, f1
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+/* The same on signed bytes, with four to a word in place of two: c[16][8] += a[16][32] * b[32][8] */
+DEVICE void mma_bytes(int32_t c[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                      uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+        "{%0,%1,%2,%3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
 DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
@@ -106,7 +116,13 @@ DEVICE uint8_t *dynamic_shared(void) {
     return dynamic_bytes;
 }
 
-/* Starts a copy of 16 aligned bytes: the first `valid` from global memory, and zeros for the rest. */
+/* Starts a copy of 16 aligned bytes. */
+DEVICE void async_copy(void *shared, const void *global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+                 : "memory");
+}
+
+/* The same, but only the first `valid` are read, and the rest become zeros. */
 DEVICE void async_copy(void *shared, const void *global, int valid) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                  "r"(valid)
@@ -122,6 +138,10 @@ DEVICE void async_commit(void) {
 template <int PENDING>
 DEVICE void async_wait(void) {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+DEVICE void prefetch_to_l1(const void *global) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
 DEVICE void prefetch_to_l2(const void *global) {

@@ -2,40 +2,51 @@
  * Reference: cpu_route(). */
 #include "backend/cuda/collective.cuh"
 
+enum { FEW = 9, MANY = MAX_EXPERTS / WARP }; /* experts to a lane; the published models have few */
+
 struct route_args {
     step s;
     route_op op;
 };
 
+/* Lane l holds experts l, l + 32, and so on. */
+template <int PER_LANE>
 static __global__ void __launch_bounds__(WARP) route_kernel(KERNEL_PARAMETERS(route_args)) {
-    __shared__ uint32_t keys[MAX_EXPERTS]; /* lane l alone uses entries l, l + 32, ...; 0 once taken */
-    __shared__ float scores[MAX_EXPERTS];
+    __shared__ float scores[PER_LANE * WARP];
     const route_op &op = a.op;
     const int64_t row = blockIdx.x;
     const int lane = lane_id();
-    for (int e = lane; e < op.experts; e += WARP) scores[e] = op.bias[e];
+    float bias[PER_LANE], logit[PER_LANE];
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) bias[k] = op.bias[min(k * WARP + lane, op.experts - 1)];
     const int32_t forced = op.forced && lane < op.used ? op.forced[row * op.used + lane] : 0;
     begin_kernel(stamp);
 
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++)
+        logit[k] = op.logits[row * op.experts + min(k * WARP + lane, op.experts - 1)];
+    uint32_t keys[PER_LANE]; /* 0 once taken */
     bool finite = true;
-#pragma unroll 9
-    for (int e = lane; e < op.experts; e += WARP) {
-        const float score = sigmoid(op.logits[row * op.experts + e]), biased = score + scores[e];
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) {
+        const float biased = (scores[k * WARP + lane] = sigmoid(logit[k])) + bias[k];
         finite &= isfinite(biased);
-        keys[e] = max(rank_key(biased), 1u);
-        scores[e] = score;
+        keys[k] = k * WARP + lane < op.experts ? max(rank_key(biased), 1u) : 0;
     }
     if (!finite) raise_fault(a.s, row, FAULT_NOT_FINITE);
 
     int32_t pick = 0; /* lane i keeps pick i */
+#pragma unroll 1
     for (int i = 0; i < op.used; i++) {
-        uint32_t key = 0, expert = 0;
-#pragma unroll 9
-        for (int e = lane; e < op.experts; e += WARP)
-            if (keys[e] > key) key = keys[e], expert = e;
-        const uint32_t best = __reduce_max_sync(ALL_LANES, key);
-        expert = __reduce_min_sync(ALL_LANES, key == best ? expert : ~0u);
-        if ((int)expert % WARP == lane) keys[expert] = 0;
+        uint32_t best = 0, expert = ~0u;
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++) best = max(best, keys[k]);
+        best = __reduce_max_sync(ALL_LANES, best);
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++) expert = min(expert, keys[k] == best ? k * WARP + lane : ~0u);
+        expert = __reduce_min_sync(ALL_LANES, expert);
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++) keys[k] = k * WARP + lane == (int)expert ? 0 : keys[k];
         if (lane == i) pick = expert;
     }
     if (op.forced) pick = forced;
@@ -49,9 +60,11 @@ static __global__ void __launch_bounds__(WARP) route_kernel(KERNEL_PARAMETERS(ro
 
 void cuda_route(backend *be, const step *s, const route_op *op) {
     static_assert((int)MAX_EXPERTS_USED <= (int)WARP, "a lane for each pick");
-    launch(cuda_of(be), route_kernel, {dim3(s->rows), WARP, 0}, route_args{*s, *op});
+    launch(cuda_of(be), op->experts <= FEW * WARP ? route_kernel<FEW> : route_kernel<MANY>,
+           {dim3(s->rows), WARP, 0}, route_args{*s, *op});
 }
 
 bool routed_last(const cuda_backend *cuda) {
-    return cuda->last_kernel == (const void *)route_kernel;
+    return cuda->last_kernel == (const void *)route_kernel<FEW> ||
+           cuda->last_kernel == (const void *)route_kernel<MANY>;
 }

@@ -43,26 +43,26 @@ struct row_view {
     int first, stride, vocab;
     wide best;
 
-    __device__ __forceinline__ row_view(const sample_args &a)
+    MEMBER row_view(const sample_args &a)
         : request(a.op.requests[blockIdx.y]), logits(a.adjusted + (int64_t)blockIdx.y * a.op.vocab),
           parts(a.parts + blockIdx.y), first(blockIdx.x * blockDim.x + threadIdx.x),
           stride(gridDim.x * blockDim.x), vocab(a.op.vocab), best(over_parts(parts->best, larger_value())) {}
 
-    __device__ __forceinline__ float best_logit() const {
+    MEMBER float best_logit() const {
         return rank_value((uint32_t)(best >> 32));
     }
-    __device__ __forceinline__ bool is_random() const {
+    MEMBER bool is_random() const {
         return request.temperature > 0 && isfinite(best_logit());
     }
-    __device__ __forceinline__ bool has_top_k() const {
+    MEMBER bool has_top_k() const {
         return request.top_k > 0 && request.top_k < vocab;
     }
-    __device__ __forceinline__ float relative(float logit) const {
+    MEMBER float relative(float logit) const {
         return relative_logit(logit, best_logit(), request.temperature);
     }
 
     /* The block's draw among the tokens whose key is at least `lowest`. */
-    __device__ __forceinline__ wide draw(uint32_t lowest) const {
+    MEMBER wide draw(uint32_t lowest) const {
         wide winner = 0;
 #pragma unroll 4
         for (int t = first; t < vocab; t += stride) {
@@ -75,7 +75,7 @@ struct row_view {
     }
 
     /* The block's share of the mass of those tokens. */
-    __device__ __forceinline__ wide mass_from(uint32_t lowest) const {
+    MEMBER wide mass_from(uint32_t lowest) const {
         wide mass = 0;
 #pragma unroll 4
         for (int t = first; t < vocab; t += stride)
@@ -83,7 +83,7 @@ struct row_view {
         return block_sum(mass);
     }
 
-    __device__ __forceinline__ uint32_t key_above(wide drawn) const {
+    MEMBER uint32_t key_above(wide drawn) const {
         return rank_key(logits[ranked_index(drawn)]) + 1;
     }
 };

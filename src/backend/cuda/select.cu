@@ -148,7 +148,7 @@ DEVICE void write_best(const select_args &a, int row, const float *scores, int p
     }
 }
 
-static __global__ void __launch_bounds__(1024) select_kernel(KERNEL_PARAMETERS(select_args)) {
+static __global__ void __launch_bounds__(1024, 2) select_kernel(KERNEL_PARAMETERS(select_args)) {
     const select_op &op = a.op;
     const int row = a.first_row + blockIdx.x, size = op.keys.pool;
     const step_row at = a.s.row[row];

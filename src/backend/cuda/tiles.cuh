@@ -9,8 +9,8 @@
 #ifndef SLUICE_BACKEND_CUDA_TILES_CUH
 #define SLUICE_BACKEND_CUDA_TILES_CUH
 
-#include "backend/cuda/blocks.cuh"
 #include "backend/cuda/collective.cuh"
+#include "backend/cuda/halves.cuh"
 
 enum { TILE_ROWS = 16 };
 
@@ -18,12 +18,17 @@ constexpr __host__ __device__ bool has_aligned_blocks(quant_type type) {
     return type == QUANT_Q4_K || type == QUANT_Q5_K;
 }
 
+/* Blocks of 32, whose rows may be any even number of bytes long. */
+constexpr __host__ __device__ bool has_short_blocks(quant_type type) {
+    return type == QUANT_Q4_0 || type == QUANT_Q5_0 || type == QUANT_Q8_0 || type == QUANT_IQ4_NL;
+}
+
 constexpr __host__ __device__ int span_pieces(quant_type type) {
     return CEIL_DIV(span_bytes(type) + (has_aligned_blocks(type) ? 0 : 14), 16);
 }
 
 /* An odd number of pieces, so that the eight rows which a warp reads together fall in different banks.
- * There is room for the word that read_words() may touch after a span. */
+ * There is room for the word that span_view::read() may touch after a span. */
 constexpr __host__ __device__ int tile_pitch(quant_type type) {
     return is_float_type(type)
                ? 0
@@ -37,67 +42,92 @@ constexpr __host__ __device__ int tile_bytes(quant_type type) {
 /* Starts copying the type's codebook. Every thread of the block calls. */
 DEVICE void fetch_codebook(uint8_t *shared, const codebooks *books, codebook_extent book) {
     for (int at = 16 * threadIdx.x; at < book.bytes; at += 16 * blockDim.x)
-        async_copy(shared + at, (const uint8_t *)books + book.offset + at, 16);
+        async_copy(shared + at, (const uint8_t *)books + book.offset + at);
 }
 
-/* Rows past the matrix's end repeat its last row, and columns past a row's end decode as finite values,
- * to be multiplied by zeros. */
+/* A warp's rows of a matrix. They are few, so offsets among them fit 32 bits. Whatever lies past a row's end
+ * or past the last row is fetched as zeros, which decode as zeros. */
 template <quant_type TYPE>
-struct tiled_matrix {
+struct tiled_rows {
     static constexpr int SPAN_BYTES = span_bytes(TYPE), PITCH = tile_pitch(TYPE), PIECES = span_pieces(TYPE);
-    static constexpr bool IN_PLACE = is_float_type(TYPE);
 
     const uint8_t *data;
-    int rows, cols, row_bytes;
+    int rows, cols; /* `rows` may be 0 or less */
+    uint32_t row_bytes;
+    int aligned_rows; /* `rows` if each begins on a 16-byte boundary, as in the published models; otherwise 0
+                       */
 
-    __device__ __forceinline__ tiled_matrix(const void *start, int row_count, int col_count)
-        : data((const uint8_t *)start), rows(row_count), cols(col_count),
-          row_bytes(col_count / GROUP_COLS * SPAN_BYTES / 8) {}
-
-    __device__ __forceinline__ const uint8_t *span_at(int row, int span) const {
-        return data + (int64_t)min(row, rows - 1) * row_bytes + span * SPAN_BYTES;
+    MEMBER tiled_rows(const void *matrix, int first_row, int end_row, int width)
+        : rows(end_row - first_row), cols(width), row_bytes(width / GROUP_COLS * SPAN_BYTES / 8) {
+        data = (const uint8_t *)matrix + (int64_t)min(first_row, end_row - 1) * row_bytes;
+        aligned_rows = ((uintptr_t)data | row_bytes) % 16 == 0 ? rows : 0;
     }
 
-    /* Copies piece `piece` of `count` rows, `step` rows apart, that are all aligned alike. */
-    __device__ __forceinline__ void fetch_pieces(uint8_t *tile, int first_row, int span, int row, int piece,
-                                                 int count, int step) const {
-        const uint8_t *start = span_at(first_row + row, span);
-        const int skipped = (int)((uintptr_t)start % 16) - 16 * piece;
-        const int valid = min(max(min(SPAN_BYTES, row_bytes - span * SPAN_BYTES) + skipped, 0), 16);
-        const uint8_t *from = start - skipped;
+    /* Aligned rows are whole spans, so nothing needs zeros, and a lane's piece is the same in every row. */
+    MEMBER void fetch_aligned(uint8_t *tile, int first_row, int span) const {
+        constexpr int LANES = PIECES <= 8 ? 8 : 16, ROWS = WARP / LANES; /* along a row, and at a time */
+        const uint32_t start = span * SPAN_BYTES, first = first_row * row_bytes + (start & ~15u),
+                       end = start % 16 + SPAN_BYTES;
+        const uint32_t row = lane_id() / LANES, at = lane_id() % LANES * 16;
+        if (at < end)
 #pragma unroll
-        for (int i = 0; i < count; i++, from += step * row_bytes)
-            async_copy(tile + (row + i * step) * PITCH + 16 * piece, from, valid);
+            for (int i = 0; i < TILE_ROWS; i += ROWS)
+                async_copy(tile + (row + i) * PITCH + at, data + (first + at + (row + i) * row_bytes));
+        static_assert(SPAN_BYTES <= 256 || SPAN_BYTES == 272,
+                      "at most one more piece, and then spans are aligned");
+        if (SPAN_BYTES > 256 && lane_id() < TILE_ROWS)
+            async_copy(tile + lane_id() * PITCH + 256, data + (first + 256 + lane_id() * row_bytes));
+    }
+
+    MEMBER void fetch_any(uint8_t *tile, int first_row, int span) const {
+        const int row = first_row + lane_id() / 2;
+        const uint8_t *start = data + (row < rows ? row * row_bytes + span * SPAN_BYTES : 0);
+        const int skipped = (int)((uintptr_t)start % 16),
+                  end = row < rows ? skipped + min(SPAN_BYTES, (int)row_bytes - span * SPAN_BYTES) : 0;
+#pragma unroll 1
+        for (int at = lane_id() % 2 * 16; at < 16 * PIECES; at += 32)
+            async_copy(tile + lane_id() / 2 * PITCH + at, start - skipped + at, min(max(end - at, 0), 16));
     }
 
     /* Starts the copy of a tile. Every lane of the warp calls. */
-    __device__ __forceinline__ void fetch(uint8_t *tile, int first_row, int span) const {
-        if (IN_PLACE) return;
-        const int lane = lane_id();
-        if (row_bytes % 16 == 0 && first_row + TILE_ROWS <= rows) {
-            constexpr int LANES = PIECES <= 8 ? 8 : 16, ROWS = WARP / LANES; /* along a row, and at a time */
-            if (lane % LANES < PIECES)
-                fetch_pieces(tile, first_row, span, lane / LANES, lane % LANES, TILE_ROWS / ROWS, ROWS);
-            if (PIECES > LANES) fetch_pieces(tile, first_row, span, lane / 2, LANES + lane % 2, 1, 0);
-        } else {
-#pragma unroll 1
-            for (int piece = lane % 2; piece < PIECES; piece += 2)
-                fetch_pieces(tile, first_row, span, lane / 2, piece, 1, 0);
-        }
+    MEMBER void fetch(uint8_t *tile, int first_row, int span) const {
+        if constexpr (!is_float_type(TYPE))
+            first_row + TILE_ROWS <= aligned_rows ? fetch_aligned(tile, first_row, span)
+                                                  : fetch_any(tile, first_row, span);
     }
 
-    /* This lane's group `h` of row `row` of a tile that has arrived. */
-    __device__ __forceinline__ group<TYPE> group_of(const uint8_t *tile, int first_row, int span, int row,
-                                                    int h, const uint8_t *book) const {
-        const int t = lane_id() % 4;
-        if (IN_PLACE) {
-            const int index = min(2 * t + h, (cols - span * SPAN_COLS) / GROUP_COLS - 1);
-            return group<TYPE>(span_at(first_row + row, span), index / 2, index % 2, book);
+    /* Asks L2 for a tile that will be fetched later. */
+    MEMBER void prefetch(int first_row, int span) const {
+        const int row = first_row + lane_id() / 2;
+        const uint32_t at = span * SPAN_BYTES + lane_id() % 2 * (SPAN_BYTES / 2);
+        if (row < rows && at < row_bytes) prefetch_to_l2(data + (row * row_bytes + at));
+    }
+
+    /* Where row g of a fetched tile begins. Row g + 8 is aligned alike, 8 * PITCH further on. */
+    MEMBER span_view view(const uint8_t *tile, int span) const {
+        const int g = lane_id() / 4;
+        const uint32_t offset = has_aligned_blocks(TYPE)
+                                    ? 0
+                                    : ((uint32_t)(uintptr_t)data + g * row_bytes + span * SPAN_BYTES) % 16;
+        const uint32_t skew = SPAN_BYTES % 4 == 0 && !has_short_blocks(TYPE) ? 0 : offset % 4;
+        return {tile + g * PITCH + (offset - skew), (int)skew};
+    }
+
+    MEMBER group<TYPE> group_of(span_view row_g, bool lower, int h, const uint8_t *book) const {
+        return group<TYPE>({row_g.words + (lower ? 8 * PITCH : 0), row_g.skew}, lane_id() % 4, h, book);
+    }
+
+    /* This lane's group `h` of row g, or g + 8, as f16. Float formats are read in place, and repeat their
+     * last row and group past the end. */
+    MEMBER half_group<TYPE> halves_of(const uint8_t *tile, int first_row, int span, bool lower, int h,
+                                      const uint8_t *book) const {
+        if constexpr (is_float_type(TYPE)) {
+            const int index = min(lane_id() % 4 * 2 + h, (cols - span * SPAN_COLS) / GROUP_COLS - 1);
+            return {data + (max(min(first_row + lane_id() / 4 + 8 * lower, rows - 1), 0) * row_bytes +
+                            span * SPAN_BYTES + index * (SPAN_BYTES / 8))};
+        } else {
+            return half_group<TYPE>(group_of(view(tile, span), lower, h, book));
         }
-        const uint32_t address = (uint32_t)(uintptr_t)data +
-                                 (uint32_t)min(first_row + row, rows - 1) * row_bytes + span * SPAN_BYTES;
-        const int offset = has_aligned_blocks(TYPE) ? 0 : address % 16;
-        return group<TYPE>(tile + row * PITCH + offset, t, h, book);
     }
 };
 

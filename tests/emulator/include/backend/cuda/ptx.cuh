@@ -9,6 +9,7 @@
 #include "emulator/f16.h"
 
 #define DEVICE static inline
+#define MEMBER __device__ __forceinline__
 
 typedef uint32_t f16x2;
 
@@ -26,6 +27,7 @@ struct tile_row {
 };
 
 void combine_mma(exchange &warp);
+void combine_mma_bytes(exchange &warp);
 void combine_tiles(exchange &warp);
 void combine_tiles_transposed(exchange &warp);
 
@@ -83,6 +85,13 @@ DEVICE void mma(float c[4], f16x2 a0, f16x2 a1, f16x2 a2, f16x2 a3, f16x2 b0, f1
     c[0] = sum.x, c[1] = sum.y, c[2] = sum.z, c[3] = sum.w;
 }
 
+DEVICE void mma_bytes(int32_t c[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
+                      uint32_t b1, emulator::site where = {}) {
+    const emulator::mma_operands operands = {{a0, a1, a2, a3}, {b0, b1}, {}, where};
+    const int4 sum = emulator::collective<int4>(operands, emulator::combine_mma_bytes, where);
+    c[0] += sum.x, c[1] += sum.y, c[2] += sum.z, c[3] += sum.w;
+}
+
 DEVICE uint4 load_tiles(const void *row, emulator::site where = {}) {
     emulator::check_shared(row, 16, where);
     return emulator::collective<uint4>(emulator::tile_row{row, where}, emulator::combine_tiles, where);
@@ -100,7 +109,7 @@ DEVICE uint8_t *dynamic_shared(void) {
     return emulator::dynamic_shared_memory();
 }
 
-DEVICE void async_copy(void *shared, const void *global, int valid, emulator::site where = {}) {
+DEVICE void async_copy(void *shared, const void *global, int valid = 16, emulator::site where = {}) {
     emulator::start_copy(shared, global, valid, where);
 }
 
@@ -112,6 +121,8 @@ template <int PENDING>
 DEVICE void async_wait(void) {
     emulator::deliver_copies(PENDING);
 }
+
+DEVICE void prefetch_to_l1(const void *) {}
 
 DEVICE void prefetch_to_l2(const void *) {}
 
