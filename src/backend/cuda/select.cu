@@ -148,7 +148,14 @@ DEVICE void write_best(const select_args &a, int row, const float *scores, int p
     }
 }
 
-static __global__ void __launch_bounds__(1024, 2) select_kernel(KERNEL_PARAMETERS(select_args)) {
+/* Half of a multiprocessor, where that is 1,024 threads, so that the next kernel can start beside it. */
+#if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000)
+#define SELECT_BLOCKS 2
+#else
+#define SELECT_BLOCKS 1
+#endif
+
+static __global__ void __launch_bounds__(1024, SELECT_BLOCKS) select_kernel(KERNEL_PARAMETERS(select_args)) {
     const select_op &op = a.op;
     const int row = a.first_row + blockIdx.x, size = op.keys.pool;
     const step_row at = a.s.row[row];
