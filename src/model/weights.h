@@ -16,13 +16,10 @@ typedef struct {
     expert_address *expert_table; /* [layers][experts], in device memory */
 } model_weights;
 
-/* Called on the thread that loads. Returning false cancels. */
-typedef bool load_progress(void *user, uint64_t done_bytes, uint64_t total_bytes);
-
 typedef struct {
-    int threads;             /* 0 for one on each usable CPU */
-    bool drop_page_cache;    /* of what has been read, where something else needs that memory */
-    load_progress *progress; /* or NULL */
+    int threads;               /* 0 for one on each usable CPU */
+    bool drop_page_cache;      /* of what has been read, where something else needs that memory */
+    sluice_progress *progress; /* or NULL */
     void *user;
 } load_options;
 

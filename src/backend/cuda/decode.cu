@@ -1,9 +1,8 @@
 /* The projections and the experts of a decode step, divided among blocks of the kernel in matvec.cu.
  * Reference: cpu_project(), cpu_experts().
  *
- * A launch aims to fill every multiprocessor exactly. One that left room for the next kernel to start early
- * would be placed unevenly, two blocks here and none there, and that costs more than the early start gains.
- */
+ * A launch aims to fill every multiprocessor exactly. Leaving half of each for the next kernel to start early
+ * measures slower. */
 #include "backend/cuda/matvec.cuh"
 
 enum { MOST_SUMS = 16 }; /* tiles times vectors in a warp, unless that would leave it very few tiles */

@@ -3,7 +3,7 @@
  *
  * One kernel serves every format, and a launch may mix them. A block owns some tiles of 16 rows, and its
  * warps divide the spans of those rows. Each warp streams its tiles through its own ring in shared memory,
- * which it starts to fill before the previous kernel has ended.
+ * which it starts to fill before it waits for the previous kernel.
  *
  * Weights are decoded only as far as bytes. Each 32 values of a vector become 16-bit integers with a scale of
  * their own, so any range is safe, and their high and low bytes are two columns of an integer tensor-core
