@@ -32,21 +32,21 @@ find_dependency(XXHASH xxhash)
 find_dependency(EVENT event)
 find_dependency(URING uring)
 
-file(GLOB library_sources CONFIGURE_DEPENDS
-  src/base/*.c src/quant/*.c src/gguf/*.c src/text/*.c src/backend/*.c src/backend/cpu/*.c
+file(GLOB_RECURSE arithmetic_sources CONFIGURE_DEPENDS src/quant/*.c src/backend/cpu/*.c)
+file(GLOB library_sources CONFIGURE_DEPENDS src/base/*.c src/gguf/*.c src/text/*.c src/backend/*.c
   src/experts/*.c src/model/*.c src/engine/*.c)
-add_library(sluice_core STATIC ${library_sources})
+add_library(sluice_core STATIC ${library_sources} ${arithmetic_sources})
 target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} ${URING} Threads::Threads m)
 include(cmake/gpu.cmake)
 
 set(SLUICE_ARITHMETIC_FLAGS "" CACHE STRING "More compiler flags for the CPU's operations and the block decoders")
-file(GLOB arithmetic_sources src/quant/*.c src/backend/cpu/*.c)
 set_property(SOURCE ${arithmetic_sources} APPEND PROPERTY COMPILE_OPTIONS ${SLUICE_ARITHMETIC_FLAGS})
 
 file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
 add_library(sluice_server STATIC ${server_sources})
 target_link_libraries(sluice_server PUBLIC sluice_core ${EVENT})
+include(cmake/page.cmake OPTIONAL)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(FILTER program_sources EXCLUDE REGEX "/main\\.c$") # so that tests can link the rest
@@ -62,6 +62,7 @@ if(EDIT MATCHES "\\.a$") # an archive does not bring what it needs
   endforeach()
 endif()
 target_link_libraries(sluice_cli PUBLIC ${EDIT})
+include(cmake/hub.cmake OPTIONAL)
 add_executable(sluice src/cli/main.c)
 target_link_libraries(sluice PRIVATE sluice_cli sluice_core sluice_gpu)
 set_source_files_properties(src/engine/model_file.c PROPERTIES COMPILE_DEFINITIONS SLUICE_VERSION="${PROJECT_VERSION}")

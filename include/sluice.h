@@ -202,11 +202,19 @@ typedef enum sluice_streaming {
     SLUICE_STREAMING_NEVER   /* they must fit in VRAM and RAM, and are all loaded at open */
 } sluice_streaming;
 
+/* Whether the CPU may compute experts that lie in RAM, in place of sending them to the GPU. It rounds
+ * differently, so a reply can then depend on which experts the GPU held. */
+typedef enum sluice_cpu_experts {
+    SLUICE_CPU_EXPERTS_AUTO, /* where that is faster */
+    SLUICE_CPU_EXPERTS_OFF
+} sluice_cpu_experts;
+
 /* Where streamed experts were found. Each counts once in a step, however many of its tokens pick it. */
 typedef struct sluice_traffic {
     uint64_t device_hits, ram_hits, disk_reads;
     uint64_t ram_bytes, disk_bytes; /* moved to the device */
     uint64_t demoted_bytes;         /* moved from the device to RAM */
+    uint64_t cpu_runs, cpu_bytes;   /* those of the RAM hits that the CPU computed where they lay */
 } sluice_traffic;
 
 typedef struct sluice_engine_options {
@@ -237,6 +245,8 @@ typedef struct sluice_engine_options {
     /* Diagnostics. They are slow, and change no result. */
     bool trace;          /* tell on_log of each stage of each layer: its time, bytes and tier */
     bool verify_weights; /* compare weights in memory with the file before they are used */
+
+    sluice_cpu_experts cpu_experts;
 } sluice_engine_options;
 
 typedef struct sluice_engine_info {
@@ -258,6 +268,9 @@ typedef struct sluice_engine_info {
     const char *disk_method;     /* such as "O_DIRECT through io_uring" */
     double link_bytes_per_second, disk_bytes_per_second;    /* 0 unless memory was measured */
     const sluice_traffic *prefill_traffic, *decode_traffic; /* since the engine opened */
+    double cpu_bytes_per_second; /* of experts, as measured lately; 0 if the CPU computes none */
+
+    const struct sluice_memory_plan *plan; /* the one that it opened with */
 } sluice_engine_info;
 
 /* Where an engine's memory would go at its full context, and how fast it could be. */
@@ -286,6 +299,7 @@ typedef struct sluice_memory_plan {
     double decode_tok_s;
     double uniform_decode_tok_s; /* if picks were random, which is the worst case */
     double prefill_tok_s;        /* 0 if no transfer limits it */
+    double cpu_bytes_per_second; /* assumed likewise; 0 if the CPU would compute no experts */
 } sluice_memory_plan;
 
 /* Fills `plan`, whose size is set, as sluice_engine_open() would plan now. It reads no weights. With
@@ -303,6 +317,11 @@ void sluice_engine_close(sluice_engine *engine);
 
 /* Valid until the engine is next used. */
 const sluice_engine_info *sluice_engine_describe(sluice_engine *engine);
+
+typedef enum sluice_tier { SLUICE_TIER_DEVICE, SLUICE_TIER_RAM, SLUICE_TIER_DISK } sluice_tier;
+
+/* Fills `tiers`, [expert_layers][experts], with the fastest sluice_tier that holds each expert now. */
+sluice_status sluice_engine_tiers(sluice_engine *engine, uint8_t *tiers, size_t count, sluice_error *err);
 
 /* ---- Requests. A reply depends on its prompt, sampling and device, never on the other requests,
  * past or present. */

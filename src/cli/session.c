@@ -12,6 +12,9 @@
 const char *const DEVICE_NAMES[] = {
     [SLUICE_DEVICE_AUTO] = "auto", [SLUICE_DEVICE_CUDA] = "cuda", [SLUICE_DEVICE_CPU] = "cpu", NULL};
 
+const char *const CPU_EXPERTS_NAMES[] = {
+    [SLUICE_CPU_EXPERTS_AUTO] = "auto", [SLUICE_CPU_EXPERTS_OFF] = "off", NULL};
+
 static bool find_demo_model(char found[PATH_MAX], sluice_error *err) {
     char folder[PATH_MAX];
     if (!realpath("/proc/self/exe", folder))
@@ -38,6 +41,7 @@ static void show_log(void *user, const char *line) {
 bool session_open(session *s, sluice_error *err) {
     s->options.size = sizeof s->options;
     s->options.device = (sluice_device)s->device;
+    s->options.cpu_experts = (sluice_cpu_experts)s->cpu_experts;
     if (s->always_stream) s->options.streaming = SLUICE_STREAMING_ALWAYS;
     if (s->never_stream) s->options.streaming = SLUICE_STREAMING_NEVER;
     s->options.on_progress = progress_update;

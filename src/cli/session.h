@@ -10,6 +10,7 @@ enum { MAX_TOKENS = 1 << 30, MAX_THREADS = 1024 }; /* that an option can ask for
 typedef struct {
     const char *path; /* NULL for the demo model */
     int device;       /* a sluice_device */
+    int cpu_experts;  /* a sluice_cpu_experts */
     bool always_stream, never_stream;
     sluice_engine_options options;
 
@@ -19,6 +20,7 @@ typedef struct {
 } session;
 
 extern const char *const DEVICE_NAMES[]; /* by sluice_device */
+extern const char *const CPU_EXPERTS_NAMES[];
 
 #define MODEL_OPTION(s)                                                                                      \
     TEXT_OPTION('m', "model", "FILE", &(s)->path,                                                            \
@@ -48,6 +50,8 @@ extern const char *const DEVICE_NAMES[]; /* by sluice_device */
         THREADS_OPTION(&(s)->options.threads), BUDGET_OPTIONS(s),                                            \
         SIZE_OPTION("expert-cache", &(s)->options.expert_cache_bytes,                                        \
                     "keep at most this much of the experts on the device"),                                  \
+        CHOICE_OPTION("cpu-experts", "auto|off", &(s)->cpu_experts, CPU_EXPERTS_NAMES,                       \
+                      "auto, the default, lets the CPU compute experts in RAM; off repeats bit for bit"),    \
         FLAG_OPTION("ssd-streaming", &(s)->always_stream,                                                    \
                     "stream experts from the file even if they would fit"),                                  \
     {                                                                                                        \

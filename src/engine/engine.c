@@ -33,6 +33,8 @@ static sluice_status read_options(sluice_engine *e, const sluice_engine_options 
                     SLUICE_MAX_PARALLEL);
     if ((unsigned)o->streaming > SLUICE_STREAMING_NEVER)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a way of streaming", o->streaming);
+    if ((unsigned)o->cpu_experts > SLUICE_CPU_EXPERTS_OFF)
+        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a choice for the CPU's experts", o->cpu_experts);
     e->info.parallel = o->parallel ? o->parallel : 1;
     return model_file_context(e->file, o->context, &e->info.context, err);
 }
@@ -97,6 +99,8 @@ static sluice_status load_model(sluice_engine *e, sluice_error *err) {
     const plan_machine machine = plan_this_machine(e->backend);
     TRY(engine_plan(e, &machine, err));
     e->info.planned_bytes = plan_device_bytes(&e->plan);
+    e->described_plan = engine_describe_plan(e, false);
+    e->info.plan = &e->described_plan;
     if (o->measure_memory)
         TRY(memory_rate(e->backend, e->info.planned_bytes, o->threads, &e->info.memory_bytes_per_second,
                         err));
@@ -159,4 +163,20 @@ const sluice_engine_info *sluice_engine_describe(sluice_engine *engine) {
     engine->info.snapshots_used = cache && cache->state_bytes ? cache->count : 0;
     engine->info.cache_ram_bytes = engine->prefixes.ram_bytes;
     return &engine->info;
+}
+
+sluice_status sluice_engine_tiers(sluice_engine *engine, uint8_t *tiers, size_t count, sluice_error *err) {
+    const model_config *c = &engine->file->source->config;
+    const size_t wanted = (size_t)engine->file->info.expert_layers * c->experts;
+    if (count != wanted)
+        return FAIL(err, SLUICE_E_ARGUMENT, "there is room for %zu experts' tiers, and the model has %zu",
+                    count, wanted);
+    expert_store *store = model_store(engine->model);
+    memset(tiers, SLUICE_TIER_DEVICE, count);
+    for (int layer = 0; store && layer < c->layers; layer++) {
+        if (!c->layer[layer].moe) continue;
+        store_tiers(store, layer, tiers);
+        tiers += c->experts;
+    }
+    return SLUICE_OK;
 }

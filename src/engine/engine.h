@@ -24,6 +24,7 @@ struct sluice_engine {
     sluice_engine_info info;
     backend *backend;
     model_plan plan;
+    sluice_memory_plan described_plan;
     model *model;
     page_pool pages;
     sequence sequences[SLUICE_MAX_PARALLEL]; /* [info.parallel] */
@@ -37,6 +38,8 @@ void scheduler_count(const sluice_engine *e, int *running, int *waiting);
  * then making `plan`. `e` starts as zeros but for `file`, and sluice_engine_close() undoes them. */
 sluice_status engine_prepare(sluice_engine *e, const sluice_engine_options *options, sluice_error *err);
 sluice_status engine_plan(sluice_engine *e, const plan_machine *machine, sluice_error *err);
+
+sluice_memory_plan engine_describe_plan(const sluice_engine *e, bool imagined);
 
 /* Cancels every request, and refuses new ones. */
 void scheduler_close(sluice_engine *e);

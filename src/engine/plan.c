@@ -18,7 +18,8 @@ sluice_status engine_plan(sluice_engine *e, const plan_machine *machine, sluice_
                            .ram_bytes = o->ram_bytes,
                            .unified_bytes = o->unified_bytes,
                            .expert_cache_bytes = o->expert_cache_bytes,
-                           .streaming = o->streaming};
+                           .streaming = o->streaming,
+                           .cpu_experts = o->cpu_experts == SLUICE_CPU_EXPERTS_AUTO};
     prefixes_add_limits(&e->prefixes, &limits, machine);
     return plan_for(&e->plan, e->file->source, &limits, machine, err);
 }
@@ -106,9 +107,10 @@ static void count_experts(sluice_memory_plan *p, const model_plan *plan, const s
     }
 }
 
-static sluice_memory_plan describe(const sluice_engine *e, bool imagined) {
+sluice_memory_plan engine_describe_plan(const sluice_engine *e, bool imagined) {
     const model_plan *plan = &e->plan;
     sluice_memory_plan p = {
+        .size = sizeof p,
         .device = plan->is_gpu ? SLUICE_DEVICE_CUDA : SLUICE_DEVICE_CPU,
         .imagined = imagined,
         .unified = plan->unified,
@@ -144,7 +146,7 @@ static sluice_status make_plan(sluice_engine *e, const sluice_engine_options *op
     const bool imagined = imagine_machine(&e->options, &machine);
     const sluice_status status = engine_plan(e, &machine, err);
     if (status != SLUICE_OK && status != SLUICE_E_MEMORY) return status;
-    sluice_memory_plan plan = describe(e, imagined);
+    sluice_memory_plan plan = engine_describe_plan(e, imagined);
     plan.size = out->size;
     memcpy(out, &plan, plan.size);
     return status;

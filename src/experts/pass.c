@@ -12,15 +12,15 @@ static const uint8_t *on_device(const expert_store *s, int layer, int expert) {
     return directory_find(&s->directory, layout_id(s->layout, layer, expert), TIER_DEVICE);
 }
 
-/* Moves the cursor to a layer that has experts left. False at the end of the model. */
+/* Moves the cursor to a layer that has experts left. False at the end of the step. */
 static bool find_next_wave(expert_store *s) {
     pass_cursor *at = &s->pass;
-    while (at->layer < s->layout->layers &&
+    while (at->layer < at->end_layer &&
            (!layout_has_experts(s->layout, at->layer) || at->expert == s->layout->experts)) {
         at->layer++;
         at->expert = 0;
     }
-    return at->layer < s->layout->layers;
+    return at->layer < at->end_layer;
 }
 
 /* A layer's waves are equally large: behind a small one the link would wait for a buffer. */

@@ -36,7 +36,8 @@ typedef struct {
 
 typedef struct {
     int layer, expert; /* the first that no wave has taken */
-    int sent, run;     /* waves */
+    int end_layer;
+    int sent, run; /* waves */
 } pass_cursor;
 
 struct expert_store {

@@ -220,6 +220,18 @@ void store_unlock(expert_store *s, sluice_status outcome) {
     pthread_mutex_unlock(&s->lock);
 }
 
+void store_tiers(expert_store *s, int layer, uint8_t *tiers) {
+    store_lock(s);
+    for (int e = 0; e < s->layout->experts; e++) {
+        const expert_id id = layout_id(s->layout, layer, e);
+        tiers[e] = directory_find(&s->directory, id, TIER_DEVICE) ? SLUICE_TIER_DEVICE
+                   : directory_find(&s->directory, id, TIER_RAM)  ? SLUICE_TIER_RAM
+                                                                  : SLUICE_TIER_DISK;
+    }
+    if (s->may_fill) pthread_cond_signal(&s->wake); /* looking is not a use, so filling goes on */
+    pthread_mutex_unlock(&s->lock);
+}
+
 /* ---- Steps */
 
 static void send_table(expert_store *s) {
@@ -236,24 +248,26 @@ static void send_table(expert_store *s) {
     s->table_is_stale = false;
 }
 
-sluice_status store_begin_step(expert_store *s, bool decode, int rows, uint64_t borrowed_bytes,
-                               void **borrowed, sluice_error *err) {
-    store_lock(s);
-    s->rows = rows;
-    s->decode = decode;
-    s->is_pass = !decode && store_is_pass(s->layout, rows);
-    s->pass = (pass_cursor){0};
-    s->traffic = decode ? &s->decode_traffic : &s->prefill_traffic;
-    s->eviction_queue = QUEUE_COMPUTE;
-    s->directory.ticks++;
-    s->borrowed_bytes = ROUND_UP(borrowed_bytes, ARENA_ALIGNMENT);
-    *borrowed = s->pool;
-
+static sluice_status lend(expert_store *s, uint64_t borrowed_bytes, sluice_error *err) {
     const store_sizes *sizes = s->options.sizes;
     const slot_counts fewest = slots_fewest(s->layout);
+    s->borrowed_bytes = ROUND_UP(borrowed_bytes, ARENA_ALIGNMENT);
     const uint64_t loan_bytes = s->borrowed_bytes + (s->is_pass ? WAVES * sizes->wave_bytes : 0);
     assert(loan_bytes + slots_bytes(s->layout, &fewest) <= sizes->pool_bytes);
-    TRY(move_loan(s, loan_bytes, err));
+    return move_loan(s, loan_bytes, err);
+}
+
+sluice_status store_begin_step(expert_store *s, const store_step *next, void **borrowed, sluice_error *err) {
+    store_lock(s);
+    s->rows = next->rows;
+    s->decode = next->decode;
+    s->is_pass = !next->decode && store_is_pass(s->layout, next->rows);
+    s->pass = (pass_cursor){.layer = next->first_layer, .end_layer = next->end_layer};
+    s->traffic = next->decode ? &s->decode_traffic : &s->prefill_traffic;
+    s->eviction_queue = QUEUE_COMPUTE;
+    s->directory.ticks += !next->continues;
+    *borrowed = s->pool;
+    if (!next->keeps_loan) TRY(lend(s, next->borrowed_bytes, err));
     if (s->table_is_stale && !s->is_pass) send_table(s);
     return SLUICE_OK;
 }

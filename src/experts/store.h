@@ -51,7 +51,8 @@ typedef struct {
     const expert_layout *layout;
     const store_sizes *sizes;
     backend *be;
-    int threads;              /* for preparing RAM */
+    int threads;              /* for preparing RAM, and for the CPU's lane */
+    bool cpu_lane;            /* the CPU may compute experts that lie in RAM */
     store_inspector *inspect; /* or NULL. With one, vacated slots are also overwritten with NaNs. */
     void *user;
 } store_options;
@@ -68,10 +69,19 @@ bool store_holds(const expert_store *s, const void *address, uint64_t bytes);
 
 /* ---- Steps */
 
-/* Lends `borrowed_bytes` of device memory until the next step begins, or the next call below that fills or
- * measures. Both queues must be idle. Even if it fails, store_end_step() must follow. */
-sluice_status store_begin_step(expert_store *s, bool decode, int rows, uint64_t borrowed_bytes,
-                               void **borrowed, sluice_error *err);
+typedef struct {
+    bool decode;
+    int rows;
+    int first_layer, end_layer; /* it runs these and no others */
+    bool continues;             /* it is a draft, or a later piece of a step: heat does not age for it */
+    bool device_only;           /* its bits must not depend on where the experts lie */
+    uint64_t borrowed_bytes;    /* of device memory, for the caller's use */
+    bool keeps_loan;            /* in place of that: what is lent stays lent, and stays as it is */
+} store_step;
+
+/* Lends device memory until the next step begins, or the next call below that fills or measures. Both queues
+ * must be idle. Even if it fails, store_end_step() must follow. */
+sluice_status store_begin_step(expert_store *s, const store_step *next, void **borrowed, sluice_error *err);
 
 /* In each layer with experts, in order. The first follows the router and may be recorded; the second
  * follows it at once and may not. Work that is queued before the third hides the wait for the picks. */
@@ -88,6 +98,9 @@ void store_end_step(expert_store *s, sluice_status outcome);
 const sluice_traffic *store_traffic(const expert_store *s, bool decode);
 
 /* ---- Between steps */
+
+/* The fastest sluice_tier that holds each of a layer's experts. */
+void store_tiers(expert_store *s, int layer, uint8_t *tiers);
 
 /* Counts one token's picks, [layers][used], as a decode step would, and fetches nothing. */
 void store_note_picks(expert_store *s, const int32_t *picks);

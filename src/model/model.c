@@ -63,6 +63,7 @@ static sluice_status load(model *m, const model_hooks *hooks, sluice_error *err)
                                    .sizes = &plan->store,
                                    .be = m->be,
                                    .threads = m->limits.threads,
+                                   .cpu_lane = plan->cpu_lane,
                                    .inspect = hooks->verify ? inspect : NULL,
                                    .user = m};
     TRY(store_open(&m->store, &storing, err));

@@ -246,6 +246,7 @@ static uint64_t size_ram_tier(model_plan *plan) {
     plan->store.slots[TIER_RAM] = plan->needs_disk ? slots_share(layout, room_bytes, &none, &enough)
                                                    : slots_share(layout, room_bytes, &enough, &all);
     plan->ram_expert_bytes = slots_bytes(layout, &plan->store.slots[TIER_RAM]);
+    plan->cpu_lane = plan->limits.cpu_experts && plan->ram_expert_bytes > 0;
     return enough_bytes;
 }
 

@@ -25,6 +25,7 @@ typedef struct {
     uint64_t expert_cache_bytes;    /* a cap on the device's slots */
     uint64_t host_reserve_bytes;    /* RAM that the caller will allocate */
     sluice_streaming streaming;
+    bool cpu_experts; /* the CPU may compute experts that lie in RAM */
 } model_limits;
 
 typedef struct {
@@ -61,6 +62,7 @@ typedef struct {
 
     bool streamed; /* the rest is set only if so */
     bool needs_disk;
+    bool cpu_lane;
     uint64_t loan_bytes; /* the most that a prefill step borrows from the pool */
     expert_layout layout;
     store_sizes store;

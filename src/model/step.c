@@ -139,7 +139,11 @@ static sluice_status place_activations(model *m, bool decode, int rows, sluice_e
         arena counter = {0};
         void *borrowed;
         if (borrows) activations_lay_out(&(activations){0}, m->config, &m->limits, rows, &counter);
-        TRY(store_begin_step(m->store, decode, rows, counter.used_bytes, &borrowed, err));
+        const store_step next = {.decode = decode,
+                                 .rows = rows,
+                                 .end_layer = m->config->layers,
+                                 .borrowed_bytes = counter.used_bytes};
+        TRY(store_begin_step(m->store, &next, &borrowed, err));
         if (borrows) activations_lay_out(&m->latest, m->config, &m->limits, rows, &(arena){borrowed, 0});
     }
     m->be->scratch = m->latest.scratch;

@@ -112,7 +112,12 @@ static inline void rig_open(store_sizes sizes, int eager, store_inspector *inspe
     rig.device_picks = picks;
     rig.runs = malloc(entries);
     ck_assert_ptr_nonnull(rig.runs);
-    const store_options options = {rig.file, &rig.layout, &rig.sizes, rig.be, 1, inspect, NULL};
+    const store_options options = {.file = rig.file,
+                                   .layout = &rig.layout,
+                                   .sizes = &rig.sizes,
+                                   .be = rig.be,
+                                   .threads = 1,
+                                   .inspect = inspect};
     ASSERT_OK(store_open(&rig.store, &options, &err));
 }
 
@@ -164,7 +169,9 @@ static inline sluice_status rig_layers(int rows) {
 /* Runs the picks that were made. Each must run once, and the borrowed memory be left alone. */
 static inline sluice_status rig_step(bool decode, int rows, uint64_t borrowed_bytes) {
     void *borrowed;
-    sluice_status status = store_begin_step(rig.store, decode, rows, borrowed_bytes, &borrowed, &err);
+    const store_step next = {
+        .decode = decode, .rows = rows, .end_layer = rig.layout.layers, .borrowed_bytes = borrowed_bytes};
+    sluice_status status = store_begin_step(rig.store, &next, &borrowed, &err);
     if (status == SLUICE_OK) {
         rig.be->call->fill(rig.be, QUEUE_COMPUTE, borrowed, BORROWED_BYTE, borrowed_bytes);
         status = rig_layers(rows);

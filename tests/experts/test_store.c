@@ -124,7 +124,7 @@ static uint64_t written_bytes(const uint8_t *from, uint64_t bytes, uint8_t *snap
 START_TEST(an_idle_store_fills_itself) {
     void *pool;
     rig_open(rig_sizes(100, 0, 1, 0), 0, NULL);
-    ASSERT_OK(store_begin_step(rig.store, true, 1, 0, &pool, &err));
+    ASSERT_OK(store_begin_step(rig.store, &(store_step){.decode = true, .rows = 1}, &pool, &err));
     store_end_step(rig.store, rig.be->call->finish(rig.be, QUEUE_COMPUTE, &err));
     uint8_t *snapshot = malloc(rig.sizes.pool_bytes);
     ck_assert_ptr_nonnull(snapshot);
