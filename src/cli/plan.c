@@ -163,7 +163,7 @@ static bool show_plan(session *s, bool json, sluice_error *err) {
 }
 
 static int plan_main(char **arguments) {
-    session s = {0};
+    session s = {.headers_only = true};
     bool json = false;
     const option options[] = {MODEL_OPTION(&s),
                               PLAN_OPTIONS(&s, "32768, or the model's if that is less"),

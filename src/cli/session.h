@@ -8,9 +8,10 @@
 enum { MAX_TOKENS = 1 << 30, MAX_THREADS = 1024 }; /* that an option can ask for */
 
 typedef struct {
-    const char *path; /* NULL for the demo model */
-    int device;       /* a sluice_device */
-    int cpu_experts;  /* a sluice_cpu_experts */
+    const char *path;  /* a file, or a name that `pull` takes; NULL for the demo model */
+    bool headers_only; /* the command loads no weights, so the model need not have been downloaded */
+    int device;        /* a sluice_device */
+    int cpu_experts;   /* a sluice_cpu_experts */
     bool always_stream, never_stream;
     sluice_engine_options options;
 
@@ -24,7 +25,7 @@ extern const char *const CPU_EXPERTS_NAMES[];
 
 #define MODEL_OPTION(s)                                                                                      \
     TEXT_OPTION('m', "model", "FILE", &(s)->path,                                                            \
-                "a GGUF file, or any shard of one; by default, the demo model")
+                "a GGUF file, any shard of one, or REPO:QUANT; by default, the demo model")
 
 #define THREADS_OPTION(target)                                                                               \
     INT_OPTION('t', "threads", target, 1, MAX_THREADS, "CPU threads; by default, one for each CPU")
