@@ -7,9 +7,12 @@ CMAKE_FLAGS ?=
 PYTHON      ?= /usr/bin/python3
 
 BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev libevent-dev libedit-dev \
-                  libxxhash-dev
-TEST_PACKAGES  := $(BUILD_PACKAGES) check libboost-context-dev python3-pytest python3-numpy python3-jinja2 \
-                  python3-venv
+                  libxxhash-dev libcurl4-openssl-dev libssl-dev
+# Ubuntu's Chromium is a snap, which we leave to the user. Without a browser, the page's test skips.
+BROWSER_PACKAGES := $(if $(shell grep -sx ID=debian /etc/os-release),chromium chromium-driver python3-selenium)
+TEST_PACKAGES  := $(BUILD_PACKAGES) $(BROWSER_PACKAGES) check libboost-context-dev libsimde-dev python3-pytest \
+                  python3-numpy python3-jinja2 python3-venv
+FUZZ_PACKAGES  := $(TEST_PACKAGES) clang libclang-rt-dev
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 
 LINTERS   := .venv/lint/bin
@@ -20,7 +23,7 @@ configure  = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS)
 compile    = cmake --build $(BUILD) --parallel $(JOBS)
 
 MAKEFLAGS += --no-print-directory
-.PHONY: all demo test test-gpu soak lint format clean
+.PHONY: all demo test test-gpu soak fuzz lint format clean
 
 all:
 	$(call configure,-DSLUICE_TESTS=OFF)
@@ -57,6 +60,11 @@ soak:
 	        -DCMAKE_C_FLAGS='-g -fsanitize=$$sanitizer -fno-sanitize-recover=all'"; \
 	    SLUICE_BUILD_DIR=$$folder SLUICE_SOAK_REQUESTS=2000 $(PYTHON) -m pytest tests/server/test_soak.py; \
 	done
+
+FUZZ_SECONDS ?= 600
+fuzz:
+	@tools/install-packages.sh $(FUZZ_PACKAGES)
+	tests/fuzz/run.sh $(FUZZ_SECONDS)
 
 test-gpu:
 	@tools/install-packages.sh $(TEST_PACKAGES)
