@@ -54,6 +54,8 @@ static void answer_requests(serve *s) {
     const sluice_engine_info *engine = sluice_engine_describe(s->session.engine);
     say("serving \"%s\" on %s: %d at a time, with %d tokens of context", s->options.model_name,
         engine->device_name, engine->parallel, engine->context);
+    say("to chat, open %s in a browser",
+        server_is_loopback(s->server) ? server_url(s->server) : "its address");
     server_run(s->server, s->session.engine, interrupted);
 }
 
@@ -104,5 +106,6 @@ const command serve_command = {
     .name = "serve",
     .summary = "Answer OpenAI's and Anthropic's HTTP APIs",
     .synopsis = "-m FILE [--host H] [--port P] [--api-key K] [OPTIONS]",
-    .details = "GET /health gives 200 once the model has loaded. SIGTERM or Ctrl-C stops it.",
+    .details = "Open its address in a browser to chat, and to watch the speed and where the experts lie.\n"
+               "GET /health gives 200 once the model has loaded. SIGTERM or Ctrl-C stops it.",
     .main = serve_main};

@@ -5,6 +5,7 @@
 #include "base/arith.h"
 #include "base/random.h"
 #include "server/access.h"
+#include "server/page.h"
 #include "server/service.h"
 
 static void reply_json(http_call *call, int status, buffer *body) {
@@ -132,6 +133,9 @@ static const route ROUTES[] = {
     {"/v1/models/*", show_model, NULL, METHOD_GET, false},
     {"/metrics", show_metrics, NULL, METHOD_GET, false},
     {"/health", show_health, NULL, METHOD_GET, true},
+    {"/", page_show_file, NULL, METHOD_GET, true},
+    {"/page/status", page_show_status, NULL, METHOD_GET, false},
+    {"/page/*", page_show_file, NULL, METHOD_GET, true},
 };
 
 static const route *find_route(const char *path) {

@@ -76,7 +76,8 @@ static sluice_status start(server *s, sluice_error *err) {
     s->stop_bell = eventfd(0, EFD_CLOEXEC);
     v->base = s->stop_bell >= 0 ? event_base_new() : NULL;
     if (!v->base) return FAIL(err, SLUICE_E_IO, "cannot make an event loop: %s", strerror(errno));
-    TRY(worker_open(&v->worker, err));
+    TRY(monitor_open(&v->monitor, sluice_model_describe(v->options.model), err));
+    TRY(worker_open(&v->worker, v->monitor, err));
     TRY(http_open(&s->http, v->base, v->options.host, v->options.port, routes_handle, v, err));
 
     s->news = event_new(v->base, worker_doorbell(v->worker), EV_READ | EV_PERSIST, on_news, v->worker);
@@ -124,5 +125,6 @@ void server_close(server *s) {
     if (s->service.base) event_base_free(s->service.base);
     if (s->stop_bell >= 0) close(s->stop_bell);
     worker_close(s->service.worker);
+    monitor_close(s->service.monitor);
     free(s);
 }

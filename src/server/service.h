@@ -14,6 +14,7 @@ typedef struct {
     server_options options;
     struct event_base *base;
     worker *worker;
+    monitor *monitor;
     metrics metrics;
     uint64_t random; /* for ids and seeds */
     size_t started;  /* Unix time */

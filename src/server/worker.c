@@ -9,7 +9,7 @@
 
 #include "base/clock.h"
 
-/* How soon an idle engine notices `should_stop`, if no signal breaks its wait. */
+/* How soon an idle engine notices `should_stop` or a look at the monitor, if no signal breaks its wait. */
 enum { IDLE_WAIT_MS = 200 };
 
 /* Describing an engine asks the GPU's driver, so it is not done at every step. */
@@ -17,6 +17,8 @@ enum { IDLE_WAIT_MS = 200 };
 
 struct worker {
     int job_bell, news_bell; /* eventfds */
+    monitor *monitor;
+    sluice_memory_plan plan; /* set before the worker is ready */
 
     pthread_mutex_t lock;
     worker_state state;
@@ -29,6 +31,7 @@ struct worker {
     sluice_engine *engine;
     job *active;
     double described_at;
+    int read_tokens, drawn_tokens; /* in this step */
 };
 
 /* In a job's mail, followed by the top logprobs, the text and a terminator. */
@@ -40,10 +43,11 @@ typedef struct {
     size_t text_bytes;
 } letter;
 
-sluice_status worker_open(worker **out, sluice_error *err) {
+sluice_status worker_open(worker **out, monitor *watcher, sluice_error *err) {
     worker *w = *out = calloc(1, sizeof *w);
     if (!w) return FAIL(err, SLUICE_E_MEMORY, "no memory for the server");
     pthread_mutex_init(&w->lock, NULL);
+    w->monitor = watcher;
     w->submitted_end = &w->submitted;
     w->with_news_end = &w->with_news;
     w->job_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -116,10 +120,14 @@ static bool on_event(void *user, const sluice_event *event) {
     switch (event->kind) {
     case SLUICE_EVENT_DONE: end_job(j->worker, j, event->result); return true;
     case SLUICE_EVENT_PROMPT:
+        if (j->started) j->worker->read_tokens += event->position - j->position;
+        j->position = event->position;
         if (j->started) return true;
         j->started = true;
         break;
     case SLUICE_EVENT_TOKEN:
+        j->worker->drawn_tokens += j->replying;
+        j->replying = true;
         if (!j->request->logprobs) return true;
         break;
     default: break;
@@ -165,6 +173,7 @@ static void take_traffic(sluice_traffic *sum, const sluice_traffic **part) {
 
 static void publish(worker *w, worker_state state) {
     sluice_engine_info info = *sluice_engine_describe(w->engine);
+    info.plan = &w->plan;
     sluice_traffic traffic = {0};
     take_traffic(&traffic, &info.prefill_traffic);
     take_traffic(&traffic, &info.decode_traffic);
@@ -176,11 +185,23 @@ static void publish(worker *w, worker_state state) {
     pthread_mutex_unlock(&w->lock);
 }
 
+static bool step(worker *w) {
+    const double start = clock_seconds();
+    w->read_tokens = w->drawn_tokens = 0;
+    const bool has_work = sluice_engine_step(w->engine);
+    const double end = clock_seconds();
+    monitor_count_step(w->monitor, w->read_tokens, w->drawn_tokens, end - start);
+    if (!has_work || end > w->described_at + DESCRIBE_SECONDS) publish(w, WORKER_READY);
+    return has_work;
+}
+
 void worker_run(worker *w, sluice_engine *engine, bool should_stop(void)) {
     w->engine = engine;
+    w->plan = *sluice_engine_describe(engine)->plan;
     publish(w, WORKER_READY);
     bool has_work = false; /* which outlasts the jobs while the engine saves its cache */
     while (!should_stop()) {
+        monitor_survey(w->monitor, engine);
         start_submitted(w);
         if (!w->active && !has_work) {
             poll(&(struct pollfd){.fd = w->job_bell, .events = POLLIN}, 1, IDLE_WAIT_MS);
@@ -189,8 +210,7 @@ void worker_run(worker *w, sluice_engine *engine, bool should_stop(void)) {
         }
         for (job *j = w->active; j; j = j->next_active)
             if (atomic_load(&j->cancelled)) sluice_cancel(engine, j->id);
-        has_work = sluice_engine_step(engine);
-        if (!has_work || clock_seconds() > w->described_at + DESCRIBE_SECONDS) publish(w, WORKER_READY);
+        has_work = step(w);
     }
     publish(w, WORKER_STOPPED);
     start_submitted(w);

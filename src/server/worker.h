@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "base/buffer.h"
+#include "server/monitor.h"
 
 typedef struct worker worker;
 
@@ -27,10 +28,12 @@ typedef struct job {
     worker *worker;
     struct job *next_active;
     uint64_t id;
-    bool started;
+    bool started, replying;
+    int position; /* in its prompt */
 } job;
 
-sluice_status worker_open(worker **out, sluice_error *err);
+/* It keeps `watcher` informed, which must outlive it. */
+sluice_status worker_open(worker **out, monitor *watcher, sluice_error *err);
 void worker_close(worker *w);
 
 /* ---- The engine's thread */

@@ -171,14 +171,15 @@ def test_wrong_routes_and_methods(demo):
 )
 def test_with_no_key_pages_from_elsewhere_are_refused(demo, headers, status):
     assert demo.call(CHAT.path, CHAT.body("Hi", max_tokens=1), headers)[0] == status
-    assert demo.call("/metrics", headers=headers)[0] == status
+    for path in "/metrics", "/", "/page/main.js", "/page/status":
+        assert demo.call(path, headers=headers)[0] == status
     connection = demo.send(CHAT.path, headers=headers, method="OPTIONS")
     assert connection.getresponse().getheader("Access-Control-Allow-Origin") is None
     connection.close()
 
 
 @pytest.mark.parametrize("source", ["option", "environment"])
-def test_a_key_guards_all_but_health(serve, source):
+def test_a_key_guards_all_but_health_and_the_pages_files(serve, source):
     server = serve("--api-key", KEY) if source == "option" else serve(env={"SLUICE_API_KEY": KEY})
     for api in CHAT, RESPONSES, MESSAGES:
         body = api.body("Hi", max_tokens=1)
@@ -186,12 +187,9 @@ def test_a_key_guards_all_but_health(serve, source):
             assert "API key" in refusal(server, api, body, 401, headers={"Authorization": f"Bearer {wrong}"})
         assert server.call(api.path, body, {"Authorization": f"Bearer {KEY}"})[0] == 200
         assert server.call(api.path, body, {"x-api-key": KEY, "Host": "box.example"})[0] == 200
-    assert [server.call(path)[0] for path in ("/health", "/metrics", "/v1/models", "/x")] == [
-        200,
-        401,
-        401,
-        401,
-    ]
+    assert {server.call(path)[0] for path in ("/health", "/", "/page/main.js")} == {200}
+    assert {server.call(path)[0] for path in ("/metrics", "/v1/models", "/page/status", "/x")} == {401}
+    assert {server.call(path)[0] for path in ("/page/status/", "/page//status", "/page/%73tatus")} == {404}
     assert KEY not in server.log
 
     asked = {"Origin": "https://site.example", "Access-Control-Request-Headers": "authorization"}

@@ -80,6 +80,11 @@ def send_wrong_types(server, rng, api, case):
     assert status in (200, 400) and (api.read(payload) if status == 200 else api.error_message(payload))
 
 
+def look_at_the_engine(server, rng, api, case):
+    status, payload = server.call("/page/status")
+    assert status == 200 and (payload["survey"] is None or payload["survey"]["tiers"] == "0" * 24)
+
+
 def test_soak(serve, cases):
     server = serve("--parallel", 3, "-c", 512)
     behaviours = [
@@ -90,11 +95,12 @@ def test_soak(serve, cases):
         leave_while_writing,
         send_broken_json,
         send_wrong_types,
+        look_at_the_engine,
     ]
 
     def run(seed):
         rng = random.Random(seed)
-        (behaviour,) = rng.choices(behaviours, [6, 2, 1, 5, 1, 2, 3])
+        (behaviour,) = rng.choices(behaviours, [6, 2, 1, 5, 1, 2, 3, 2])
         (case,) = rng.choices(cases, [1 if case["tools"] else 3 for case in cases])
         behaviour(server, rng, rng.choice(APIS), case)
 

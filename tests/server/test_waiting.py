@@ -55,6 +55,7 @@ def test_the_port_answers_while_loading(sluice_path, demo_path):
         status, payload = call(MESSAGES.path, MESSAGES.body(QUESTION))
         assert status == 503 and "loading" in MESSAGES.error_message(payload)
         assert call("/v1/messages/count_tokens", MESSAGES.body(QUESTION)) == (200, {"input_tokens": 17})
+        assert set(call("/page/status")[1]) == {"version", "started", "model"} and call("/")[0] == 200
         os.read(read_end, 1 << 20)
         wait_until(lambda: call("/health") == (200, {"status": "ok"}))
     finally:

@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 HANG_SECONDS = 120
 
 
-def wait_until(condition):
+def wait_until(condition, pause_seconds=0.005):
     deadline = time.monotonic() + HANG_SECONDS
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
+        time.sleep(pause_seconds)
     return result
 
 

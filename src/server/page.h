@@ -1,0 +1,21 @@
+/* page.h - the built-in page: its files, and the status that it polls. These routes are the page's own, and
+ * may change with it. The HTTP thread's. */
+#ifndef SLUICE_SERVER_PAGE_H
+#define SLUICE_SERVER_PAGE_H
+
+#include "server/service.h"
+
+typedef struct {
+    const char *name, *type;
+    span bytes;
+} page_file;
+
+/* Those in page/, from cmake/page.cmake. Ends with {0}. */
+extern const page_file PAGE_FILES[];
+
+/* For / and /page/NAME. The files are the same on every server, so they need no key. */
+void page_show_file(service *s, http_call *call, const api *shape);
+
+void page_show_status(service *s, http_call *call, const api *shape);
+
+#endif

@@ -1,0 +1,343 @@
+"""The built-in page, in a real browser against a real server."""
+
+import random
+import re
+
+import pytest
+from browser import Page, start_chromium, wait_until
+from wire import ANSWER, QUESTION, assistant, user
+
+REASONING = "The user asks for the capital of France."
+MARKUP = '<img src=/x onerror="window.ran=1"><script>window.ran=1</script> &amp; ![a](/x) [b](/x)'
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    driver = start_chromium()
+    yield driver
+    driver.quit()
+
+
+@pytest.fixture
+def visit(chromium):
+    """visit(server) opens the page in a new tab. Whatever a test does there, the page must ask no one but
+    that server, and must raise no exception and breach no policy."""
+    pages = []
+
+    def open_page(server, state="Ready", **screen):
+        page = Page(chromium, server, **screen)
+        pages.append(page)
+        wait_until(lambda: page.find("#state").get_attribute("textContent") == state)
+        return page
+
+    yield open_page
+    for page in pages:
+        requests, complaints = page.requests(), page.complaints()
+        page.close()
+        ours = re.escape(page.server.url) + r"/(page/[a-z.]+|v1/chat/completions)?"
+        assert requests and [url for url in requests if not re.fullmatch(ours, url)] == []
+        assert [line for line in complaints if "Failed to load resource" not in line] == []
+
+
+# ---- The chat
+
+
+def test_a_conversation(visit, demo):
+    page = visit(demo)
+    page.dictate({})
+    assert "toy" in page.text("#caution") and page.text("#model") == "Sluice demo"
+    assert page.ask(QUESTION) == ANSWER
+    assert page.texts(".reasoning") == []
+    page.find("summary").click()
+    assert page.text(".reasoning") == REASONING
+    assert re.fullmatch(r"\d+ tokens in [\d.]+ s", page.text(".outcome"))
+    assert re.fullmatch(r"\d+ / 2,048 tokens", page.text("#context"))
+
+    assert page.ask("And Spain?") == "The capital of Spain is Madrid."
+    history = [user(QUESTION), assistant(ANSWER, reasoning_content=REASONING), user("And Spain?")]
+    assert page.script("return sent[1].messages") == history
+    page.find(".turn:last-child .again").click()
+    assert "Madrid" in page.reply() and page.script("return sent[2].messages") == history
+
+    page.driver.refresh()
+    page.wait_for(".reply", ANSWER)
+    assert page.texts(".prompt") == [QUESTION, "And Spain?"]
+    page.find("#new-chat").click()
+    page.dictate({})
+    page.find("#examples button").click()
+    assert page.reply() == ANSWER and page.script("return sent[0].messages") == [user(QUESTION)]
+
+
+def test_the_effort_is_sent(visit, demo):
+    page = visit(demo)
+    page.dictate({})
+    page.find("#effort").send_keys("Off")
+    assert page.ask(QUESTION) == ANSWER
+    assert page.script("return sent[0].reasoning_effort") == "off" and page.texts("summary") == []
+
+
+def test_the_keyboard(visit, demo):
+    page = visit(demo)
+    typing = page.driver.switch_to.active_element.send_keys
+    typing(page.ENTER, "a", page.SHIFT, page.ENTER, page.RELEASE, "b")
+    composing = {"key": "Enter", "isComposing": True}
+    page.script("document.activeElement.dispatchEvent(new KeyboardEvent('keydown', arguments[0]))", composing)
+    assert page.texts(".prompt") == []
+    typing(page.ENTER)
+    page.reply()
+    assert page.texts(".prompt") == ["a\nb"]
+    typing(page.CONTROL, page.SHIFT, "o")
+    assert page.texts(".prompt") == []
+
+
+@pytest.mark.parametrize("way", ["stop", "escape", "new-chat"])
+def test_a_reply_streams_until_it_is_stopped(visit, serve, puppet, way):
+    server = serve(model=puppet.path)
+    page = visit(server)
+    page.dictate(puppet.drones() | {"reasoning_effort": "off"})
+    page.send("Hi")
+    early = page.text(".reply")
+    wait_until(lambda: len(page.text(".reply")) > len(early))
+    page.wait_for("#requests", "1 running")
+    wait_until(lambda: re.fullmatch(r"[\d.,]+", page.text("#decode")))
+    page.send("Too soon")
+    assert page.texts(".prompt") == ["Hi"]
+
+    page.find("#prompt").send_keys(page.ESCAPE) if way == "escape" else page.find(f"#{way}").click()
+    server.wait_for(running=0)
+    assert server.metrics()['requests_total{outcome="cancelled"}'] == 1
+    page.wait_for("#send", "Send")
+    assert page.texts(".outcome") == ([] if way == "new-chat" else ["Stopped"])
+    assert page.find("#prompt").get_attribute("value") == "Too soon"
+
+
+def test_errors_are_shown_and_the_chat_goes_on(visit, serve, puppet):
+    page = visit(serve("-c", 64, model=puppet.path))
+    page.dictate(puppet.says("Ok<|user|>") | {"reasoning_effort": "off"})
+    page.ask("a " * 64)
+    assert "maximum context length is 64" in page.text(".turn .error")
+    page.ask("~")  # this one fails inside the stream
+    assert "NaN" in page.text(".turn:last-child .error")
+    assert page.ask("Hi") == "Ok" and page.script("return sent[2].messages") == [user("Hi")]
+    page.dictate(puppet.drones())
+    page.ask("Go on")
+    assert "context is full" in page.text(".outcome")
+
+
+def test_a_server_that_stops_and_returns(visit, serve, puppet):
+    server = serve(model=puppet.path)
+    page = visit(server)
+    page.dictate(puppet.drones() | {"reasoning_effort": "off"})
+    page.send("Hi")
+    page.text(".reply")
+    server.stop()
+    assert page.reply().startswith("a") and "shutting down" in page.text(".turn .error")
+    page.wait_for("#state", "Offline")
+    page.ask(QUESTION)
+    assert "cannot be reached" in page.text(".turn:last-child .error")
+
+    serve("--port", server.port, "-c", 256)
+    page.wait_for("#planned-context", "for a context of 256 tokens")
+    assert page.texts("#trouble") == [] and page.text("#state") == "Ready"
+
+
+def test_the_key_is_asked_for_once(visit, serve):
+    page = visit(serve("--api-key", "test-key", "-c", 256), state="Locked")
+    assert page.texts("#wrong-key") == [] and page.texts("#model") == [""]
+    page.find("#key").send_keys("wrong", page.ENTER)
+    page.text("#wrong-key")
+    page.find("#key").send_keys(" test-key ", page.ENTER)
+    page.wait_for("#state", "Ready")
+    assert page.ask(QUESTION) == ANSWER
+    page.driver.refresh()
+    page.wait_for("#state", "Ready")
+    assert page.script("return localStorage.length + document.cookie") == "0"
+
+
+# ---- Text stays text
+
+
+def test_markup_in_a_prompt_or_a_reply_stays_text(visit, stage, puppet):
+    page = visit(stage)
+    page.dictate(puppet.says("&#65;</think><img src=/x><|user|>"))
+    assert page.ask(MARKUP) == "<img src=/x>"
+    page.find("summary").click()
+    assert (page.text(".prompt"), page.text(".reasoning")) == (MARKUP, "&#65;")
+    assert page.script("return document.querySelectorAll('.prompt *, .reasoning *, .reply p *').length") == 0
+    assert page.script("return window.ran") is None
+
+
+def test_the_browser_itself_refuses_to_make_markup_of_a_string(visit, demo):
+    page = visit(demo)
+    assert (
+        page.script("try { document.body.innerHTML = 'x' } catch (error) { return error.name }")
+        == "TypeError"
+    )
+    assert "TrustedHTML" in "".join(page.complaints())
+
+
+def rendered(page, *texts):
+    """Each text's Markdown, as HTML with no attributes, and with <figure> reduced to its <pre>."""
+    body = """return values.map((text) => {
+        const parent = document.createElement("div");
+        module.showMarkdown(parent, text);
+        return parent.innerHTML;
+    })"""
+    noise = r' (class|dir)="\w*"|</?figure>|<figcaption.*?</figcaption>'
+    return [re.sub(noise, "", html) for html in page.with_module("markdown.js", body, *texts)]
+
+
+MARKDOWN = {
+    "a\nb\n\nc": "<p>a\nb</p><p>c</p>",
+    "**a *b*** `**c**` \\*d\\*": "<p><strong>a <em>b</em></strong> <code>**c**</code> *d*</p>",
+    "2 * 3 * 4, a*b*c, x**2 + y**2, __init__": "<p>2 * 3 * 4, a*b*c, x**2 + y**2, __init__</p>",
+    "a\n```c\n  # *b*\n\n\tc\n```\nd": "<p>a</p><pre>  # *b*\n\n\tc</pre><p>d</p>",
+    "````\n```\n````": "<pre>```</pre>",
+    "```py\nnot closed": "<pre>not closed</pre>",
+    "# a\n#b\n---\n> c": "<h3>a</h3><p>#b</p><hr><blockquote><p>c</p></blockquote>",
+    "7. a\n   - b": '<ol start="7"><li><p>a</p><ul><li><p>b</p></li></ul></li></ol>',
+    "- a\n  ```\n   b\n  ```": "<ul><li><p>a</p><pre> b</pre></li></ul>",
+    "|a|b|\n|-|-|\n|c\\|d||": "<table><tr><th>a</th><th>b</th></tr><tr><td>c|d</td><td></td></tr></table>",
+}
+
+
+def test_markdown(visit, demo):
+    page = visit(demo)
+    assert rendered(page, *MARKDOWN) == list(MARKDOWN.values())
+    escaped = MARKUP.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    places = ["{}", "# {}", "- {}", "> {}", "**{}**", "`{}`", "```\n{}", "|{}|\n|-|"]
+    assert all(escaped in html for html in rendered(page, *(place.format(MARKUP) for place in places)))
+    runs = [mark * 20_000 + "x\nx" for mark in (">", "- ", "`", "**a ", "*a ", "|", " ", "a\n")]
+    assert all("x" in html for html in rendered(page, *runs))
+
+
+def test_markdown_in_pieces_equals_the_whole_and_loses_no_word(visit, demo):
+    rng = random.Random(1)
+    marks = [
+        "\n",
+        "\n",
+        "\n\n",
+        " ",
+        "  ",
+        "- ",
+        "1. ",
+        "> ",
+        "# ",
+        "\n```\n",
+        "`",
+        "*",
+        "**",
+        "|",
+        "\n|-|\n",
+        "\\",
+    ]
+    texts = [[rng.choice([*marks, *[f"w{i};"] * 6]) for i in range(40)] for _ in range(200)]
+    body = """return values.map((pieces) => {
+        const [grown, whole] = [document.createElement("div"), document.createElement("div")];
+        pieces.forEach((_, i) => module.showMarkdown(grown, pieces.slice(0, i + 1).join("")));
+        module.showMarkdown(whole, pieces.join(""));
+        return [grown.innerHTML, whole.innerHTML];
+    })"""
+    for pieces, (grown, whole) in zip(
+        texts, visit(demo).with_module("markdown.js", body, *texts), strict=True
+    ):
+        assert grown == whole
+        assert re.findall(r"w\d+;", whole) == [piece for piece in pieces if piece[0] == "w"]
+
+
+def test_copying_a_reply(visit, demo):
+    page = visit(demo)
+    page.ask(QUESTION)
+    page.script("Object.defineProperty(navigator, 'clipboard', {})")  # as over plain HTTP to another machine
+    page.find(".copy").click()
+    page.find("#prompt").send_keys(page.CONTROL, "v")
+    assert page.find("#prompt").get_attribute("value") == ANSWER
+
+
+# ---- The panel
+
+
+def drawn_tiers(page, layers, experts):
+    """Reads the map back, from a pixel of each cell."""
+    return page.script(
+        """const [layers, experts] = arguments, map = document.getElementById("map");
+        const pixels = map.getContext("2d").getImageData(0, 0, map.width, map.height).data;
+        const colours = [0, 1, 2].map((tier) => getComputedStyle(map).getPropertyValue(`--tier-${tier}`));
+        return Array.from({length: layers * experts}, (_, cell) => {
+            const x = Math.round(cell % experts * map.width / experts);
+            const at = 4 * (Math.floor(cell / experts) * map.height / layers * map.width + x);
+            const hex = [...pixels.slice(at, at + 3)].map((byte) => byte.toString(16).padStart(2, "0"));
+            return colours.indexOf("#" + hex.join(""));
+        }).join("")""",
+        layers,
+        experts,
+    )
+
+
+def test_the_map_follows_the_engine(visit, serve):
+    server = serve("-c", 256, "--expert-cache", "400K")
+    page = visit(server)
+    page.wait_for("#cell", "Layers 1 to 3 down, 8 experts across")
+    before = drawn_tiers(page, 3, 8)
+    page.ask(QUESTION)
+
+    def followed():
+        tiers = server.call("/page/status")[1]["survey"]["tiers"]
+        rows = [row.split("\t")[:2] for row in page.texts("#tiers tr")]
+        counted = rows == [["Memory", str(tiers.count("0"))], ["Disk", str(tiers.count("2"))]]
+        return counted and before != tiers == drawn_tiers(page, 3, 8)
+
+    wait_until(followed)
+    assert re.fullmatch(r"[\d.,]+ tok/s", page.text("#prefill"))
+    assert "Dense weights" in page.text("#memory")
+
+
+@pytest.mark.parametrize("screen", [{}, {"width": 320, "phone": True, "scale": 2}], ids=["desk", "phone"])
+def test_the_largest_map_shows_every_cell_in_light_and_dark(visit, demo, screen):
+    page = visit(demo, **screen)
+    if screen:
+        page.find("#toggle-panel").click()
+    # A GPU's status, since the CPU has no RAM tier.
+    tiers = "".join(random.Random(1).choices("012", k=78 * 288))
+    page.script(
+        """const plain = fetch;
+        window.fetch = async (...call) => {
+            const status = await (await plain(...call)).json();
+            Object.assign(status.model, {layers: 81, expert_layers: 78, experts: 288});
+            Object.assign(status.engine, {unified: false, streamed: true, picks: [5, 4, 1]});
+            return Response.json({...status, started: 1, survey: {...status.survey, tiers: arguments[0]}});
+        };""",
+        tiers,
+    )
+    page.wait_for("#tiers tr", f"RAM\t{tiers.count('1'):,}\t{tiers.count('1') / len(tiers):.1%}\t40.0%")
+    assert page.texts("#memory thead th") == ["Use", "VRAM", "RAM"]
+    backgrounds = set()
+    for scheme in "light", "dark":
+        page.set_scheme(scheme)
+        wait_until(lambda: drawn_tiers(page, 78, 288) == tiers)
+        backgrounds.add(page.find("body").value_of_css_property("background-color"))
+    assert len(backgrounds) == 2
+    page.find("#map").click()
+    layer, expert, name = re.fullmatch(r"Layer (\d+), expert (\d+): (\w+)", page.text("#cell")).groups()
+    assert name == ["VRAM", "RAM", "Disk"][int(tiers[(int(layer) - 3) * 288 + int(expert)])]
+
+
+def test_random_weights_are_named(visit, serve, sluice, tmp_path):
+    sluice("synth", "--like", "tiny-glm52", "--out", tmp_path / "random.gguf")
+    assert "weights are random" in visit(serve("-c", 256, model=tmp_path / "random.gguf")).text("#caution")
+
+
+def test_on_a_phone(visit, demo):
+    page = visit(demo, width=320, height=568, phone=True)
+    page.send("x" * 100)
+    assert page.texts(".prompt") == []  # there, Enter starts a line
+    page.find("#send").click()
+    page.reply()
+    overflowing = """return [...document.querySelectorAll("body *")].filter((node) => {
+        const box = node.getBoundingClientRect();
+        return box.left < 0 || box.right > 320;
+    }).map((node) => node.outerHTML)"""
+    assert page.script(overflowing) == [] and page.texts("#panel") == []
+    page.find("#toggle-panel").click()
+    page.text("#memory")
+    assert page.script(overflowing) == [] and page.texts("main") == []
