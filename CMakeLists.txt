@@ -67,6 +67,9 @@ add_executable(sluice src/cli/main.c)
 target_link_libraries(sluice PRIVATE sluice_cli sluice_core sluice_gpu)
 set_source_files_properties(src/engine/model_file.c PROPERTIES COMPILE_DEFINITIONS SLUICE_VERSION="${PROJECT_VERSION}")
 
+include(cmake/library.cmake)
+include(cmake/install.cmake)
+
 if(SLUICE_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -3,6 +3,8 @@
 BUILD       ?= build
 JOBS        ?= $(shell nproc)
 CMAKE_FLAGS ?=
+PREFIX      ?= /usr/local
+DESTDIR     ?=
 # The system's interpreter is the one that sees the python3-* packages below.
 PYTHON      ?= /usr/bin/python3
 
@@ -11,9 +13,15 @@ BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev 
 # Ubuntu's Chromium is a snap, which we leave to the user. Without a browser, the page's test skips.
 BROWSER_PACKAGES := $(if $(shell grep -sx ID=debian /etc/os-release),chromium chromium-driver python3-selenium)
 TEST_PACKAGES  := $(BUILD_PACKAGES) $(BROWSER_PACKAGES) check libboost-context-dev libsimde-dev python3-pytest \
-                  python3-numpy python3-jinja2 python3-venv
+                  python3-numpy python3-jinja2 python3-venv pkgconf groff-base zsh fish
 FUZZ_PACKAGES  := $(TEST_PACKAGES) clang libclang-rt-dev
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
+PACKAGING_PACKAGES := $(BUILD_PACKAGES) dpkg-dev file
+CROSS_PACKAGES := make cmake gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+ARM64_PACKAGES := libc6-dev $(filter lib%,$(BUILD_PACKAGES)) check libsimde-dev
+
+# What packages are built for. The last also leaves PTX, which the driver compiles for later generations.
+GENERATIONS := 80-real;86-real;89-real;90-real;100-real;110-real;120-real;121
 
 LINTERS   := .venv/lint/bin
 TESTERS   := .venv/test/bin
@@ -23,7 +31,7 @@ configure  = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS)
 compile    = cmake --build $(BUILD) --parallel $(JOBS)
 
 MAKEFLAGS += --no-print-directory
-.PHONY: all demo test test-gpu soak fuzz lint format clean
+.PHONY: all demo install uninstall package test test-gpu test-arm64 test-install soak fuzz lint format clean
 
 all:
 	$(call configure,-DSLUICE_TESTS=OFF)
@@ -33,6 +41,23 @@ demo:
 	@tools/install-packages.sh $(BUILD_PACKAGES)
 	@$(MAKE) all
 	$(BUILD)/sluice run -m models/demo.gguf -p "What is the capital of France?"
+
+# This does not configure again, which under sudo would leave files of root's in the build folder.
+prepare_install = $(if $(if $(wildcard $(BUILD)/cmake_install.cmake),$(CMAKE_FLAGS),new),$(call configure,) &&) \
+                  $(compile) --target installed_files
+
+install:
+	$(prepare_install)
+	DESTDIR="$(DESTDIR)" packaging/install.sh $(BUILD) "$(PREFIX)"
+
+uninstall:
+	$(prepare_install)
+	DESTDIR="$(DESTDIR)" packaging/install.sh --remove $(BUILD) "$(PREFIX)"
+
+package:
+	@tools/install-packages.sh $(PACKAGING_PACKAGES)
+	$(MAKE) all BUILD=$(BUILD)-package CMAKE_FLAGS="'-DCMAKE_CUDA_ARCHITECTURES=$(GENERATIONS)' $(CMAKE_FLAGS)"
+	packaging/make-packages.sh $(BUILD)-package $(BUILD)-package/dist
 
 test: $(TESTERS)/installed
 	@tools/install-packages.sh $(TEST_PACKAGES)
@@ -72,6 +97,21 @@ test-gpu:
 	$(compile)
 	PYTHON=$(PYTHON) tests/gpu/run.sh $(BUILD)
 
+# The C tests and the demo, cross-compiled, with the 64 KiB pages that an arm64 kernel may have.
+test-arm64: override BUILD := $(abspath $(BUILD))-arm64
+test-arm64: export QEMU_PAGESIZE := 65536
+test-arm64:
+	@tools/install-packages.sh $(CROSS_PACKAGES)
+	@tools/unpack-arm64.sh $(BUILD)/root $(ARM64_PACKAGES)
+	$(call configure,--toolchain cmake/arm64.cmake -DCMAKE_SYSROOT=$(BUILD)/root -DSLUICE_TESTS=ON)
+	$(compile)
+	ctest --test-dir $(BUILD) --label-exclude gpu --parallel $(JOBS) --output-on-failure --no-tests=error
+
+# The README's first steps and the packages, each in a new minimal Debian root. It needs root, and is slow.
+test-install: package
+	@tools/install-packages.sh debootstrap git curl
+	tools/try-in-minimal-root.sh $(BUILD)-package/dist
+
 lint: $(LINTERS)/installed
 	@tools/install-packages.sh $(LINT_PACKAGES)
 	$(call configure,-DSLUICE_TESTS=ON)
@@ -95,4 +135,4 @@ $(LINTERS)/installed: tools/requirements-lint.txt
 	@touch $@
 
 clean:
-	rm -rf $(BUILD)
+	rm -rf $(BUILD) $(addprefix $(BUILD)-,package arm64 address thread)

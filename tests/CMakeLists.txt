@@ -25,8 +25,19 @@ target_link_options(model_streaming PRIVATE LINKER:--wrap=malloc,--wrap=calloc,-
 add_executable(text_driver text/driver.c)
 target_link_libraries(text_driver PRIVATE sluice_core)
 
-enable_language(CXX)
-add_subdirectory(emulator)
+add_test(NAME demo COMMAND sluice run --device cpu -m ${PROJECT_SOURCE_DIR}/models/demo.gguf --temp 0
+  -p "What is the capital of France?")
+set_tests_properties(demo PROPERTIES PASS_REGULAR_EXPRESSION "The capital of France is Paris\\.")
+
+# So that the example is held to the same warnings and lints as the rest.
+add_executable(example_reply ../examples/reply.c)
+target_link_libraries(example_reply PRIVATE sluice_static)
+
+if(NOT CMAKE_CROSSCOMPILING) # a GPU emulated on an emulated CPU would take hours
+  enable_language(CXX)
+  add_subdirectory(emulator)
+  add_subdirectory(generations)
+endif()
 add_subdirectory(ops)
 foreach(folder fuzz simd)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)

@@ -9,7 +9,7 @@
 Suite *test_suite(void);
 
 /* Ends the program as skipped, saying why. Call it from test_suite(). */
-_Noreturn void skip_program(const char *reason);
+__attribute__((noreturn)) void skip_program(const char *reason);
 
 typedef struct {
     char text[1024];

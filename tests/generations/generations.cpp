@@ -1,0 +1,169 @@
+/* The CUDA backend on GPUs that we do not have: which it refuses, and whether its launches fit the others.
+ * Only the launchers run, so every format can be tried at the real widths, and no pointer is followed. */
+#include <algorithm>
+#include <cuda_runtime.h>
+
+extern "C" {
+#include "backend/backend.h"
+#include "support/harness.h"
+}
+#include "support/wrap.h"
+
+namespace {
+
+struct generation {
+    int capability;
+    size_t block_kib; /* a multiprocessor has one more */
+};
+
+const generation GENERATIONS[] = {{80, 163},  {86, 99},   {89, 99},  {90, 227},
+                                  {100, 227}, {110, 227}, {120, 99}, {121, 99}};
+
+#define TYPE(name, id, weights, bytes) QUANT_##name,
+const quant_type TYPES[] = {QUANT_TYPES(TYPE)};
+
+/* Room for the static arrays of a kernel that also has dynamic memory: see test_static_shared.py. */
+constexpr size_t DECODE_STATIC_BYTES = 1024, PREFILL_STATIC_BYTES = 2048;
+
+struct {
+    generation is = {86, 99};
+    int driver = CUDART_VERSION;
+    cudaError_t kernel_image = cudaSuccess;
+    size_t most_dynamic_bytes = 0;
+} gpu;
+
+} // namespace
+
+WRAP(cudaError_t, _Z20cudaDriverGetVersionPi, (int *version)) {
+    *version = gpu.driver;
+    return cudaSuccess;
+}
+
+WRAP(cudaError_t, _Z23cudaGetDevicePropertiesP14cudaDevicePropi, (cudaDeviceProp * p, int)) {
+    *p = {"Some GPU", gpu.is.capability / 10, gpu.is.capability % 10, 48};
+    p->sharedMemPerBlockOptin = gpu.is.block_kib << 10;
+    p->sharedMemPerMultiprocessor = (gpu.is.block_kib + 1) << 10;
+    return cudaSuccess;
+}
+
+WRAP(cudaError_t, _Z21cudaFuncGetAttributesP18cudaFuncAttributesPKv, (cudaFuncAttributes * a, const void *)) {
+    *a = {gpu.is.capability, gpu.is.capability};
+    return gpu.kernel_image;
+}
+
+WRAP(cudaError_t, _Z20cudaFuncSetAttributePKv17cudaFuncAttributei, (const void *, cudaFuncAttribute, int)) {
+    return cudaSuccess;
+}
+
+WRAP(cudaError_t, _ZN8emulator6launchERK18cudaLaunchConfig_tPKvSt8functionIFvvEE,
+     (const cudaLaunchConfig_t &config, const void *, std::function<void()>)) {
+    gpu.most_dynamic_bytes = std::max(gpu.most_dynamic_bytes, config.dynamicSmemBytes);
+    return cudaSuccess;
+}
+
+namespace {
+
+void assert_refused(const char *words) {
+    backend *be;
+    sluice_error err;
+    ASSERT_FAILS(backend_open_cuda(&be, &err), SLUICE_E_DEVICE, words);
+    ck_assert_ptr_null(be);
+}
+
+START_TEST(a_missing_driver_is_named) {
+    gpu.driver = 0;
+    assert_refused("no NVIDIA driver was found");
+}
+END_TEST
+
+START_TEST(an_old_driver_is_named) {
+    gpu.driver = 11040;
+    assert_refused("supports CUDA 11.4, and this program was built with CUDA 12; update the driver");
+}
+END_TEST
+
+START_TEST(an_old_gpu_is_named) {
+    gpu.is = {75, 64};
+    assert_refused("Some GPU has compute capability 7.5, and Sluice needs 8.0");
+}
+END_TEST
+
+START_TEST(a_build_for_other_gpus_is_named) {
+    gpu.is = {121, 99};
+    gpu.kernel_image = cudaErrorNoKernelImageForDevice;
+    assert_refused("this build cannot run on Some GPU");
+    assert_refused("-DCMAKE_CUDA_ARCHITECTURES=121");
+}
+END_TEST
+
+/* The launches since the last call. */
+void assert_fits(const step &s, const char *what, quant_type first, quant_type second) {
+    const size_t bytes = gpu.most_dynamic_bytes + (s.decode ? DECODE_STATIC_BYTES : PREFILL_STATIC_BYTES);
+    gpu.most_dynamic_bytes = 0;
+    if (bytes > gpu.is.block_kib << 10)
+        ck_abort_msg("sm_%d has %zu KiB for a block, and %s of %d rows in %s and %s takes %zu bytes",
+                     gpu.is.capability, gpu.is.block_kib, what, s.rows, quant_name(first), quant_name(second),
+                     bytes);
+}
+
+/* Matrices of two formats share a launch, which then has the larger codebook and the larger tiles. */
+void launch_matrices(backend *be, const step &s, quant_type first, quant_type second) {
+    static const int32_t picks = 0;
+    static const expert_address table = {};
+    for (const int hidden : {4096, 6144}) {
+        for (const int rows : {128, 2048, 154880}) {
+            project_op project = {2};
+            project.job[0] = {{nullptr, first, rows, hidden}, nullptr, hidden};
+            project.job[1] = {{nullptr, second, rows, hidden}, nullptr, hidden};
+            be->call->project(be, &s, &project);
+            assert_fits(s, "a projection", first, second);
+        }
+        const experts_op experts = {hidden, 2048, 256, 8, {first, second, second}, 0, &table, {}, &picks};
+        be->call->experts(be, &s, &experts);
+        assert_fits(s, "a layer of experts", first, second);
+    }
+}
+
+void launch_step(backend *be, const step &s) {
+    for (const quant_type first : TYPES) {
+        const embed_op embed = {{nullptr, first, 154880, 6144}, 1};
+        be->call->embed(be, &s, &embed);
+        assert_fits(s, "embedding", first, first);
+        for (const quant_type second : TYPES) launch_matrices(be, s, first, second);
+    }
+    for (const int rope_dims : {0, int(ROPE_DIMS)}) {
+        const attend_op attend = {64, nullptr, nullptr, {nullptr, QUANT_F16, rope_dims}, 1, 2048};
+        be->call->attend(be, &s, &attend);
+        ck_assert_uint_gt(gpu.most_dynamic_bytes, 0); /* so launches are seen */
+        assert_fits(s, "attention", QUANT_F16, QUANT_F16);
+    }
+}
+
+START_TEST(launches_fit_in_shared_memory) {
+    gpu.is = GENERATIONS[_i];
+    backend *be;
+    sluice_error err;
+    ASSERT_OK(backend_open_cuda(&be, &err));
+    be->scratch_bytes = UINT64_MAX;
+    for (int rows = 1; rows <= DECODE_ROWS; rows++) launch_step(be, {true, rows, 1, 32768});
+    for (const int rows : {17, 4096}) launch_step(be, {false, rows, 1, 32768});
+    ASSERT_OK(be->call->finish(be, QUEUE_COMPUTE, &err));
+    be->call->close(be);
+}
+END_TEST
+
+} // namespace
+
+Suite *test_suite(void) {
+    Suite *suite = suite_create("generations");
+    TCase *cases = tcase_create("all");
+    tcase_add_checked_fixture(
+        cases, [] { gpu = {}; }, nullptr);
+    tcase_add_test(cases, a_missing_driver_is_named);
+    tcase_add_test(cases, an_old_driver_is_named);
+    tcase_add_test(cases, an_old_gpu_is_named);
+    tcase_add_test(cases, a_build_for_other_gpus_is_named);
+    tcase_add_loop_test(cases, launches_fit_in_shared_memory, 0, std::size(GENERATIONS));
+    suite_add_tcase(suite, cases);
+    return suite;
+}
