@@ -91,6 +91,7 @@ static struct {
     progress_unit unit;
     bool terminal, on_screen;
     double started_at, due_at;
+    uint64_t head_start; /* done before it began, so no guide to its speed */
 } progress;
 
 static double now_seconds(void) {
@@ -104,6 +105,7 @@ void progress_begin(const char *label, progress_unit unit) {
     const char *terminal = getenv("TERM");
     progress.label = label;
     progress.unit = unit;
+    progress.head_start = 0;
     progress.terminal = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0);
     progress.started_at = now_seconds();
     progress.due_at = progress.started_at + (progress.terminal ? FIRST_BAR_SECONDS : LINE_SECONDS);
@@ -122,16 +124,27 @@ static void draw_bar(double share, const char *amount) {
     progress.on_screen = true;
 }
 
+static void describe_transfer(char *out, size_t capacity, uint64_t done, uint64_t total, double rate) {
+    const double left = (double)(total - done) / rate, scale = gib(total) < 1 ? 1024 : 1;
+    const bool minutes = left >= 100;
+    snprintf(out, capacity, "%.1f of %.1f %s, %.*f MB/s, %.0f %s left", scale * gib(done), scale * gib(total),
+             scale > 1 ? "MiB" : "GiB", rate < 1e7, rate / 1e6, minutes ? left / 60 : left,
+             minutes ? "min" : "s");
+}
+
 bool progress_update(void *user, uint64_t done, uint64_t total) {
     (void)user;
     const double now = now_seconds();
-    if (now < progress.due_at || done == 0 || done >= total) return !interrupted();
+    if (now < progress.due_at || done <= progress.head_start || done >= total) return !interrupted();
     progress.due_at = now + (progress.terminal ? BAR_SECONDS : LINE_SECONDS);
 
     const double share = (double)done / (double)total;
-    const double left = (now - progress.started_at) * (1 - share) / share;
+    const double rate = (double)(done - progress.head_start) / (now - progress.started_at);
+    const double left = (double)(total - done) / rate;
     char amount[96];
-    if (progress.unit == PROGRESS_BYTES)
+    if (progress.unit == PROGRESS_TRANSFER)
+        describe_transfer(amount, sizeof amount, done, total, rate);
+    else if (progress.unit == PROGRESS_BYTES)
         snprintf(amount, sizeof amount, "%.1f of %.1f GiB, %.0f s left", gib(done), gib(total), left);
     else
         snprintf(amount, sizeof amount, "%" PRIu64 " of %" PRIu64 " tokens, %.0f s left", done, total, left);
@@ -146,3 +159,11 @@ void progress_clear(void) {
     if (progress.on_screen) fputs("\r\033[K", stderr);
     progress.on_screen = false;
 }
+
+static void begin_transfer(const char *label, uint64_t done) {
+    progress_begin(label, PROGRESS_TRANSFER);
+    progress.head_start = done;
+}
+
+const hub_observer CONSOLE_OBSERVER = {
+    .say = say, .begin = begin_transfer, .progress = progress_update, .interrupted = interrupted};

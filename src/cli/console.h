@@ -2,6 +2,7 @@
 #ifndef SLUICE_CLI_CONSOLE_H
 #define SLUICE_CLI_CONSOLE_H
 
+#include "hub/observer.h"
 #include "sluice.h"
 
 /* From now on a closed pipe or a file size limit is a failed write, and the first Ctrl-C or SIGTERM only
@@ -31,7 +32,11 @@ int conclude_output(int exit_status);
 
 /* ---- Progress: a bar on a terminal, and otherwise a line now and then. A quick job shows nothing. */
 
-typedef enum { PROGRESS_BYTES, PROGRESS_TOKENS } progress_unit;
+typedef enum {
+    PROGRESS_BYTES,
+    PROGRESS_TOKENS,
+    PROGRESS_TRANSFER /* bytes, with their rate */
+} progress_unit;
 
 void progress_begin(const char *label, progress_unit unit);
 
@@ -40,6 +45,9 @@ bool progress_update(void *user, uint64_t done, uint64_t total);
 
 /* Takes the bar off the screen until the next update. */
 void progress_clear(void);
+
+/* All of the above, for downloads. */
+extern const hub_observer CONSOLE_OBSERVER;
 
 static inline double gib(uint64_t bytes) {
     return (double)bytes / 0x1p30;

@@ -173,7 +173,7 @@ static void describe(const session *s, bool json, bool list_tensors) {
 }
 
 static int info_main(char **arguments) {
-    session s = {0};
+    session s = {.headers_only = true};
     bool json = false, list_tensors = false;
     const option options[] = {MODEL_OPTION(&s),
                               FLAG_OPTION("tensors", &list_tensors, "list every tensor"),
@@ -192,5 +192,6 @@ static int info_main(char **arguments) {
 const command info_command = {.name = "info",
                               .summary = "Show a model's architecture, shapes, types and sizes",
                               .synopsis = "-m FILE [--tensors] [--json]",
-                              .details = "Only the headers are read.",
+                              .details =
+                                  "Only the headers are read, so REPO:QUANT need not have been downloaded.",
                               .main = info_main};

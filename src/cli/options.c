@@ -127,7 +127,8 @@ static void print_help(const command *c, const option *table) {
     printf("Usage: sluice %s %s\n\n%s.\n", c->name, c->synopsis, c->summary);
     if (c->details) printf("%s\n", c->details);
     printf("\nOptions:\n");
-    for (const option *o = table; o->name; o++) print_option(o);
+    for (const option *o = table; o->name; o++)
+        if (!o->operand) print_option(o);
     print_option(&(option){.letter = 'h', .name = "help", .help = "show this help"});
 }
 
@@ -145,8 +146,13 @@ int usage_error(const command *c, const char *format, ...) {
 
 /* Sets `*attached` to a value that the same argument holds, or to NULL. */
 static const option *find_option(const option *table, const char *argument, const char **attached) {
-    if (argument[0] != '-' || !argument[1]) return NULL;
+    const bool bare = argument[0] != '-' || !argument[1];
     for (const option *o = table; o->name; o++) {
+        if (bare != o->operand) continue;
+        if (bare) {
+            *attached = argument;
+            return o;
+        }
         if (argument[1] == o->letter) {
             *attached = argument[2] ? argument + 2 : NULL;
             return o;
@@ -165,7 +171,7 @@ static const option *find_option(const option *table, const char *argument, cons
 static bool take_option(const option *table, char ***cursor, bool *given, sluice_error *err) {
     const char *argument = **cursor, *value;
     const option *o = find_option(table, argument, &value);
-    if (!o)
+    if (!o || (o->operand && given[o - table]))
         return fail(err, argument[0] == '-' ? "unknown option '%s'" : "unexpected argument '%s'", argument);
     assert(o - table < MAX_OPTIONS);
     given[o - table] = true;
@@ -192,7 +198,9 @@ bool parse_options(const command *c, const option *table, char **arguments, int 
         ok = take_option(table, &cursor, given, &err);
     }
     for (const option *o = table; ok && o->name; o++)
-        if (o->required && !given[o - table]) ok = fail(&err, "--%s %s is required", o->name, o->value);
+        if (o->required && !given[o - table])
+            ok = o->operand ? fail(&err, "%s is required", o->value)
+                            : fail(&err, "--%s %s is required", o->name, o->value);
     for (const option *o = table; ok && o->name; o++)
         for (const option *other = table; o->excludes && given[o - table] && other->name; other++)
             if (given[other - table] && strcmp(other->name, o->excludes) == 0)

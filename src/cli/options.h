@@ -15,6 +15,7 @@ typedef bool option_parser(const option *o, const char *text, sluice_error *want
 struct option {
     char letter; /* 0 for none */
     bool required;
+    bool operand; /* a bare argument, of which a command has at most one */
     const char *name;
     const char *value; /* its name in the help; NULL for a flag, whose target is a bool */
     const char *help;
@@ -62,6 +63,8 @@ option_parser parse_positive_size; /* the same, where 0 would be taken for "not 
     { OPTION_OF(letter, name, value, help, parse_text, (const char **){target}) }
 #define REQUIRED_OPTION(letter, name, value, target, help)                                                   \
     { OPTION_OF(letter, name, value, help, parse_text, (const char **){target}), .required = true }
+#define OPERAND(value, target)                                                                               \
+    { OPTION_OF(0, "", value, NULL, parse_text, (const char **){target}), .required = true, .operand = true }
 #define CHOICE_OPTION(name, value, target, choices_, help)                                                   \
     { OPTION_OF(0, name, value, help, parse_choice, (int *){target}), .choices = (choices_) }
 #define INT_OPTION(letter, name, target, least_, most_, help)                                                \

@@ -1,5 +1,6 @@
 #include "cli/session.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
@@ -8,6 +9,7 @@
 #include <unistd.h>
 
 #include "cli/console.h"
+#include "hub/hub.h"
 
 const char *const DEVICE_NAMES[] = {
     [SLUICE_DEVICE_AUTO] = "auto", [SLUICE_DEVICE_CUDA] = "cuda", [SLUICE_DEVICE_CPU] = "cpu", NULL};
@@ -52,7 +54,8 @@ bool session_open(session *s, sluice_error *err) {
         if (!find_demo_model(demo, err)) return false;
         say("no -m, so using the demo model %s", demo);
     }
-    if (sluice_model_open(&s->model, s->path ? s->path : demo, err) != SLUICE_OK) return false;
+    if (hub_open(&s->model, s->path ? s->path : demo, s->headers_only, &CONSOLE_OBSERVER, err) != SLUICE_OK)
+        return false;
     s->info = sluice_model_describe(s->model);
     return true;
 }
@@ -67,6 +70,7 @@ void session_caution(const session *s, bool chat_format) {
 }
 
 bool session_load(session *s, sluice_error *err) {
+    assert(!s->headers_only); /* its weights may be zeros */
     progress_begin("loading", PROGRESS_BYTES);
     const sluice_status status = sluice_engine_open(&s->engine, s->model, &s->options, err);
     progress_clear();

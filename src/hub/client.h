@@ -1,0 +1,40 @@
+/* client.h - one GET at a time, through libcurl, with its redirects.
+ * The token goes only to the endpoint's own scheme, host and port. No message quotes it, nor a whole
+ * address, since those of files are signed. */
+#ifndef SLUICE_HUB_CLIENT_H
+#define SLUICE_HUB_CLIENT_H
+
+#include "hub/observer.h"
+#include "hub/reply.h"
+#include "hub/settings.h"
+
+typedef struct client client;
+
+/* Both must outlive the client. */
+sluice_status client_open(client **out, const network_settings *settings, const hub_observer *observer,
+                          sluice_error *err);
+void client_close(client *c);
+
+/* Takes a piece of the body of a successful reply. Returning false ends the request, without an error. */
+typedef bool client_sink(void *user, const http_reply *reply, span bytes);
+
+typedef struct {
+    const char *url;
+    uint64_t from, to; /* the bytes to ask for; with a `to` of 0, all */
+    client_sink *sink;
+    void *user;
+} client_request;
+
+/* Valid until the next request. */
+typedef struct {
+    http_reply reply; /* the last; its `next_page` is absolute, and its status is 0 if none came */
+    char host[300];   /* that was asked last */
+    bool at_endpoint;
+    bool transient; /* of a failure: the same request may yet succeed */
+} client_outcome;
+
+/* Fails unless the status is a success. */
+sluice_status client_get(client *c, const client_request *request, sluice_error *err);
+const client_outcome *client_last(const client *c);
+
+#endif

@@ -1,0 +1,29 @@
+/* hub.h - models by name, from Hugging Face and from the cache that its own client keeps.
+ * This is part of the program, and sees the library through sluice.h alone. One thread uses it.
+ *
+ *     name      what the user typed             settings   the HF_* variables
+ *     catalog   files, grouped into models      cache      the folders on disk
+ *     remote    the API, with retries           client     requests and redirects
+ *     pull      downloads a model               open       opens one, by preview if it is not here
+ *
+ * Nothing that a server sends is trusted. Its names and hashes become parts of paths only by way of
+ * catalog_add(), which checks them, and only client.c handles the token. */
+#ifndef SLUICE_HUB_HUB_H
+#define SLUICE_HUB_HUB_H
+
+#include "hub/name.h"
+#include "hub/observer.h"
+#include "hub/path.h"
+
+/* Brings the cache up to date with the hub's main branch, and gives the path of the model's first file.
+ * With `verify`, files that are there already are hashed too, and replaced if they are wrong. */
+sluice_status hub_pull(const hub_name *name, bool verify, const hub_observer *observer, hub_path *out,
+                       sluice_error *err);
+
+/* Opens `text` as a file, or, if there is none and it is a name, as a model in the cache. That takes no
+ * network. Only with `headers_only` is a model that is not there read from the hub; its weights then read as
+ * zeros, so it must never be loaded. */
+sluice_status hub_open(sluice_model **out, const char *text, bool headers_only, const hub_observer *observer,
+                       sluice_error *err);
+
+#endif

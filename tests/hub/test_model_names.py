@@ -1,0 +1,202 @@
+"""Which file a name means, to `pull` and to -m."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+FILES = [
+    "BF16/GLM-BF16-00001-of-00002.gguf",
+    "BF16/GLM-BF16-00002-of-00002.gguf",
+    "mmproj-BF16.gguf",
+    "imatrix_Q8_0.gguf",
+    "GLM-Vision-Encoder.gguf",
+    "UD-Q2_K_XL/GLM-UD-Q2_K_XL.gguf",
+    "GLM-UD-Q2_K_RoutedQ2K.gguf",
+    "GLM-Q2.gguf",
+    "GLM-IQ2_XXS.gguf",
+    "GLM-UD-IQ2_XXS_RoutedIQ2XXS_blk78Q2K.gguf",
+    "glm.q8_0.gguf",
+    "small/model.gguf",
+    "old/GLM-Q4_K.gguf",
+    "new/GLM-Q4_K.gguf",
+]
+
+
+@pytest.fixture
+def many(hub):
+    hub.page_size = 1000
+    hub.publish("acme/many", {path: path.encode() for path in FILES})
+
+
+def pulled(sluice, name):
+    return Path(sluice("pull", name).stdout.strip()).read_text()
+
+
+def choices(said):
+    return re.findall(r"iB  (\S+)\n", said)
+
+
+@pytest.mark.parametrize(
+    ("quant", "path"),
+    [
+        ("BF16", "BF16/GLM-BF16-00001-of-00002.gguf"),
+        ("GLM-BF16-00002-of-00002.gguf", "BF16/GLM-BF16-00001-of-00002.gguf"),
+        ("ud-q2_k_xl", "UD-Q2_K_XL/GLM-UD-Q2_K_XL.gguf"),
+        ("Q2_K_XL", "UD-Q2_K_XL/GLM-UD-Q2_K_XL.gguf"),
+        ("Q2_K", "GLM-UD-Q2_K_RoutedQ2K.gguf"),
+        ("Q2", "GLM-Q2.gguf"),
+        ("GLM-Q2", "GLM-Q2.gguf"),
+        ("IQ2_XXS", "GLM-IQ2_XXS.gguf"),
+        ("UD-IQ2_XXS", "GLM-UD-IQ2_XXS_RoutedIQ2XXS_blk78Q2K.gguf"),
+        ("Q8_0", "glm.q8_0.gguf"),
+        ("small", "small/model.gguf"),
+        ("new/GLM-Q4_K.gguf", "new/GLM-Q4_K.gguf"),
+    ],
+)
+def test_a_name_means_one_model(sluice, many, quant, path):
+    assert pulled(sluice, f"acme/many:{quant}") == path
+
+
+@pytest.mark.parametrize("name", ["acme/many", "acme/many:Q9", "acme/many:Q4", "acme/many:GLM"])
+def test_the_choices_are_listed(sluice, hub, many, name):
+    done = sluice("pull", name, status=1)
+    assert done.stdout == "" and len(choices(done.stderr)) == 10 and hub.bytes_sent == 0
+    assert "acme/many:UD-Q2_K_XL" in choices(done.stderr) and "one of the names above" in done.stderr
+
+
+def test_every_listed_choice_works(sluice, many):
+    listed = choices(sluice("pull", "acme/many", status=1).stderr)
+    assert {pulled(sluice, name) for name in listed} == {FILES[0], *FILES[5:]}
+
+
+def test_an_ambiguous_name(sluice, many):
+    both = ["acme/many:new/GLM-Q4_K.gguf", "acme/many:old/GLM-Q4_K.gguf"]
+    assert choices(sluice("pull", "acme/many:Q4_K", status=1).stderr) == both
+    for name in both:
+        sluice("pull", name)
+    said = sluice("info", "-m", "acme/many:Q4_K", status=1).stderr
+    assert choices(said) == both and "could mean 2 models" in said
+
+
+def test_an_unfinished_upload(sluice, hub, model):
+    del model.shards[list(model.shards)[1]]
+    model.publish()
+    assert "each of the 3 shards" in sluice("pull", model.name, status=1).stderr and hub.bytes_sent == 0
+
+
+def test_short_names(sluice, hub):
+    flash = "UD-Q2_K_XL/GLM-5.3-Flash-UD-Q2_K_XL-0000{}-of-00004.gguf"
+    larger = "UD-Q4_K_XL/GLM-5.3-Flash-UD-Q4_K_XL.gguf"
+    full = "GLM-5.{}-UD-IQ2_XXS_RoutedIQ2XXS_blk78Q2K.gguf"
+    repos = {
+        "unsloth/GLM-5.3-Flash-GGUF": [*map(flash.format, range(1, 5)), larger],
+        "antirez/GLM-5.2-GGUF": [full.format(2), "GLM-5.2-UD-Q2_K_RoutedQ2K.gguf"],
+        "antirez/glm-5.3-gguf": [full.format(3)],
+    }
+    for repo, paths in repos.items():
+        hub.publish(repo, {path: path.encode() for path in paths})
+    expected = {"glm-5.3-flash": flash.format(1), "GLM-5.2": full.format(2), "glm-5.3": full.format(3)}
+    expected |= {"glm-5.3-flash:Q4_K_XL": larger, "antirez/GLM-5.2-GGUF:IQ2_XXS": full.format(2)}
+    expected |= {"hf.co/antirez/glm-5.3-gguf": full.format(3)}
+    assert {name: pulled(sluice, name) for name in expected} == expected
+    assert full.format(2) + " is not a GGUF file" in sluice("info", "-m", "glm-5.2", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["glm", "", "a/b:", "a/b/c:Q4", "../b:Q4", "a/..:Q4", "a--b/c:Q4", "/b:Q4", "a/b?c", "a/" + "b" * 97],
+)
+def test_what_is_not_a_name(sluice, hub, name):
+    said = sluice("pull", name, status=2).stderr
+    assert (
+        "is not a model's name" in said and "glm-5.3-flash, glm-5.3, glm-5.2" in said and hub.requests == []
+    )
+
+
+def test_usage(sluice, repo):
+    assert "REPO:QUANT is required" in sluice("pull", status=2).stderr
+    assert "unexpected argument 'Q4_0'" in sluice("pull", "a/b", "Q4_0", status=2).stderr
+    assert "unknown option '--'" in sluice("pull", "--", status=2).stderr
+    shown, manual = sluice("pull", "--help").stdout, (repo / "docs" / "download.md").read_text()
+    assert [word for word in re.findall(r"--verify|HF_\w+|glm-[\w.-]*\w", shown) if word not in manual] == []
+    assert "\n  pull " in sluice("--help").stdout
+
+
+def test_a_repository_in_another_case_is_stored_once(sluice, hub, model):
+    assert sluice("pull", model.name.upper()).stdout == f"{model.paths[0]}\n"
+    model.folder = model.folder.rename(model.folder.with_name(model.folder.name.lower()))
+    assert sluice("pull", model.name).stdout == f"{model.paths[0]}\n"
+    assert hub.bytes_sent == sum(model.sizes)
+
+
+# ---- -m
+
+LOADERS = [
+    ["run", "-p", "hi", "-n", "2", "--raw", "--temp", "0", "--device", "cpu", "-c", "64"],
+    ["chat", "--device", "cpu", "-c", "64"],
+    ["tokenize", "-p", "hi"],
+    ["logits", "--tokens", "-", "--out", "logits.npy", "--device", "cpu"],
+    ["bench", "-p", "2", "-n", "1", "--device", "cpu"],
+    ["check", "--device", "cpu"],
+]
+
+
+@pytest.mark.parametrize("command", [*LOADERS, ["serve", "--port", "0"]], ids=lambda command: command[0])
+def test_no_command_downloads_by_surprise(sluice, hub, model, cache, command):
+    for name in (model.name, "glm-5.3-flash"):
+        assert f"run 'sluice pull {name}'" in sluice(*command, "-m", name, status=1, input="1").stderr
+    assert hub.requests == [] and not cache.exists()
+
+
+@pytest.mark.parametrize("command", [*LOADERS, ["plan"], ["info"]], ids=lambda command: command[0])
+def test_every_command_finds_the_cache_with_no_network(sluice, hub, repo, command):
+    hub.publish("acme/demo", {"demo-Q8_0.gguf": (repo / "models" / "demo.gguf").read_bytes()})
+    path = sluice("pull", "acme/demo:Q8_0").stdout
+    hub.requests.clear()
+    assert f"using {path}" in sluice(*command, "-m", "acme/demo:q8_0", input="1").stderr
+    assert hub.requests == []
+
+
+def test_shards_give_the_same_logits_from_the_cache(sluice, model, originals):
+    sluice("pull", model.name)
+    for name, out in [(model.name, "cached.npy"), (originals[0], "original.npy")]:
+        sluice("logits", "-m", name, "--tokens", "-", "--out", out, "--device", "cpu", input="1 2 3")
+    assert Path("cached.npy").read_bytes() == Path("original.npy").read_bytes()
+
+
+def test_a_model_in_an_older_snapshot_is_found(sluice, model):
+    first = sluice("pull", model.name).stdout
+    model.publish()
+    second = sluice("pull", model.name).stdout
+    model.publish()
+    sluice("pull", f"{model.repo}:Q8_0")
+    for newer, older in [(first, second), (second, first)]:
+        os.utime(Path(newer).parents[1], (2e9, 2e9))
+        os.utime(Path(older).parents[1], (1e9, 1e9))
+        assert f"using {newer}" in sluice("info", "-m", model.name).stderr
+    (model.folder / "refs" / "main").write_text(Path(first).parents[1].name)
+    assert f"using {first}" in sluice("info", "-m", model.name).stderr
+
+
+def test_what_the_cache_holds_is_listed(sluice, model):
+    sluice("pull", model.name)
+    assert choices(sluice("run", "-m", f"{model.repo}:Q2_K", "-p", "hi", status=1).stderr) == [model.name]
+    assert "in 3 files" in sluice("info", "-m", model.repo).stdout
+
+
+@pytest.mark.parametrize("name", ["acme/Tiny-GGUF:UD-Q2_K_XL", "glm-5.2"])
+def test_a_file_always_wins(sluice, hub, model, repo, name):
+    sluice("pull", model.name)
+    hub.requests.clear()
+    Path(name).parent.mkdir(exist_ok=True)
+    shutil.copy(repo / "models" / "demo.gguf", name)
+    assert "in 1 file\n" in sluice("info", "-m", name).stdout and hub.requests == []
+
+
+@pytest.mark.parametrize("path", ["models/glm.gguf", "glm.gguf", "./a:b.gguf", "/none/a:b", "a/b/c:d"])
+def test_a_mistyped_path_stays_a_path(sluice, hub, path):
+    assert f"cannot open {path}: No such file" in sluice("plan", "-m", path, status=1).stderr
+    assert hub.requests == []
