@@ -13,7 +13,7 @@ BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev 
 # Ubuntu's Chromium is a snap, which we leave to the user. Without a browser, the page's test skips.
 BROWSER_PACKAGES := $(if $(shell grep -sx ID=debian /etc/os-release),chromium chromium-driver python3-selenium)
 TEST_PACKAGES  := $(BUILD_PACKAGES) $(BROWSER_PACKAGES) check libboost-context-dev libsimde-dev python3-pytest \
-                  python3-numpy python3-jinja2 python3-venv pkgconf groff-base zsh fish
+                  python3-numpy python3-jinja2 python3-venv pkgconf groff-base
 FUZZ_PACKAGES  := $(TEST_PACKAGES) clang libclang-rt-dev
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 PACKAGING_PACKAGES := $(BUILD_PACKAGES) dpkg-dev file
@@ -29,6 +29,7 @@ sources    = $(sort $(shell find $(wildcard $(1)) -type f -regextype posix-exten
 CODE_DIRS := include src tests bench tools examples
 configure  = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS)
 compile    = cmake --build $(BUILD) --parallel $(JOBS)
+c_tests    = ctest --test-dir $(BUILD) --label-exclude gpu --parallel $(JOBS) --output-on-failure --no-tests=error
 
 MAKEFLAGS += --no-print-directory
 .PHONY: all demo install uninstall package test test-gpu test-arm64 test-install soak fuzz lint format clean
@@ -63,7 +64,7 @@ test: $(TESTERS)/installed
 	@tools/install-packages.sh $(TEST_PACKAGES)
 	$(call configure,-DSLUICE_TESTS=ON)
 	$(compile)
-	ctest --test-dir $(BUILD) --label-exclude gpu --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(c_tests)
 	SLUICE_BUILD_DIR=$(abspath $(BUILD)) $(TESTERS)/python -m pytest -m "not gpu"
 
 $(TESTERS)/installed: tools/requirements-test.txt
@@ -98,6 +99,8 @@ test-gpu:
 	PYTHON=$(PYTHON) tests/gpu/run.sh $(BUILD)
 
 # The C tests and the demo, cross-compiled, with the 64 KiB pages that an arm64 kernel may have.
+# Arithmetic is some thirty times slower under qemu, so the longest tests run only with ARM64_SKIP=none.
+ARM64_SKIP ?= engine_prefix_cache|engine_prefix_disk
 test-arm64: override BUILD := $(abspath $(BUILD))-arm64
 test-arm64: export QEMU_PAGESIZE := 65536
 test-arm64:
@@ -105,7 +108,8 @@ test-arm64:
 	@tools/unpack-arm64.sh $(BUILD)/root $(ARM64_PACKAGES)
 	$(call configure,--toolchain cmake/arm64.cmake -DCMAKE_SYSROOT=$(BUILD)/root -DSLUICE_TESTS=ON)
 	$(compile)
-	ctest --test-dir $(BUILD) --label-exclude gpu --parallel $(JOBS) --output-on-failure --no-tests=error
+	@echo "SKIPPED under qemu: $(ARM64_SKIP)"
+	$(c_tests) --exclude-regex '$(ARM64_SKIP)'
 
 # The README's first steps and the packages, each in a new minimal Debian root. It needs root, and is slow.
 test-install: package

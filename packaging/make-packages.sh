@@ -1,6 +1,7 @@
 #!/bin/bash
 # Usage: make-packages.sh BUILD OUT
 # Makes a tarball and three Debian packages from a finished build, on Debian or Ubuntu. OUT is emptied of older ones.
+# Outside a git checkout, set DEBFULLNAME, DEBEMAIL and SOURCE_DATE_EPOCH, which otherwise come from the last commit.
 set -euo pipefail
 shopt -s inherit_errexit
 umask 022
