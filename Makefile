@@ -18,7 +18,7 @@ FUZZ_PACKAGES  := $(TEST_PACKAGES) clang libclang-rt-dev
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 PACKAGING_PACKAGES := $(BUILD_PACKAGES) dpkg-dev file
 CROSS_PACKAGES := make cmake gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
-ARM64_PACKAGES := libc6-dev $(filter lib%,$(BUILD_PACKAGES)) check libsimde-dev
+ARM64_PACKAGES := libc6-dev $(filter lib%,$(BUILD_PACKAGES)) check
 
 # What packages are built for. The last also leaves PTX, which the driver compiles for later generations.
 GENERATIONS := 80-real;86-real;89-real;90-real;100-real;110-real;120-real;121
