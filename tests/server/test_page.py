@@ -5,7 +5,7 @@ import re
 
 import pytest
 from browser import Page, start_chromium, wait_until
-from wire import ANSWER, QUESTION, assistant, user
+from wire import ANSWER, CHAT, QUESTION, assistant, user
 
 REASONING = "The user asks for the capital of France."
 MARKUP = '<img src=/x onerror="window.ran=1"><script>window.ran=1</script> &amp; ![a](/x) [b](/x)'
@@ -109,6 +109,19 @@ def test_a_reply_streams_until_it_is_stopped(visit, serve, puppet, way):
     page.wait_for("#send", "Send")
     assert page.texts(".outcome") == ([] if way == "new-chat" else ["Stopped"])
     assert page.find("#prompt").get_attribute("value") == "Too soon"
+
+
+def test_a_reply_that_waits_for_another_client(visit, serve, puppet):
+    server = serve(model=puppet.path)
+    other = server.send(CHAT.path, CHAT.body("Hi", **puppet.drones()))
+    server.wait_for(running=1)
+    page = visit(server)
+    page.dictate(puppet.says("</think>Ok<|user|>"))
+    page.send("Hi")
+    page.wait_for("#requests", "1 running, 1 waiting")
+    assert "Waiting" in page.text(".pending")
+    other.close()
+    assert page.reply() == "Ok" and page.texts(".pending") == []
 
 
 def test_errors_are_shown_and_the_chat_goes_on(visit, serve, puppet):

@@ -24,6 +24,7 @@ function showTurn(turn, view) {
   const part = (selector) => view.querySelector(selector);
   const busy = running?.turn === turn;
   view.setAttribute("aria-busy", busy);
+  part(".pending").hidden = !busy || Boolean(turn.reasoning || turn.text);
   part("details").hidden = !turn.reasoning;
   setText(part("summary"), busy && !turn.text ? "Reasoning…" : "Reasoning");
   const reasoning = part(".reasoning").firstChild;

@@ -1,4 +1,4 @@
-// The map of experts: a row for each layer that has them, a column for each expert, and a colour for each tier.
+// The map of experts: a row for each layer that has them, a column for each expert, a colour for each tier.
 import { byId, count, setText } from "./dom.js";
 
 const [canvas, caption] = ["map", "cell"].map(byId);
@@ -43,7 +43,7 @@ function describe() {
   setText(caption, text);
 }
 
-// `map` is {firstLayer, layers, experts, tiers, names}: `tiers` has a digit for each cell, which indexes `names`.
+// Takes {firstLayer, layers, experts, tiers, names}. Each cell is a digit of `tiers`, and indexes `names`.
 export function showMap(map) {
   const changed = map.tiers !== shown?.tiers || map.experts !== shown.experts;
   shown = map;

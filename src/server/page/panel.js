@@ -12,7 +12,7 @@ const USES = {
   allowances: "Driver and program",
 };
 
-let previous = null; // the last status that had a survey
+let previous = null; // the last status that had an engine
 let speeds = [];
 
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
@@ -46,9 +46,9 @@ function drawSpeeds() {
 }
 
 // A figure stays until there is a newer one.
-function showSpeed({ survey }, before) {
-  const decode = speedBetween(before?.survey.decode, survey.decode);
-  const prefill = speedBetween(before?.survey.prefill, survey.prefill);
+function showSpeed(survey, before) {
+  const decode = speedBetween(before?.decode, survey.decode);
+  const prefill = speedBetween(before?.prefill, survey.prefill);
   if (prefill) setText(byId("prefill"), `${rate(prefill)} tok/s`);
   if (!decode) return;
   setText(byId("decode"), rate(decode));
@@ -111,11 +111,11 @@ function begin({ engine }) {
   showMemory(engine);
 }
 
-// `status` is null while the server does not answer.
+// `status` is null while the server does not answer. A first survey waits for the engine's step to end.
 export function showPanel(status) {
-  byId("engine").hidden = !status?.survey;
-  byId("no-engine").hidden = Boolean(status?.survey);
-  if (!status?.survey) return;
+  byId("engine").hidden = !status?.engine;
+  byId("no-engine").hidden = Boolean(status?.engine);
+  if (!status?.engine) return;
 
   const { running, waiting } = status.engine;
   const before = previous?.started === status.started ? previous : null; // the server may have restarted
@@ -123,7 +123,7 @@ export function showPanel(status) {
   if (!before) begin(status);
   setText(byId("requests"), `${running} running${waiting ? `, ${waiting} waiting` : ""}`);
   byId("speed").classList.toggle("idle", running === 0);
-  showSpeed(status, before);
-  byId("experts").hidden = !status.survey.tiers;
-  if (status.survey.tiers) showExperts(status);
+  byId("experts").hidden = !status.survey?.tiers;
+  if (status.survey) showSpeed(status.survey, before?.survey);
+  if (status.survey?.tiers) showExperts(status);
 }
