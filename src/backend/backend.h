@@ -76,8 +76,11 @@ struct backend {
     uint64_t scratch_bytes;
 };
 
-/* 0 threads means one for each usable CPU. */
+/* The CPU at its fastest, with the products of quant/dot.h. 0 threads means one for each usable CPU. */
 sluice_status backend_open_cpu(backend **out, int threads, sluice_error *err);
+
+/* The CPU in plain f32: the specification of every operation. */
+sluice_status backend_open_reference(backend **out, int threads, sluice_error *err);
 
 /* SLUICE_E_DEVICE, with the cause, if there is no usable GPU or this build has no CUDA. */
 sluice_status backend_open_cuda(backend **out, sluice_error *err);

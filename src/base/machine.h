@@ -1,4 +1,5 @@
-/* machine.h - how much RAM this process may still take, as Linux reports it. Any thread may call these. */
+/* machine.h - the RAM and CPUs that this process may take, as Linux reports them. Any thread may call these.
+ */
 #ifndef SLUICE_BASE_MACHINE_H
 #define SLUICE_BASE_MACHINE_H
 
@@ -13,6 +14,10 @@ typedef struct {
 
 /* `root` is put before /proc and /sys: "" for this machine. */
 machine_ram machine_read_ram(const char *root);
+
+/* The CPUs in this thread's affinity mask, or the whole CPUs' worth of time that its cgroups (v1 or v2) allow
+ * if that is fewer. At least 1. */
+int machine_usable_cpus(const char *root);
 
 /* What storage devices have delivered to this process, by the kernel's count. 0 if it keeps none. */
 uint64_t machine_storage_read_bytes(void);

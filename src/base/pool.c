@@ -1,13 +1,36 @@
+/* A loop is handed out by counting `unclaimed` down. Whoever draws a number above 0 owns an item, and the
+ * loop cannot end until it has reported back, so only then does it read what the loop is. A thread that comes
+ * late draws nothing and is not waited for: sleeping or descheduled workers never hold a loop up. */
 #include "base/pool.h"
 
+#include <limits.h>
+#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdalign.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-enum { MAX_THREADS = 1024 };
+#include "base/arith.h"
+#include "base/clock.h"
+#include "base/machine.h"
+
+enum { MAX_THREADS = 1024, LINE_BYTES = 128, POLLS_PER_TURN = 64 };
+
+/* Waking a thread costs tens of microseconds, so a worker stays up through the gap between two layers.
+ * The caller waits only for the last items. */
+#define WORKER_SPIN_SECONDS 1e-3
+#define CALLER_SPIN_SECONDS 1e-4
+
+/* Where threads sleep until a condition holds. Each side writes before it reads what the other wrote, in
+ * sequential consistency, so either the sleeper sees the condition or the ringer sees the sleeper. */
+typedef struct {
+    atomic_uint rings, sleepers;
+} bell;
 
 typedef struct {
     pool *owner;
@@ -16,47 +39,81 @@ typedef struct {
 } pool_worker;
 
 struct pool {
-    pthread_mutex_t lock;
-    pthread_cond_t started, finished;
-    uint64_t loop; /* counts calls of pool_run(), so that a worker joins each at most once */
-    bool joinable; /* the current loop may still have items */
-    bool closing;
-    int busy; /* workers inside the current loop */
-    pool_task *task;
+    alignas(LINE_BYTES) atomic_int_fast64_t unclaimed;
+    alignas(LINE_BYTES) atomic_int_fast64_t unfinished;
+    alignas(LINE_BYTES) pool_task *task;
     void *context;
     int64_t items;
-    atomic_int_fast64_t next;
+    alignas(LINE_BYTES) bell started, finished;
+    atomic_bool closing;
+    bool spins; /* not with more threads than CPUs */
     int threads;
     pool_worker workers[];
 };
 
-static int usable_cpus(void) {
-    cpu_set_t set;
-    return sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : 1;
+typedef bool condition(pool *p);
+
+static bool worker_is_wanted(pool *p) {
+    return atomic_load(&p->unclaimed) > 0 || atomic_load(&p->closing);
 }
 
-static void take_items(pool *p, int worker) {
-    for (int64_t item; (item = atomic_fetch_add(&p->next, 1)) < p->items;) p->task(p->context, item, worker);
+static bool loop_is_done(pool *p) {
+    return atomic_load(&p->unfinished) == 0;
+}
+
+static void ring(bell *b) {
+    if (atomic_load(&b->sleepers) == 0) return;
+    atomic_fetch_add(&b->rings, 1);
+    syscall(SYS_futex, &b->rings, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+/* May also return early. */
+static void sleep_unless(pool *p, condition *holds, bell *b) {
+    const unsigned rings = atomic_load(&b->rings);
+    atomic_fetch_add(&b->sleepers, 1);
+    if (!holds(p)) syscall(SYS_futex, &b->rings, FUTEX_WAIT_PRIVATE, rings, NULL, NULL, 0);
+    atomic_fetch_sub(&b->sleepers, 1);
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb"); /* `yield` does nothing on most cores */
+#endif
+}
+
+/* One that `yields` gives its CPU to any thread that has work to do. */
+static bool spin_until(pool *p, condition *holds, double seconds, bool yields) {
+    if (holds(p)) return true;
+    for (const double end = clock_seconds() + seconds; p->spins && clock_seconds() < end;) {
+        for (int i = 0; i < POLLS_PER_TURN; i++) {
+            if (holds(p)) return true;
+            relax();
+        }
+        if (yields) sched_yield();
+    }
+    return false;
+}
+
+/* True for the thread that ends the loop. */
+static bool take_items(pool *p, int worker) {
+    int64_t done = 0;
+    for (int64_t left; (left = atomic_fetch_sub(&p->unclaimed, 1)) > 0; done++)
+        p->task(p->context, p->items - left, worker);
+    return done > 0 && atomic_fetch_sub(&p->unfinished, done) == done;
 }
 
 static void *work(void *argument) {
     const pool_worker *self = argument;
     pool *p = self->owner;
-    uint64_t seen = 0;
-    pthread_mutex_lock(&p->lock);
-    while (!p->closing) {
-        if (!p->joinable || p->loop == seen) {
-            pthread_cond_wait(&p->started, &p->lock);
-            continue;
-        }
-        seen = p->loop;
-        p->busy++;
-        pthread_mutex_unlock(&p->lock);
-        take_items(p, self->index);
-        pthread_mutex_lock(&p->lock);
-        if (--p->busy == 0) pthread_cond_signal(&p->finished);
+    sleep_unless(p, worker_is_wanted, &p->started);
+    while (!atomic_load(&p->closing)) {
+        if (!spin_until(p, worker_is_wanted, WORKER_SPIN_SECONDS, true))
+            sleep_unless(p, worker_is_wanted, &p->started);
+        else if (take_items(p, self->index))
+            ring(&p->finished);
     }
-    pthread_mutex_unlock(&p->lock);
     return NULL;
 }
 
@@ -64,12 +121,12 @@ sluice_status pool_open(pool **out, int threads, sluice_error *err) {
     *out = NULL;
     if (threads < 0 || threads > MAX_THREADS)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d threads were asked for; use 1 to %d", threads, MAX_THREADS);
-    if (threads == 0) threads = usable_cpus();
-    pool *p = calloc(1, sizeof *p + (size_t)threads * sizeof p->workers[0]);
+    const int cpus = machine_usable_cpus("");
+    if (threads == 0) threads = MIN_OF(cpus, MAX_THREADS);
+    pool *p =
+        aligned_alloc(LINE_BYTES, ROUND_UP(sizeof *p + (size_t)threads * sizeof p->workers[0], LINE_BYTES));
     if (!p) return FAIL(err, SLUICE_E_MEMORY, "out of memory for a pool of %d threads", threads);
-    pthread_mutex_init(&p->lock, NULL);
-    pthread_cond_init(&p->started, NULL);
-    pthread_cond_init(&p->finished, NULL);
+    *p = (pool){.spins = threads <= cpus};
     for (p->threads = 1; p->threads < threads; p->threads++) {
         pool_worker *worker = &p->workers[p->threads];
         *worker = (pool_worker){.owner = p, .index = p->threads};
@@ -87,14 +144,9 @@ sluice_status pool_open(pool **out, int threads, sluice_error *err) {
 
 void pool_close(pool *p) {
     if (!p) return;
-    pthread_mutex_lock(&p->lock);
-    p->closing = true;
-    pthread_cond_broadcast(&p->started);
-    pthread_mutex_unlock(&p->lock);
+    atomic_store(&p->closing, true);
+    ring(&p->started);
     for (int i = 1; i < p->threads; i++) pthread_join(p->workers[i].thread, NULL);
-    pthread_cond_destroy(&p->finished);
-    pthread_cond_destroy(&p->started);
-    pthread_mutex_destroy(&p->lock);
     free(p);
 }
 
@@ -103,25 +155,16 @@ int pool_threads(const pool *p) {
 }
 
 void pool_run(pool *p, int64_t items, pool_task *task, void *context) {
-    if (items == 1) {
-        task(context, 0, 0);
+    if (items <= 1 || p->threads == 1) {
+        for (int64_t item = 0; item < items; item++) task(context, item, 0);
         return;
     }
-    pthread_mutex_lock(&p->lock);
     p->task = task;
     p->context = context;
     p->items = items;
-    atomic_store(&p->next, 0);
-    p->loop++;
-    p->joinable = true;
-    pthread_cond_broadcast(&p->started);
-    pthread_mutex_unlock(&p->lock);
-
-    take_items(p, 0);
-
-    /* A worker that has not woken yet is not waited for: a short loop costs no wake-up time. */
-    pthread_mutex_lock(&p->lock);
-    p->joinable = false;
-    while (p->busy > 0) pthread_cond_wait(&p->finished, &p->lock);
-    pthread_mutex_unlock(&p->lock);
+    atomic_store(&p->unfinished, items);
+    atomic_store(&p->unclaimed, items);
+    ring(&p->started);
+    if (take_items(p, 0) || spin_until(p, loop_is_done, CALLER_SPIN_SECONDS, false)) return;
+    while (!loop_is_done(p)) sleep_unless(p, loop_is_done, &p->finished);
 }

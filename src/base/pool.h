@@ -1,5 +1,5 @@
-/* pool.h - a fixed set of threads that share the items of one loop. Idle threads sleep.
- * One thread at a time may call pool_run(), and a task may not call it again. */
+/* pool.h - a fixed set of threads that share the items of one loop. After a loop they poll for the next for a
+ * millisecond, and then sleep. One thread at a time may call pool_run(), and a task may not call it again. */
 #ifndef SLUICE_BASE_POOL_H
 #define SLUICE_BASE_POOL_H
 
@@ -12,7 +12,7 @@ typedef struct pool pool;
 /* `worker` is in [0, pool_threads()); the thread that called pool_run() is worker 0. */
 typedef void pool_task(void *context, int64_t item, int worker);
 
-/* `threads` counts the caller. 0 means one for each CPU that the process may use. */
+/* `threads` counts the caller. 0 means one for each CPU that the process may use: see machine.h. */
 sluice_status pool_open(pool **out, int threads, sluice_error *err);
 void pool_close(pool *p);
 int pool_threads(const pool *p);

@@ -130,7 +130,12 @@ static sluice_status run_sample(checker *c, run_kind kind, sluice_error *err) {
     const model_hooks hooks = {o->on_progress, o->on_log, o->user, o->trace, kind == RUN_STREAMED};
     backend *be;
     model *m = NULL;
-    TRY(gpu ? backend_open_cuda(&be, err) : backend_open_cpu(&be, o->threads, err));
+    if (gpu)
+        TRY(backend_open_cuda(&be, err));
+    else if (kind == RUN_REFERENCE || o->exact)
+        TRY(backend_open_reference(&be, o->threads, err));
+    else
+        TRY(backend_open_cpu(&be, o->threads, err));
     sluice_status status = plan_run(c, kind, be, err);
     if (status == SLUICE_OK) status = model_open(&m, &c->sample, &c->plan, be, &hooks, err);
     if (status == SLUICE_OK) status = run_phases(c, m, gpu, c->logits[kind], err);

@@ -58,7 +58,7 @@ static sluice_status open_backend(sluice_engine *e, sluice_error *err) {
         e->backend = NULL;
         log_line(e, "using the CPU: %.*s", length_without_cpu_advice(why.message), why.message);
     }
-    return backend_open_cpu(&e->backend, o->threads, err);
+    return (o->exact ? backend_open_reference : backend_open_cpu)(&e->backend, o->threads, err);
 }
 
 sluice_status engine_prepare(sluice_engine *e, const sluice_engine_options *options, sluice_error *err) {

@@ -8,6 +8,7 @@
 #include <assert.h>
 #include <stddef.h>
 
+#include "base/arith.h"
 #include "quant/codebooks.h"
 #include "quant/half.h"
 #include "quant/quant.h"
@@ -43,25 +44,13 @@ static inline uint64_t spread_bits(uint32_t bits) {
     return (picked + 0x7f * EACH_BYTE) >> 7 & EACH_BYTE;
 }
 
-static inline void emit(float *restrict out, const void *restrict levels, int count, float scale,
+static inline void emit(quant_group *restrict out, const void *restrict levels, int count, float scale,
                         float offset) {
-    const int8_t *level = levels;
-#pragma GCC unroll 1 /* unrolled first, the loop would not be vectorised */
-    for (int i = 0; i < count; i++) out[i] = scale * (float)level[i] - offset;
-}
-
-/* ---- Plain numbers ---- */
-
-static inline void decode_F32(const uint8_t *restrict block, float *restrict out) {
-    *out = float_from_bits(load32(block));
-}
-
-static inline void decode_F16(const uint8_t *restrict block, float *restrict out) {
-    *out = load_half(block);
-}
-
-static inline void decode_BF16(const uint8_t *restrict block, float *restrict out) {
-    *out = bfloat_to_float(load16(block));
+    for (int first = 0; first < count; first += QUANT_GROUP, out++) {
+        memcpy(out->level, (const int8_t *)levels + first, QUANT_GROUP);
+        out->scale = scale;
+        out->offset = offset;
+    }
 }
 
 /* ---- Blocks of 32 with one scale ---- */
@@ -75,14 +64,14 @@ static inline void unpack_nibbles(const uint8_t *restrict nibbles, int bias, int
 }
 
 /* d 2, nibbles 16 */
-static inline void decode_Q4_0(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_Q4_0(const uint8_t *restrict block, quant_group *restrict out) {
     int8_t level[32];
     unpack_nibbles(block + 2, 8, level);
     emit(out, level, 32, load_half(block), 0);
 }
 
 /* d 2, fifth bits 4, nibbles 16 */
-static inline void decode_Q5_0(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_Q5_0(const uint8_t *restrict block, quant_group *restrict out) {
     int8_t level[32], fifth[32];
     unpack_nibbles(block + 6, 16, level);
     for (size_t i = 0; i < 4; i++) memcpy(fifth + 8 * i, &(uint64_t){spread_bits(block[2 + i]) << 4}, 8);
@@ -91,7 +80,7 @@ static inline void decode_Q5_0(const uint8_t *restrict block, float *restrict ou
 }
 
 /* d 2, levels 32 */
-static inline void decode_Q8_0(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_Q8_0(const uint8_t *restrict block, quant_group *restrict out) {
     emit(out, block + 2, 32, load_half(block), 0);
 }
 
@@ -100,18 +89,18 @@ static inline void decode_Q8_0(const uint8_t *restrict block, float *restrict ou
  * bits, the same field of later weights in the bits above, and so on. */
 
 /* scales and offsets 16 (a nibble each for 16 groups), two-bit planes 64, d 2, dmin 2 */
-static inline void decode_Q2_K(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_Q2_K(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block + 80), dmin = load_half(block + 82);
     for (size_t g = 0; g < 16; g++) {
         const uint8_t *low = block + 16 + g / 8 * 32 + g % 2 * 16;
         int8_t level[16];
         for (int i = 0; i < 16; i++) level[i] = (int8_t)(low[i] >> (g / 2 % 4 * 2) & 3);
-        emit(out + 16 * g, level, 16, d * (float)(block[g] & 15), dmin * (float)(block[g] >> 4));
+        emit(out + g, level, 16, d * (float)(block[g] & 15), dmin * (float)(block[g] >> 4));
     }
 }
 
 /* third-bit planes 32, two-bit planes 64, scales' low nibbles 8, scales' high pairs 4, d 2 */
-static inline void decode_Q3_K(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_Q3_K(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block + 108);
     for (size_t g = 0; g < 16; g++) {
         const uint8_t *high = block + g % 2 * 16, *low = block + 32 + g / 8 * 32 + g % 2 * 16;
@@ -120,7 +109,7 @@ static inline void decode_Q3_K(const uint8_t *restrict block, float *restrict ou
         int8_t level[16];
         for (int i = 0; i < 16; i++)
             level[i] = (int8_t)(((low[i] >> (g / 2 % 4 * 2) & 3) | (high[i] >> (g / 2) & 1) << 2) - 4);
-        emit(out + 16 * g, level, 16, d * (float)(scale - 32), 0);
+        emit(out + g, level, 16, d * (float)(scale - 32), 0);
     }
 }
 
@@ -133,30 +122,30 @@ static inline float six_bits(const uint8_t *packed, size_t group, size_t which) 
 }
 
 /* d 2, dmin 2, scales and offsets 12, nibble planes 128 */
-static inline void decode_Q4_K(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_Q4_K(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block), dmin = load_half(block + 2);
     for (size_t g = 0; g < 8; g++) {
         const uint8_t *low = block + 16 + g / 2 * 32;
         int8_t level[32];
         for (int i = 0; i < 32; i++) level[i] = (int8_t)(low[i] >> (g % 2 * 4) & 15);
-        emit(out + 32 * g, level, 32, d * six_bits(block + 4, g, 0), dmin * six_bits(block + 4, g, 1));
+        emit(out + 2 * g, level, 32, d * six_bits(block + 4, g, 0), dmin * six_bits(block + 4, g, 1));
     }
 }
 
 /* d 2, dmin 2, scales and offsets 12, fifth-bit planes 32, nibble planes 128 */
-static inline void decode_Q5_K(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_Q5_K(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block), dmin = load_half(block + 2);
     for (size_t g = 0; g < 8; g++) {
         const uint8_t *high = block + 16, *low = block + 48 + g / 2 * 32;
         int8_t level[32];
         for (int i = 0; i < 32; i++)
             level[i] = (int8_t)((low[i] >> (g % 2 * 4) & 15) | (high[i] >> g & 1) << 4);
-        emit(out + 32 * g, level, 32, d * six_bits(block + 4, g, 0), dmin * six_bits(block + 4, g, 1));
+        emit(out + 2 * g, level, 32, d * six_bits(block + 4, g, 0), dmin * six_bits(block + 4, g, 1));
     }
 }
 
 /* nibble planes 128 (in runs of 64), high two-bit planes 64, signed scales 16, d 2 */
-static inline void decode_Q6_K(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_Q6_K(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block + 208);
     for (size_t g = 0; g < 16; g++) {
         const uint8_t *low = block + g / 8 * 64 + g % 4 * 16, *high = block + 128 + g / 8 * 32 + g % 2 * 16;
@@ -164,30 +153,32 @@ static inline void decode_Q6_K(const uint8_t *restrict block, float *restrict ou
         for (int i = 0; i < 16; i++)
             level[i] =
                 (int8_t)(((low[i] >> (g / 4 % 2 * 4) & 15) | (high[i] >> (g / 2 % 4 * 2) & 3) << 4) - 32);
-        emit(out + 16 * g, level, 16, d * (float)(int8_t)block[192 + g], 0);
+        emit(out + g, level, 16, d * (float)(int8_t)block[192 + g], 0);
     }
 }
 
 /* ---- IQ4: a nibble picks one of 16 unevenly spaced levels ---- */
 
-static inline void emit_iq4(float *restrict out, const uint8_t *restrict nibbles, float scale) {
+static inline void emit_iq4(quant_group *restrict out, const uint8_t *restrict nibbles, float scale) {
     for (int i = 0; i < 16; i++) {
-        out[i] = scale * (float)codebook_iq4[nibbles[i] & 15];
-        out[i + 16] = scale * (float)codebook_iq4[nibbles[i] >> 4];
+        out[0].level[i] = codebook_iq4[nibbles[i] & 15];
+        out[1].level[i] = codebook_iq4[nibbles[i] >> 4];
     }
+    out[0].scale = out[1].scale = scale;
+    out[0].offset = out[1].offset = 0;
 }
 
 /* d 2, nibbles 16 */
-static inline void decode_IQ4_NL(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ4_NL(const uint8_t *restrict block, quant_group *restrict out) {
     emit_iq4(out, block + 2, load_half(block));
 }
 
 /* d 2, scales' high pairs 2, scales' low nibbles 4, nibbles 128 */
-static inline void decode_IQ4_XS(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ4_XS(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block);
     for (size_t g = 0; g < 8; g++) {
         const int scale = field(block + 4, g, 4) | field(block + 2, g, 2) << 4;
-        emit_iq4(out + 32 * g, block + 8 + 16 * g, d * (float)(scale - 32));
+        emit_iq4(out + 2 * g, block + 8 + 16 * g, d * (float)(scale - 32));
     }
 }
 
@@ -211,38 +202,38 @@ static inline float odd(uint32_t scale) {
 }
 
 /* d 2, then for each of 8 groups: entries 4, and a word of 4 x 7 signs under a 4-bit scale */
-static inline void decode_IQ2_XXS(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ2_XXS(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block) / 8;
     uint64_t runs[32];
     for (size_t r = 0; r < 32; r++) {
         const uint8_t *group = block + 2 + r / 4 * 8;
         runs[r] = with_signs(codebook_iq2_xxs[group[r % 4]], even_signs(load32(group + 4) >> (r % 4 * 7)));
     }
-    for (size_t g = 0; g < 8; g++) emit(out + 32 * g, runs + 4 * g, 32, d * odd(block[9 + 8 * g] >> 4), 0);
+    for (size_t g = 0; g < 8; g++) emit(out + 2 * g, runs + 4 * g, 32, d * odd(block[9 + 8 * g] >> 4), 0);
 }
 
 /* d 2, runs 64 (a 9-bit entry under 7 signs), scales 8 (a nibble each for 16 groups) */
-static inline void decode_IQ2_XS(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ2_XS(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block) / 8;
     uint64_t runs[32];
     for (size_t r = 0; r < 32; r++) {
         const uint32_t run = load16(block + 2 + 2 * r);
         runs[r] = with_signs(codebook_iq2_xs[run & 511], even_signs(run >> 9));
     }
-    for (size_t g = 0; g < 16; g++) emit(out + 16 * g, runs + 2 * g, 16, d * odd(field(block + 66, g, 4)), 0);
+    for (size_t g = 0; g < 16; g++) emit(out + g, runs + 2 * g, 16, d * odd(field(block + 66, g, 4)), 0);
 }
 
 /* d 2, entries' low bytes 32, signs 32, entries' high pairs 8, scales 8 (a nibble each for 16 groups) */
-static inline void decode_IQ2_S(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ2_S(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block) / 8;
     uint64_t runs[32];
     for (size_t r = 0; r < 32; r++)
         runs[r] = with_signs(codebook_iq2_s[block[2 + r] | field(block + 66, r, 2) << 8], block[34 + r]);
-    for (size_t g = 0; g < 16; g++) emit(out + 16 * g, runs + 2 * g, 16, d * odd(field(block + 74, g, 4)), 0);
+    for (size_t g = 0; g < 16; g++) emit(out + g, runs + 2 * g, 16, d * odd(field(block + 74, g, 4)), 0);
 }
 
 /* d 2, entries 64 (two to a run), then for each of 8 groups a word of 4 x 7 signs under a 4-bit scale */
-static inline void decode_IQ3_XXS(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ3_XXS(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block) / 4;
     uint64_t runs[32];
     for (size_t r = 0; r < 32; r++) {
@@ -250,11 +241,11 @@ static inline void decode_IQ3_XXS(const uint8_t *restrict block, float *restrict
                        second = codebook_iq3_xxs[block[3 + 2 * r]];
         runs[r] = with_signs(first | second << 32, even_signs(load32(block + 66 + r / 4 * 4) >> (r % 4 * 7)));
     }
-    for (size_t g = 0; g < 8; g++) emit(out + 32 * g, runs + 4 * g, 32, d * odd(block[69 + 4 * g] >> 4), 0);
+    for (size_t g = 0; g < 8; g++) emit(out + 2 * g, runs + 4 * g, 32, d * odd(block[69 + 4 * g] >> 4), 0);
 }
 
 /* d 2, entries' low bytes 64 (two to a run), entries' high bits 8, signs 32, scales 4 (8 nibbles) */
-static inline void decode_IQ3_S(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ3_S(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block);
     uint64_t runs[32];
     for (size_t r = 0; r < 32; r++) {
@@ -263,7 +254,7 @@ static inline void decode_IQ3_S(const uint8_t *restrict block, float *restrict o
                        second = codebook_iq3_s[block[3 + 2 * r] | (high >> 1) << 8];
         runs[r] = with_signs(first | second << 32, block[74 + r]);
     }
-    for (size_t g = 0; g < 8; g++) emit(out + 32 * g, runs + 4 * g, 32, d * odd(field(block + 106, g, 4)), 0);
+    for (size_t g = 0; g < 8; g++) emit(out + 2 * g, runs + 4 * g, 32, d * odd(field(block + 106, g, 4)), 0);
 }
 
 /* ---- IQ1: a codebook gives -1, 0 or 1 for a run of 8 weights, and one bit shifts them all by 1/8 ---- */
@@ -275,7 +266,7 @@ static inline uint64_t eighths(uint32_t entry, bool down) {
 }
 
 /* d 2, entries' low bytes 32, then for each of 8 groups 16 bits: 4 x 3 high bits, a 3-bit scale, the shift */
-static inline void decode_IQ1_S(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ1_S(const uint8_t *restrict block, quant_group *restrict out) {
     const float d = load_half(block) / 8;
     uint64_t runs[32];
     for (size_t r = 0; r < 32; r++) {
@@ -283,12 +274,12 @@ static inline void decode_IQ1_S(const uint8_t *restrict block, float *restrict o
         runs[r] = eighths(block[2 + r] | (group >> (r % 4 * 3) & 7) << 8, group >> 15);
     }
     for (size_t g = 0; g < 8; g++)
-        emit(out + 32 * g, runs + 4 * g, 32, d * odd(block[35 + 2 * g] >> 4 & 7), 0);
+        emit(out + 2 * g, runs + 4 * g, 32, d * odd(block[35 + 2 * g] >> 4 & 7), 0);
 }
 
 /* entries' low bytes 32, a nibble for each run 16 (3 high bits, the shift), then 4 x 16 bits: the 3-bit
  * scales of 4 groups under one nibble of d */
-static inline void decode_IQ1_M(const uint8_t *restrict block, float *restrict out) {
+static inline void decode_IQ1_M(const uint8_t *restrict block, quant_group *restrict out) {
     uint32_t d_bits = 0;
     for (size_t i = 0; i < 4; i++) d_bits |= (uint32_t)(block[49 + 2 * i] >> 4) << (4 * i);
     const float d = half_to_float((uint16_t)d_bits) / 8;
@@ -298,16 +289,45 @@ static inline void decode_IQ1_M(const uint8_t *restrict block, float *restrict o
         runs[r] = eighths(block[r] | (high & 7) << 8, high >> 3);
     }
     for (size_t g = 0; g < 16; g++)
-        emit(out + 16 * g, runs + 2 * g, 16, d * odd(load16(block + 48 + g / 4 * 2) >> (g % 4 * 3) & 7), 0);
+        emit(out + g, runs + 2 * g, 16, d * odd(load16(block + 48 + g / 4 * 2) >> (g % 4 * 3) & 7), 0);
 }
 
-#define DECODE_CASE(name, id, block_weights, block_bytes)                                                    \
+#define UNPACK_CASE(name, id, block_weights, block_bytes)                                                    \
     case QUANT_##name:                                                                                       \
         for (int64_t b = 0; b < weights / (block_weights); b++)                                              \
-            decode_##name((const uint8_t *)blocks + b * (block_bytes), out + b * (block_weights));           \
+            decode_##name((const uint8_t *)blocks + b * (block_bytes),                                       \
+                          out + b * ((block_weights) / QUANT_GROUP));                                        \
         break;
 
-void quant_decode(quant_type type, const void *blocks, float *out, int64_t weights) {
+void quant_unpack(quant_type type, const void *blocks, quant_group *out, int64_t weights) {
     assert(weights % quant_block_weights(type) == 0);
-    switch (type) { QUANT_TYPES(DECODE_CASE) }
+    switch (type) {
+        QUANT_BLOCK_TYPES(UNPACK_CASE)
+    default: assert(!"plain numbers have no groups");
+    }
+}
+
+static void decode_blocks(quant_type type, const uint8_t *blocks, float *restrict out, int64_t weights) {
+    enum { PIECE = 1024 }; /* whole blocks of any format */
+    const uint64_t piece_bytes = quant_bytes(type, PIECE);
+    for (; weights > 0; weights -= PIECE, blocks += piece_bytes) {
+        quant_group groups[PIECE / QUANT_GROUP];
+        const int64_t count = MIN_OF(weights, PIECE);
+        quant_unpack(type, blocks, groups, count);
+        for (const quant_group *g = groups; g < groups + count / QUANT_GROUP; g++, out += QUANT_GROUP)
+#pragma GCC unroll 1 /* unrolled first, the loop would not be vectorised */
+            for (int i = 0; i < QUANT_GROUP; i++) out[i] = g->scale * (float)g->level[i] - g->offset;
+    }
+}
+
+void quant_decode(quant_type type, const void *blocks, float *out, int64_t weights) {
+    const uint8_t *bytes = blocks;
+    if (type == QUANT_F32)
+        memcpy(out, bytes, weights * sizeof *out);
+    else if (type == QUANT_F16)
+        for (int64_t i = 0; i < weights; i++) out[i] = load_half(bytes + 2 * i);
+    else if (type == QUANT_BF16)
+        for (int64_t i = 0; i < weights; i++) out[i] = bfloat_to_float(load16(bytes + 2 * i));
+    else
+        decode_blocks(type, bytes, out, weights);
 }

@@ -7,9 +7,8 @@
 #include <stdint.h>
 
 /* X(name, id in GGUF, weights in a block, bytes in a block) */
-#define QUANT_TYPES(X)                                                                                       \
-    X(F32, 0, 1, 4)                                                                                          \
-    X(F16, 1, 1, 2)                                                                                          \
+#define QUANT_TYPES(X) X(F32, 0, 1, 4) X(F16, 1, 1, 2) QUANT_BLOCK_TYPES(X) X(BF16, 30, 1, 2)
+#define QUANT_BLOCK_TYPES(X)                                                                                 \
     X(Q4_0, 2, 32, 18)                                                                                       \
     X(Q5_0, 6, 32, 22)                                                                                       \
     X(Q8_0, 8, 32, 34)                                                                                       \
@@ -26,8 +25,7 @@
     X(IQ3_S, 21, 256, 110)                                                                                   \
     X(IQ2_S, 22, 256, 82)                                                                                    \
     X(IQ4_XS, 23, 256, 136)                                                                                  \
-    X(IQ1_M, 29, 256, 56)                                                                                    \
-    X(BF16, 30, 1, 2)
+    X(IQ1_M, 29, 256, 56)
 
 #define QUANT_ENUMERATOR(name, id, weights, bytes) QUANT_##name = (id),
 typedef enum { QUANT_TYPES(QUANT_ENUMERATOR) } quant_type;
@@ -47,6 +45,17 @@ uint64_t quant_bytes(quant_type type, uint64_t weights);
 
 /* Decodes `weights` weights, a whole number of blocks. This is the specification of each format. */
 void quant_decode(quant_type type, const void *blocks, float *out, int64_t weights);
+
+enum { QUANT_GROUP = 16 };
+
+/* What every format but the plain numbers comes down to: weight = scale * level - offset. */
+typedef struct {
+    int8_t level[QUANT_GROUP];
+    float scale, offset;
+} quant_group;
+
+/* The first half of quant_decode(), for one of QUANT_BLOCK_TYPES. */
+void quant_unpack(quant_type type, const void *blocks, quant_group *out, int64_t weights);
 
 /* Fills blocks with random weights that are finite, have a mean near 0 and a standard deviation
  * near `deviation`, and exercise every field of the format. Advances `*random_state`. */

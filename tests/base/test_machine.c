@@ -1,4 +1,5 @@
-/* Reading memory limits, from made-up /proc and /sys trees. */
+/* Reading memory and CPU limits, from made-up /proc and /sys trees. */
+#include <sched.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -63,6 +64,48 @@ START_TEST(a_v1_container_sees_its_group_at_the_mount) {
 }
 END_TEST
 
+static int allowed_cpus(void) {
+    cpu_set_t mask;
+    ck_assert_int_eq(sched_getaffinity(0, sizeof mask, &mask), 0);
+    return CPU_COUNT(&mask);
+}
+
+static void assert_cpus(int quota) {
+    ck_assert_int_eq(machine_usable_cpus(root.text), MIN_OF(quota, allowed_cpus()));
+}
+
+START_TEST(the_tightest_v2_quota_holds_in_whole_cpus) {
+    begin_tree("cpu-v2", "0::/a/b\n");
+    put("sys/fs/cgroup/a/b/cpu.max", "max 100000\n");
+    assert_cpus(INT32_MAX);
+    const struct {
+        const char *text;
+        int cpus;
+    } quotas[] = {{"200000 100000\n", 2}, {"190000 100000\n", 1},    {"1000 100000\n", 1},
+                  {"20000 10000\n", 2},   {"100000 0\n", INT32_MAX}, {"100000", INT32_MAX},
+                  {"", INT32_MAX}};
+    for (size_t i = 0; i < COUNT_OF(quotas); i++) {
+        put("sys/fs/cgroup/a/cpu.max", quotas[i].text);
+        assert_cpus(quotas[i].cpus);
+    }
+    put("sys/fs/cgroup/a/b/cpu.max", "800000 100000\n");
+    put("sys/fs/cgroup/cpu.max", "100000 100000\n");
+    assert_cpus(1);
+}
+END_TEST
+
+START_TEST(a_v1_quota_is_found_under_its_own_controller) {
+    begin_tree("cpu-v1", "6:cpuset:/other\n5:cpuacct,cpu:/job\n0::/\n");
+    put("sys/fs/cgroup/cpu/other/cpu.cfs_period_us", "100000\n");
+    put("sys/fs/cgroup/cpu/other/cpu.cfs_quota_us", "100000\n");
+    put("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
+    put("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "-1\n");
+    assert_cpus(INT32_MAX);
+    put("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "150000\n");
+    assert_cpus(1);
+}
+END_TEST
+
 START_TEST(this_machine_has_memory) {
     const machine_ram ram = machine_read_ram("");
     ck_assert(ram.process_bytes > 0 && ram.available_bytes <= ram.total_bytes &&
@@ -75,6 +118,8 @@ Suite *test_suite(void) {
     TCase *cases = tcase_create("machine");
     tcase_add_test(cases, the_tightest_v2_group_holds_and_its_page_cache_is_available);
     tcase_add_test(cases, a_v1_container_sees_its_group_at_the_mount);
+    tcase_add_test(cases, the_tightest_v2_quota_holds_in_whole_cpus);
+    tcase_add_test(cases, a_v1_quota_is_found_under_its_own_controller);
     tcase_add_test(cases, this_machine_has_memory);
     suite_add_tcase(suite, cases);
     return suite;

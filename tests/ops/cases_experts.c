@@ -9,7 +9,9 @@
 #include "ops/trial.h"
 
 /* Three products in a chain, each with both operands rounded. */
-#define EXPERTS_BOUND (2 * F16_BOUND)
+static double experts_bound(const trial *t) {
+    return 2 * product_bound(t);
+}
 
 static void random_order(trial *t, int32_t order[MAX_EXPERTS], int experts) {
     for (int e = 0; e < MAX_EXPERTS; e++) order[e] = e;
@@ -125,11 +127,11 @@ static void experts_case(trial_suite *suite, trial_size size, layout rows, const
         if (shape->twist == ABSENT && t.step.faults[0] != FAULT_EXPERT_ABSENT) trial_fail(&t, "no fault");
         if (shape->twist != ABSENT) {
             expect_faults(&t, 0, 0);
-            expect_rows(&t, op->out, (int64_t)t.step.rows * op->used, op->hidden, EXPERTS_BOUND);
+            expect_rows(&t, op->out, (int64_t)t.step.rows * op->used, op->hidden, experts_bound(&t));
         }
         for (int64_t pair = 0; shape->twist == ABSENT && pair < (int64_t)t.step.rows * op->used; pair++)
             if (picks[pair] != missing)
-                expect_rows(&t, op->out + pair * op->hidden, 1, op->hidden, EXPERTS_BOUND);
+                expect_rows(&t, op->out + pair * op->hidden, 1, op->hidden, experts_bound(&t));
         if (shape->twist == IN_TWO_CALLS) expect_same_in_two_calls(&t, &call);
     }
     trial_end(&t);

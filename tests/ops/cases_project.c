@@ -111,7 +111,7 @@ static void project_case(trial_suite *suite, trial_size size, layout rows, const
     }
     if (trial_run(&t, &op, scratch_bytes))
         for (const projection *job = op.project.job; job < op.project.job + op.project.count; job++) {
-            const double bound = job->w.type == QUANT_F32 ? F32_BOUND : F16_BOUND;
+            const double bound = job->w.type == QUANT_F32 ? F32_BOUND : product_bound(&t);
             const int heads = MAX_OF(job->heads, 1);
             if (job->w.rows < 32)
                 expect_narrow_rows(&t, job, bound);

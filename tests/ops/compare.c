@@ -11,6 +11,10 @@ static const char *name_of(trial *t, const void *want) {
     return a->name;
 }
 
+double product_bound(const trial *t) {
+    return t->suite->tested->info.is_gpu ? F16_BOUND : CPU_BOUND;
+}
+
 void expect_error_within(trial *t, double error, double bound, const void *want, int64_t row) {
     if (!isnan(t->error) && !(error * t->bound < t->error * bound)) {
         t->error = error;

@@ -1,4 +1,5 @@
-/* Holds every operation of a GPU backend, real or emulated, against the CPU backend. */
+/* Holds every operation of a GPU backend, real or emulated, or of the fast CPU backend, against the
+ * reference. */
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,13 +9,12 @@
 
 enum { EXIT_USAGE = 2, EXIT_SKIPPED = 77 };
 
-static const char usage[] =
-    "usage: %s [--small | --all | --time] [--cpu] [TEXT...]\n"
-    "Runs the cases whose names hold any TEXT, or all of them.\n"
-    "  --small  only small shapes, for sanitizers (the emulator's default)\n"
-    "  --all    the real models' shapes too (a GPU's default)\n"
-    "  --time   time the real shapes, and check nothing\n"
-    "  --cpu    test the CPU backend instead: its guards, scratch sizes and bit-identity\n";
+static const char usage[] = "usage: %s [--small | --all | --time] [--cpu] [TEXT...]\n"
+                            "Runs the cases whose names hold any TEXT, or all of them.\n"
+                            "  --small  only small shapes, for sanitizers (the emulator's default)\n"
+                            "  --all    the real models' shapes too (a GPU's default)\n"
+                            "  --time   time the real shapes, and check nothing\n"
+                            "  --cpu    test the fast CPU backend instead\n";
 
 static void run_cases(trial_suite *suite) {
     printf("Testing %s\n", suite->tested->info.name);
@@ -65,7 +65,7 @@ int main(int argc, char **argv) {
         printf("%s: %s\n", skipped ? "SKIPPED" : "FAIL", err.message);
         return skipped ? EXIT_SKIPPED : EXIT_FAILURE;
     }
-    if (backend_open_cpu(&suite.reference, 0, &err) == SLUICE_OK) {
+    if (backend_open_reference(&suite.reference, 0, &err) == SLUICE_OK) {
         run_cases(&suite);
         suite.reference->call->close(suite.reference);
     } else {

@@ -1,4 +1,4 @@
-/* trial.h - one case: an operation run by the backend under test and by the CPU backend, on the same bytes.
+/* trial.h - one case: an operation run by the backend under test and by the reference, on the same bytes.
  *
  * A case makes its arrays here, fills them and names them in an operation, all in host memory. trial_run()
  * gives each a twin on the device, between guard bytes. Whatever the case leaves unfilled is poison.
@@ -8,9 +8,11 @@
 
 #include "backend/backend.h"
 
-/* Bounds on a row's relative L2 error. Rounding to f16 moves a value by up to 4.9e-4. */
+/* Bounds on a row's relative L2 error. Rounding to f16 moves a value by up to 4.9e-4. The CPU's products
+ * round only their input, by up to 1.5e-5 of the largest value in each 16. */
 #define F32_BOUND 2e-5
 #define F16_BOUND 1e-3
+#define CPU_BOUND 1e-4
 
 enum { POISON_BYTE = 0xff /* NaN in every float format, and -1 as an index */ };
 enum { MAX_RUNS = DECODE_ROWS, MAX_ARRAYS = 32, MAX_COPIES = 64 };
@@ -148,6 +150,7 @@ void add_outliers(trial *t, float *rows, int64_t count, int width);
 
 /* ---- compare.c. `want` points into an output array. */
 
+double product_bound(const trial *t); /* for weights other than F32 */
 void expect_error_within(trial *t, double error, double bound, const void *want, int64_t row);
 
 /* Poison that the reference left must stay, and a row that it made NaN or infinite must be so too. */

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "backend/cpu/cpu.h"
 #include "base/arena.h"
@@ -18,10 +19,17 @@ static void cpu_memory(backend *be, uint64_t *free_bytes, uint64_t *total_bytes)
     *free_bytes = *total_bytes = 0;
 }
 
+/* Weights are read once a token, so with small pages every one of them would miss the TLB. */
+static void prefer_huge_pages(uint8_t *memory, uint64_t bytes) {
+    const uint64_t page = 2 * MIB, skipped = -(uintptr_t)memory % page;
+    if (bytes >= skipped + page) madvise(memory + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
+}
+
 static sluice_status cpu_allocate(backend *be, uint64_t bytes, void **out, sluice_error *err) {
     (void)be;
     *out = aligned_alloc(ARENA_ALIGNMENT, ROUND_UP(MAX_OF(bytes, 1), ARENA_ALIGNMENT));
     if (!*out) return FAIL(err, SLUICE_E_MEMORY, "cannot allocate %.2f GiB of RAM", in_gib(bytes));
+    prefer_huge_pages(*out, bytes);
     return SLUICE_OK;
 }
 
@@ -84,7 +92,7 @@ static void cpu_stamp(backend *be, uint64_t *time_ns) {
     *time_ns = (uint64_t)(clock_seconds() * 1e9);
 }
 
-static const backend_calls cpu_calls = {
+static const backend_calls reference_calls = {
     .close = cpu_close,
     .memory = cpu_memory,
     .allocate = cpu_allocate,
@@ -113,7 +121,13 @@ static const backend_calls cpu_calls = {
     .sample = cpu_sample,
 };
 
-sluice_status backend_open_cpu(backend **out, int threads, sluice_error *err) {
+static void name_device(cpu_backend *cpu, const char *arithmetic) {
+    const int threads = pool_threads(cpu->threads);
+    snprintf(cpu->base.info.name, sizeof cpu->base.info.name, "CPU (%d thread%s, %s)", threads,
+             threads == 1 ? "" : "s", arithmetic);
+}
+
+sluice_status backend_open_reference(backend **out, int threads, sluice_error *err) {
     *out = NULL;
     cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (!cpu) return FAIL(err, SLUICE_E_MEMORY, "out of memory for the CPU backend");
@@ -122,9 +136,20 @@ sluice_status backend_open_cpu(backend **out, int threads, sluice_error *err) {
         free(cpu);
         return status;
     }
-    cpu->base.call = &cpu_calls;
+    cpu->calls = reference_calls;
+    cpu->base.call = &cpu->calls;
     cpu->base.info.shares_host_memory = true;
-    snprintf(cpu->base.info.name, sizeof cpu->base.info.name, "CPU (%d threads)", pool_threads(cpu->threads));
+    name_device(cpu, "f32 reference");
     *out = &cpu->base;
+    return SLUICE_OK;
+}
+
+sluice_status backend_open_cpu(backend **out, int threads, sluice_error *err) {
+    TRY(backend_open_reference(out, threads, err));
+    cpu_backend *cpu = (cpu_backend *)*out;
+    cpu->kernels = dot_fastest();
+    cpu->calls.project = fast_project;
+    cpu->calls.experts = fast_experts;
+    name_device(cpu, cpu->kernels->name);
     return SLUICE_OK;
 }

@@ -1,14 +1,18 @@
-/* cpu.h - the CPU backend's own parts. Its operations are plain f32 code, and the specification that
- * GPU kernels are tested against. Each splits its work so that the thread count changes no bit. */
+/* cpu.h - the CPU backend's own parts. The cpu_ operations are plain f32 code, and the specification that
+ * all others are tested against. Those in fast/ replace the costly ones, unless the reference is asked for.
+ * Each splits its work so that the thread count changes no bit. */
 #ifndef SLUICE_BACKEND_CPU_CPU_H
 #define SLUICE_BACKEND_CPU_CPU_H
 
 #include "backend/backend.h"
 #include "base/pool.h"
+#include "quant/dot.h"
 
 typedef struct {
     backend base;
+    backend_calls calls;
     pool *threads;
+    const dot_kernels *kernels; /* NULL in the reference */
 } cpu_backend;
 
 /* What the tasks of one operation share. */
@@ -41,5 +45,8 @@ void cpu_attend(backend *be, const step *s, const attend_op *op);
 void cpu_route(backend *be, const step *s, const route_op *op);
 void cpu_experts(backend *be, const step *s, const experts_op *op);
 void cpu_sample(backend *be, const step *s, const sample_op *op);
+
+void fast_project(backend *be, const step *s, const project_op *op);
+void fast_experts(backend *be, const step *s, const experts_op *op);
 
 #endif

@@ -1,8 +1,9 @@
-/* The router and the routed experts. A "pair" is one pick of one row: row * used + pick. */
+/* The router and the routed experts. */
 #include <string.h>
 
 #include "backend/activation.h"
 #include "backend/cpu/cpu.h"
+#include "backend/cpu/groups.h"
 #include "backend/cpu/vector.h"
 #include "backend/rank.h"
 #include "base/arena.h"
@@ -39,45 +40,21 @@ void cpu_route(backend *be, const step *s, const route_op *op) {
 }
 
 typedef struct {
-    int32_t expert, first, count; /* a range of `pairs` */
-} expert_group;
-
-typedef struct {
     const experts_op *op;
-    int groups;
-    expert_group *group;
-    int32_t *pairs;   /* sorted by expert */
+    expert_groups groups;
     float *gate, *up; /* [pair][width]; `gate` then holds the SwiGLU product */
 } expert_work;
-
-static void group_pairs(const step *s, expert_work *work) {
-    const experts_op *op = work->op;
-    int32_t sorted = 0;
-    for (int32_t expert = 0; expert < op->experts; expert++) {
-        if (expert_set_has(&op->deferred, expert)) continue;
-        const int32_t first = sorted;
-        for (int32_t pair = 0; pair < s->rows * op->used; pair++) {
-            if (op->picks[pair] != expert) continue;
-            if (op->table[expert].part[EXPERT_GATE])
-                work->pairs[sorted++] = pair;
-            else
-                cpu_fault(s, pair / op->used, FAULT_EXPERT_ABSENT);
-        }
-        if (sorted > first) work->group[work->groups++] = (expert_group){expert, first, sorted - first};
-    }
-}
 
 /* Some rows of one of an expert's matrices, for all the pairs that picked it. */
 static void multiply_group(const expert_work *work, const expert_group *group, int part, int first_row) {
     const experts_op *op = work->op;
     const bool down = part == EXPERT_DOWN;
-    const matrix w = {op->table[group->expert].part[part], op->type[part], down ? op->hidden : op->width,
-                      down ? op->width : op->hidden};
+    const matrix w = expert_matrix(op, group->expert, part);
     float *y = down ? op->out : part == EXPERT_GATE ? work->gate : work->up;
     for (int first = 0; first < group->count; first += BATCH_VECTORS) {
         vector_batch batch = {.count = MIN_OF(BATCH_VECTORS, group->count - first)};
         for (int v = 0; v < batch.count; v++) {
-            const int64_t pair = work->pairs[group->first + first + v];
+            const int64_t pair = work->groups.pairs[group->first + first + v];
             batch.x[v] = down ? work->gate + pair * w.cols : op->x + pair / op->used * w.cols;
             batch.y[v] = y + pair * w.rows;
         }
@@ -90,11 +67,11 @@ static void expand(void *context, int64_t item, int worker) {
     const expert_work *work = context;
     const int width = work->op->width, tasks = CEIL_DIV(width, TASK_ROWS),
               first_row = (int)(item % tasks) * TASK_ROWS;
-    const expert_group *group = &work->group[item / tasks];
+    const expert_group *group = &work->groups.group[item / tasks];
     multiply_group(work, group, EXPERT_GATE, first_row);
     multiply_group(work, group, EXPERT_UP, first_row);
     for (int i = 0; i < group->count; i++) {
-        const int64_t at = (int64_t)work->pairs[group->first + i] * width;
+        const int64_t at = (int64_t)work->groups.pairs[group->first + i] * width;
         for (int64_t c = at + first_row; c < at + MIN_OF(first_row + TASK_ROWS, width); c++)
             work->gate[c] = swiglu(work->gate[c], work->up[c], work->op->clamp);
     }
@@ -104,18 +81,15 @@ static void contract(void *context, int64_t item, int worker) {
     (void)worker;
     const expert_work *work = context;
     const int tasks = CEIL_DIV(work->op->hidden, TASK_ROWS);
-    multiply_group(work, &work->group[item / tasks], EXPERT_DOWN, (int)(item % tasks) * TASK_ROWS);
+    multiply_group(work, &work->groups.group[item / tasks], EXPERT_DOWN, (int)(item % tasks) * TASK_ROWS);
 }
 
 void cpu_experts(backend *be, const step *s, const experts_op *op) {
     const int64_t pairs = (int64_t)s->rows * op->used;
     arena scratch = {be->scratch, 0};
-    expert_work work = {.op = op};
-    work.group = ARENA_ARRAY(&scratch, expert_group, op->experts);
-    work.pairs = ARENA_ARRAY(&scratch, int32_t, pairs);
+    expert_work work = {.op = op, .groups = group_pairs(s, op, &scratch)};
     work.gate = ARENA_ARRAY(&scratch, float, pairs * op->width);
     work.up = ARENA_ARRAY(&scratch, float, pairs * op->width);
-    group_pairs(s, &work);
-    cpu_parallel(be, (int64_t)work.groups * CEIL_DIV(op->width, TASK_ROWS), expand, &work);
-    cpu_parallel(be, (int64_t)work.groups * CEIL_DIV(op->hidden, TASK_ROWS), contract, &work);
+    cpu_parallel(be, (int64_t)work.groups.count * CEIL_DIV(op->width, TASK_ROWS), expand, &work);
+    cpu_parallel(be, (int64_t)work.groups.count * CEIL_DIV(op->hidden, TASK_ROWS), contract, &work);
 }

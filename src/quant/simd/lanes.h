@@ -1,0 +1,98 @@
+/* lanes.h - the vectors that the kernels are written in, and what an instruction set must supply.
+ *
+ * A register is LANES lanes of 32 bits, and each lane works on one group of 16 weights from start to end:
+ * it finds the group's bytes, makes its levels and its scale, and sums its products. So no sum crosses
+ * lanes, the code reads like decode.c with the group's number `g` as a vector, and the width of a register
+ * changes no bit. Four lanes make a chunk of 16 bytes, within which bytes are cheap to move.
+ *
+ * An instruction set's file defines NAME, LANES and TARGET, includes this, defines the primitives below, and
+ * includes kernels.h. All else is C's operators on vector types, which the compiler translates. */
+#ifndef SLUICE_QUANT_SIMD_LANES_H
+#define SLUICE_QUANT_SIMD_LANES_H
+
+#include <string.h>
+
+#include "quant/dot.h"
+
+#ifdef __clang__ /* GCC fuses no multiply with an add in ISO C */
+#pragma STDC FP_CONTRACT OFF
+#endif
+
+/* Once all is inlined, and each foreach unrolled, `g` is a constant, and arithmetic on it costs nothing. */
+#define INLINE static inline __attribute__((always_inline)) TARGET
+#define foreach(i, count) _Pragma("GCC unroll 16") for (int(i) = 0; (i) < (count); (i)++)
+
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef uint8_t octets __attribute__((vector_size(4 * LANES)));
+typedef uint64_t longs __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+/* 16 bytes for each lane, in four registers. */
+typedef struct {
+    words word[4];
+} quad;
+
+/* A codebook index for each lane. Where a block stores it whole, it is also `mask` (of 8 to 16 bits) of the
+ * number at `stored + offset`, with constant offsets: that suits an instruction set that has no gather. */
+typedef struct {
+    words index;
+    const uint8_t *stored;
+    words offset;
+    uint32_t mask; /* 0 if it is not stored whole */
+} indices;
+
+#define IN_EACH_BYTE(value) (0x01010101u * (value))
+
+INLINE words load(const void *from) {
+    words value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void store(void *to, words value) {
+    memcpy(to, &value, sizeof value);
+}
+
+INLINE uint32_t stored_index(const indices *at, int lane) {
+    uint16_t index = 0;
+    memcpy(&index, at->stored + at->offset[lane], at->mask > 255 ? 2 : 1);
+    return index & at->mask;
+}
+
+/* Register `i` of the two that hold levels 4k to 4k + 3 of each lane's group. */
+INLINE size_t level_index(size_t k, size_t i) {
+    return (2 * k + i) * 2 * LANES;
+}
+
+/* ---- The primitives. No address need be aligned. */
+
+/* A 16-bit number for each lane. */
+INLINE words load_shorts(const uint8_t *from);
+
+/* The same 16 bytes in each chunk. */
+INLINE words repeat_chunk(const void *from);
+
+/* The 16 bytes at `base + offset` for each lane. The offsets are constants. */
+INLINE quad load_quad(const uint8_t *base, words offset);
+
+/* Each byte of `index` picks one of its own chunk of `table`, or gives 0 if it is 128 or more. */
+INLINE words shuffle(words table, words index);
+
+INLINE floats from_halves(halves bits);
+
+/* table[index] for each lane. A 64-bit entry goes to two registers, its low word first. */
+INLINE words look_up32(const uint32_t *table, indices at);
+INLINE void look_up64(const uint64_t *table, indices at, words entry[2]);
+
+/* Negates the bytes of `levels` in which `signs` has the one bit that the same byte of `bit` has. */
+INLINE words negate_where(words levels, words signs, uint32_t bit);
+
+/* Four consecutive 16-bit levels of a vector, as the two registers that dot_levels() wants. */
+INLINE void encode_levels(const ints level[4], words out[2]);
+
+/* The sum of 16 products in each lane. `x` is four results of encode_levels(): see level_index(). */
+INLINE ints dot_levels(const quad *weights, const int16_t *x);
+
+#endif

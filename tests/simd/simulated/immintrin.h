@@ -1,0 +1,53 @@
+/* Stands in for the compiler's header, so that avx512.c runs on any processor. The intrinsics are SIMDe's,
+ * but for the few that its version 0.7 lacks. */
+#ifndef SLUICE_TESTS_SIMD_IMMINTRIN_H
+#define SLUICE_TESTS_SIMD_IMMINTRIN_H
+#pragma GCC system_header
+
+#define SIMDE_NO_NATIVE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+#include "quant/half.h"
+
+#define target(features) /* of an attribute */
+#define __builtin_cpu_supports(feature) 1
+#define __mmask16 uint16_t
+#define __mmask64 uint64_t
+
+/* A register of `type`, whose element `i` is `value`. */
+#define SIMULATED(type, element, value)                                                                      \
+    __extension__({                                                                                          \
+        element __attribute__((vector_size(64))) result;                                                     \
+        for (unsigned i = 0; i < 64 / sizeof(element); i++) result[i] = (value);                             \
+        (type) result;                                                                                       \
+    })
+#define ELEMENT(element, vector, i) ((element __attribute__((vector_size(sizeof(vector)))))(vector))[i]
+
+#ifndef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(a) SIMULATED(__m512i, uint32_t, ELEMENT(uint16_t, a, i))
+#endif
+#ifndef _mm512_cvtph_ps
+#define _mm512_cvtph_ps(a) SIMULATED(__m512, float, half_to_float(ELEMENT(uint16_t, a, i)))
+#endif
+#ifndef _mm512_i32gather_epi32
+#define _mm512_i32gather_epi32(index, base, scale)                                                           \
+    SIMULATED(__m512i, int32_t,                                                                              \
+              *(const int32_t *)((const char *)(base) + ELEMENT(int32_t, index, i) * (scale)))
+#endif
+#ifndef _mm512_i64gather_epi64
+#define _mm512_i64gather_epi64(index, base, scale)                                                           \
+    SIMULATED(__m512i, int64_t,                                                                              \
+              *(const int64_t *)((const char *)(base) + ELEMENT(int64_t, index, i) * (scale)))
+#endif
+#ifndef _mm512_mask_shuffle_epi32
+#define _mm512_mask_shuffle_epi32(source, mask, a, order)                                                    \
+    SIMULATED(__m512i, int32_t,                                                                              \
+              (mask) >> i & 1 ? ELEMENT(int32_t, a, i / 4 * 4 + ((order) >> i % 4 * 2 & 3))                  \
+                              : ELEMENT(int32_t, source, i))
+#endif
+#define _MM_PERM_CDAB 0xb1
+#undef _mm512_madd_epi16 /* its alias there takes the wrong arguments */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+#endif
