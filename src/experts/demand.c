@@ -4,6 +4,8 @@
  *   host                              | wait, choose |
  *   transfer                                         | misses to the device, table |
  *
+ * The CPU may take some of the misses off the link: see lane.c.
+ *
  * The hits are queued before the host knows the picks, by deferring every expert that the device lacks. So
  * in a layer with no misses the device does not wait for the host.
  *
@@ -14,11 +16,6 @@
 
 /* However long a prompt is, it warms its experts as this many tokens would, and so flushes no hot set. */
 enum { PROMPT_WEIGHT_TOKENS = 8 };
-
-typedef struct {
-    expert_id id[MAX_EXPERTS];
-    int count;
-} miss_list;
 
 static sluice_status run_hits(expert_store *s, int layer, const step *st, experts_op op, sluice_error *err) {
     const expert_layout *layout = s->layout;
@@ -34,10 +31,11 @@ static sluice_status run_hits(expert_store *s, int layer, const step *st, expert
     return any ? store_launch(s, layer, st, &op, err) : SLUICE_OK;
 }
 
-/* Holds and warms each picked expert, and lists those that the device lacks. */
-static sluice_status read_picks(expert_store *s, int layer, miss_list *misses, sluice_error *err) {
+/* Holds and warms each picked expert, and lists in s->misses those that the device lacks. */
+static sluice_status read_picks(expert_store *s, int layer, int *misses, sluice_error *err) {
     directory *d = &s->directory;
     const double weight = s->decode ? 1 : MIN_OF(1, (double)PROMPT_WEIGHT_TOKENS / s->rows);
+    miss *miss_of[MAX_EXPERTS] = {0};
     directory_release_all(d);
     TRY(s->be->call->wait(s->be, s->picked, err));
     for (int i = 0; i < s->rows * s->layout->used; i++) {
@@ -47,12 +45,15 @@ static sluice_status read_picks(expert_store *s, int layer, miss_list *misses, s
                         s->layout->experts);
         const expert_id id = layout_id(s->layout, layer, pick);
         if (!d->entry[id].held) {
-            if (directory_find(d, id, TIER_DEVICE))
+            if (directory_find(d, id, TIER_DEVICE)) {
                 s->traffic->device_hits++;
-            else
-                misses->id[misses->count++] = id;
+            } else {
+                miss_of[pick] = &s->misses[(*misses)++];
+                *miss_of[pick] = (miss){id, 0, directory_picks(d, id), !directory_find(d, id, TIER_RAM)};
+            }
             directory_hold(d, id);
         }
+        if (miss_of[pick]) miss_of[pick]->rows++;
         directory_note_picks(d, id, weight);
     }
     return SLUICE_OK;
@@ -67,54 +68,68 @@ static bool make_room(expert_store *s, int class_index, int wanted) {
     return queued;
 }
 
-/* Brings up as many of `ids` as there is room for, and says how many. */
-static sluice_status fetch_round(expert_store *s, int layer, const expert_id *ids, int *count,
-                                 sluice_error *err) {
+static void send_wave(expert_store *s, wave *w, int layer, const transfer *list, int count) {
+    wave_begin(s, w, layer);
+    for (const transfer *t = list; t < list + count; t++) wave_add(s, w, t->id, t->to);
+    wave_send(s, w);
+}
+
+/* Gives slots to as many of the misses as there is room for, and says how many. Returns how many of their
+ * transfers, the first so many, are from RAM. */
+static int place_round(expert_store *s, int class_index, const miss *misses, int *count) {
     backend *be = s->be;
     directory *d = &s->directory;
-    const int class_index = s->layout->layer[layer].class_index;
     if (make_room(s, class_index, *count)) {
         be->call->signal(be, QUEUE_COMPUTE, s->vacated);
         be->call->follow(be, QUEUE_TRANSFER, s->vacated);
     }
     *count = MIN_OF(*count, directory_shelf(d, class_index, TIER_DEVICE)->vacancies);
-
-    /* The link is started first, then the copies down; only then does the host wait for the disk. */
     int from_ram = 0, first_from_disk = *count;
-    for (int i = 0; i < *count; i++) {
-        const transfer t = move_prepare(s, ids[i], directory_place(d, ids[i], TIER_DEVICE));
+    for (const miss *m = misses; m < misses + *count; m++) {
+        const transfer t = move_prepare(s, m->id, directory_place(d, m->id, TIER_DEVICE));
         s->transfers[t.from_disk ? --first_from_disk : from_ram++] = t;
     }
+    return from_ram;
+}
+
+/* The link is started first, then the copies down, the disk and the CPU; only then does the host wait. */
+static sluice_status run_round(expert_store *s, int layer, const step *st, const experts_op *op,
+                               const miss *misses, int *count, sluice_error *err) {
+    const int class_index = s->layout->layer[layer].class_index;
+    const int from_ram = place_round(s, class_index, misses, count), from_disk = *count - from_ram;
     TRY(move_up(s, s->transfers, from_ram, err));
+    if (from_ram > 0) send_wave(s, &s->wave[0], layer, s->transfers, from_ram);
+    lane_end_copies(s);
     make_room(s, class_index, store_spare_slots(s->layout, s->options.sizes, class_index));
-    return move_up(s, s->transfers + first_from_disk, *count - first_from_disk, err);
+
+    ascent reads;
+    sluice_status status = move_begin(s, &reads, s->transfers + from_ram, from_disk, err);
+    if (status == SLUICE_OK && from_ram > 0) status = wave_run(s, &s->wave[0], st, *op, err);
+    if (status == SLUICE_OK) status = lane_run(s, layer, st, op, err);
+    TRY(move_end(s, &reads, status, err));
+    if (from_disk == 0) return SLUICE_OK;
+    send_wave(s, &s->wave[1], layer, s->transfers + from_ram, from_disk);
+    return wave_run(s, &s->wave[1], st, *op, err);
 }
 
 sluice_status demand_run_layer(expert_store *s, int layer, const step *st, const experts_op *op,
                                sluice_error *err) {
     directory *d = &s->directory;
-    miss_list misses = {0};
+    int misses = 0;
     TRY(run_hits(s, layer, st, *op, err));
     TRY(read_picks(s, layer, &misses, err));
+    if (misses == 0) return SLUICE_OK;
 
-    for (int done = 0; done < misses.count;) {
-        int count = misses.count - done;
-        TRY(fetch_round(s, layer, misses.id + done, &count, err));
-        if (count > 0) {
-            wave *w = &s->wave[0];
-            wave_begin(s, w, layer);
-            for (int i = done; i < done + count; i++)
-                wave_add(s, w, misses.id[i], directory_find(d, misses.id[i], TIER_DEVICE));
-            wave_send(s, w);
-            TRY(wave_run(s, w, st, *op, err));
-        }
+    const int fetched = lane_take(s, layer, op, misses);
+    for (int done = 0;;) {
+        int count = fetched - done;
+        TRY(run_round(s, layer, st, op, s->misses + done, &count, err));
         done += count;
-        if (done == misses.count) break;
+        if (done == fetched) return SLUICE_OK;
 
         /* The layer has picked more than the cache holds. Once those so far have run, they may leave. */
         TRY(s->be->call->finish(s->be, QUEUE_COMPUTE, err));
         directory_release_all(d);
-        for (int i = done; i < misses.count; i++) directory_hold(d, misses.id[i]);
+        for (int i = done; i < fetched; i++) directory_hold(d, s->misses[i].id);
     }
-    return SLUICE_OK;
 }

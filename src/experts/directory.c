@@ -78,10 +78,14 @@ uint8_t *directory_find(const directory *d, expert_id id, tier t) {
     return index < 0 ? NULL : class_for(d, id)->shelf[t].slot[index].record;
 }
 
+double directory_picks(const directory *d, expert_id id) {
+    return exp2(d->heat[id] - (double)d->ticks / HALF_LIFE_TICKS);
+}
+
 void directory_note_picks(directory *d, expert_id id, double picks) {
     const double now = (double)d->ticks / HALF_LIFE_TICKS;
     in_heaps(d, id, heap_remove);
-    d->heat[id] = now + log2(exp2(d->heat[id] - now) + picks);
+    d->heat[id] = now + log2(directory_picks(d, id) + picks);
     in_heaps(d, id, heap_add);
 }
 

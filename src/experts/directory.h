@@ -70,6 +70,7 @@ static inline shelf *directory_shelf(const directory *d, int class_index, tier t
 uint8_t *directory_find(const directory *d, expert_id id, tier t);
 
 void directory_note_picks(directory *d, expert_id id, double picks);
+double directory_picks(const directory *d, expert_id id); /* its heat, as a count */
 void directory_hold(directory *d, expert_id id);
 void directory_release_all(directory *d);
 

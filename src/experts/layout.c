@@ -40,6 +40,8 @@ sluice_status layout_add_layer(expert_layout *layout, const gguf_tensor *const s
         layer->room_offset[part] = record_bytes;
         record_bytes += ROUND_UP(layer->part_bytes[part], DISK_BLOCK_BYTES) + DISK_BLOCK_BYTES;
     }
+    layout->hidden = MAX_OF(layout->hidden, (int)stack[EXPERT_GATE]->ne[0]);
+    layout->width = MAX_OF(layout->width, (int)stack[EXPERT_GATE]->ne[1]);
     layer->class_index = find_class(layout, record_bytes);
     layout->class_of[layer->class_index].experts += layout->experts;
     layout->largest_record_bytes = MAX_OF(layout->largest_record_bytes, record_bytes);

@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     int experts, used; /* in a layer, and for a token */
     int layers, classes;
+    int hidden, width; /* the largest of any layer */
     uint64_t largest_record_bytes;
     expert_layer layer[MAX_EXPERT_LAYERS];
     expert_class class_of[MAX_CLASSES];

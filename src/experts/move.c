@@ -9,19 +9,6 @@ _Static_assert(MAX_READS_IN_FLIGHT >= READ_AHEAD * EXPERT_PARTS, "each part is o
 
 /* ---- Up */
 
-typedef struct {
-    disk_read part[EXPERT_PARTS];
-    uint8_t *record;
-    int bounce; /* -1 if the record is a RAM slot */
-} expert_read;
-
-/* Reads run ahead of the copies, and end in the order of the list. */
-typedef struct {
-    expert_read read[READ_AHEAD];
-    int started, ended;
-    int next; /* in the list */
-} read_window;
-
 transfer move_prepare(expert_store *s, expert_id id, uint8_t *to) {
     const bool from_disk = !directory_find(&s->directory, id, TIER_RAM);
     if (from_disk) directory_place(&s->directory, id, TIER_RAM);
@@ -48,12 +35,11 @@ static sluice_status start_read(expert_store *s, expert_id id, expert_read *r, s
     return SLUICE_OK;
 }
 
-static sluice_status read_ahead(expert_store *s, read_window *w, const transfer *list, int count,
-                                sluice_error *err) {
-    for (; w->next < count && w->started - w->ended < READ_AHEAD; w->next++) {
-        if (!list[w->next].from_disk) continue;
-        TRY(start_read(s, list[w->next].id, &w->read[w->started % READ_AHEAD], err));
-        w->started++;
+static sluice_status read_ahead(expert_store *s, ascent *a, sluice_error *err) {
+    for (; a->next < a->count && a->started - a->ended < READ_AHEAD; a->next++) {
+        if (!a->list[a->next].from_disk) continue;
+        TRY(start_read(s, a->list[a->next].id, &a->read[a->started % READ_AHEAD], err));
+        a->started++;
     }
     return SLUICE_OK;
 }
@@ -73,13 +59,13 @@ static sluice_status end_read(expert_store *s, expert_id id, expert_read *r, slu
     return first;
 }
 
-static sluice_status send(expert_store *s, read_window *w, const transfer *t, sluice_error *err) {
+static sluice_status send(expert_store *s, ascent *a, const transfer *t, sluice_error *err) {
     backend *be = s->be;
     const uint64_t bytes = layout_record_bytes(s->layout, t->id);
     const uint8_t *record = directory_find(&s->directory, t->id, TIER_RAM);
     int bounce = -1;
     if (t->from_disk) {
-        expert_read *r = &w->read[w->ended++ % READ_AHEAD];
+        expert_read *r = &a->read[a->ended++ % READ_AHEAD];
         TRY(end_read(s, t->id, r, err));
         record = r->record;
         bounce = r->bounce;
@@ -94,27 +80,37 @@ static sluice_status send(expert_store *s, read_window *w, const transfer *t, sl
     return SLUICE_OK;
 }
 
-static void abandon(expert_store *s, read_window *w, const transfer *list, int count) {
-    for (; w->ended < w->started; w->ended++)
+static void abandon(expert_store *s, ascent *a, int sent) {
+    for (; a->ended < a->started; a->ended++)
         for (int part = 0; part < EXPERT_PARTS; part++)
-            disk_wait(s->disk, &w->read[w->ended % READ_AHEAD].part[part], NULL);
-    for (const transfer *t = list; t < list + count; t++) {
+            disk_wait(s->disk, &a->read[a->ended % READ_AHEAD].part[part], NULL);
+    for (const transfer *t = a->list + sent; t < a->list + a->count; t++) {
         if (t->to) directory_remove(&s->directory, t->id, TIER_DEVICE);
         if (t->from_disk) directory_remove(&s->directory, t->id, TIER_RAM);
     }
 }
 
-sluice_status move_up(expert_store *s, const transfer *list, int count, sluice_error *err) {
-    read_window window = {0};
+sluice_status move_begin(expert_store *s, ascent *a, const transfer *list, int count, sluice_error *err) {
+    *a = (ascent){.list = list, .count = count};
     s->table_is_stale |= count > 0;
-    for (int i = 0; i < count; i++) {
-        sluice_status status = read_ahead(s, &window, list, count, err);
-        if (status == SLUICE_OK) status = send(s, &window, &list[i], err);
-        if (status == SLUICE_OK) continue;
-        abandon(s, &window, list + i, count - i);
-        return status;
+    return read_ahead(s, a, err);
+}
+
+sluice_status move_end(expert_store *s, ascent *a, sluice_status so_far, sluice_error *err) {
+    int sent = 0;
+    while (so_far == SLUICE_OK && sent < a->count) {
+        so_far = send(s, a, &a->list[sent], err);
+        if (so_far != SLUICE_OK) break;
+        sent++;
+        so_far = read_ahead(s, a, err);
     }
-    return SLUICE_OK;
+    if (so_far != SLUICE_OK) abandon(s, a, sent);
+    return so_far;
+}
+
+sluice_status move_up(expert_store *s, const transfer *list, int count, sluice_error *err) {
+    ascent a;
+    return move_end(s, &a, move_begin(s, &a, list, count, err), err);
 }
 
 /* ---- Down, and aside */
@@ -164,7 +160,7 @@ void wave_begin(const expert_store *s, wave *w, int layer) {
 void wave_add(const expert_store *s, wave *w, expert_id id, const uint8_t *record) {
     const int expert = layout_expert(s->layout, id);
     w->host_table[expert] = layout_address(s->layout, id, record);
-    w->deferred.bits[expert / 32] &= ~(1u << expert % 32);
+    expert_set_remove(&w->deferred, expert);
 }
 
 void wave_send(expert_store *s, wave *w) {

@@ -71,3 +71,12 @@ void ram_close(ram_tier *ram, backend *be) {
     free(ram->piece);
     *ram = (ram_tier){0};
 }
+
+bool ram_holds(const ram_tier *ram, const void *address, uint64_t bytes) {
+    const uintptr_t at = (uintptr_t)address;
+    for (int i = 0; i < ram->pieces; i++) {
+        const uintptr_t start = (uintptr_t)ram->piece[i].data;
+        if (at >= start && at + bytes <= start + ram->piece[i].bytes) return true;
+    }
+    return false;
+}

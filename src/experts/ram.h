@@ -25,4 +25,6 @@ typedef struct {
 sluice_status ram_open(ram_tier *ram, directory *d, backend *be, int threads, sluice_error *err);
 void ram_close(ram_tier *ram, backend *be);
 
+bool ram_holds(const ram_tier *ram, const void *address, uint64_t bytes);
+
 #endif

@@ -11,6 +11,9 @@
  * fetching ahead gains more than fetching those loses. */
 enum { PASS_PICKS_PER_EXPERT = 16 };
 
+/* An allowance for the pages that the lane's threads touch: 64 KiB each, for 256 of them. */
+#define LANE_STACK_BYTES (16 * MIB)
+
 /* ---- Sizes */
 
 bool store_is_pass(const expert_layout *layout, int rows) {
@@ -50,12 +53,15 @@ static void lay_out_tables(expert_store *s, arena *device, arena *pinned) {
         w->host_table = ARENA_ARRAY(pinned, expert_address, layout->experts);
         w->device_table = ARENA_ARRAY(device, expert_address, layout->experts);
     }
+    lane_lay_out_tables(&s->lane, layout, device, pinned);
 }
 
 static void lay_out_lists(expert_store *s, const slot_counts slots[TIERS], arena *host) {
     directory_lay_out(&s->directory, s->layout, slots, host);
     s->transfers = ARENA_ARRAY(host, transfer, MAX_EXPERTS);
+    s->misses = ARENA_ARRAY(host, miss, s->layout->experts);
     s->by_heat = ARENA_ARRAY(host, expert_id, layout_ids(s->layout));
+    lane_lay_out_lists(&s->lane, s->layout, host);
 }
 
 uint64_t store_device_overhead_bytes(const expert_layout *layout) {
@@ -70,7 +76,7 @@ uint64_t store_host_overhead_bytes(const expert_layout *layout) {
     arena device = {0}, host = {0};
     lay_out_tables(&counted, &device, &host);
     lay_out_lists(&counted, most, &host);
-    return host.used_bytes;
+    return host.used_bytes + LANE_STACK_BYTES;
 }
 
 /* ---- Opening */
@@ -126,6 +132,7 @@ static sluice_status start(expert_store *s, sluice_error *err) {
     for (int i = 0; i < FENCES; i++) TRY(s->be->call->fence_open(s->be, fences[i], err));
     TRY(disk_open(&s->disk, s->options.file, err));
     TRY(allocate(s, err));
+    if (s->options.cpu_lane) TRY(lane_open(s, err));
 
     s->traffic = &s->idle_traffic;
     s->eviction_queue = QUEUE_TRANSFER;
@@ -167,6 +174,7 @@ void store_close(expert_store *s) {
     backend_fence **fences[FENCES];
     list_fences(s, fences);
     for (int i = 0; i < FENCES; i++) be->call->fence_close(be, *fences[i]);
+    lane_close(s);
     disk_close(s->disk);
     ram_close(&s->ram, be);
     host_block_close(&s->pinned, be);
@@ -185,8 +193,15 @@ uint64_t store_unpinned_bytes(const expert_store *s) {
     return s->ram.unpinned_bytes;
 }
 
+double store_cpu_rate(const expert_store *s) {
+    return splitter_cpu_rate(&s->lane.splitter);
+}
+
 bool store_holds(const expert_store *s, const void *address, uint64_t bytes) {
     const uintptr_t at = (uintptr_t)address, pool = (uintptr_t)s->pool;
+    if (s->lane.is_sharing && ram_holds(&s->ram, address, bytes)) return true;
+    const uintptr_t cut = (uintptr_t)s->lane.device_record;
+    if (s->lane.is_sharing && at >= cut && at + bytes <= cut + s->layout->largest_record_bytes) return true;
     return at >= pool + s->borrowed_bytes && at + bytes <= pool + s->options.sizes->pool_bytes;
 }
 
@@ -213,6 +228,7 @@ void store_recover(expert_store *s, sluice_status failure) {
 void store_unlock(expert_store *s, sluice_status outcome) {
     if (outcome != SLUICE_OK) store_recover(s, outcome);
     directory_release_all(&s->directory);
+    s->lane.is_sharing = false;
     s->traffic = &s->idle_traffic;
     s->eviction_queue = QUEUE_TRANSFER;
     s->last_use_seconds = clock_seconds();
@@ -261,6 +277,7 @@ sluice_status store_begin_step(expert_store *s, const store_step *next, void **b
     store_lock(s);
     s->rows = next->rows;
     s->decode = next->decode;
+    s->device_only = next->device_only;
     s->is_pass = !next->decode && store_is_pass(s->layout, next->rows);
     s->pass = (pass_cursor){.layer = next->first_layer, .end_layer = next->end_layer};
     s->traffic = next->decode ? &s->decode_traffic : &s->prefill_traffic;
@@ -282,9 +299,14 @@ void store_fence_picks(expert_store *s) {
     if (!s->is_pass) s->be->call->signal(s->be, QUEUE_COMPUTE, s->picked);
 }
 
+sluice_status store_inspect(expert_store *s, int layer, const step *st, const experts_op *op,
+                            sluice_error *err) {
+    return s->options.inspect ? s->options.inspect(s->options.user, layer, st, op, err) : SLUICE_OK;
+}
+
 sluice_status store_launch(expert_store *s, int layer, const step *st, const experts_op *op,
                            sluice_error *err) {
-    if (s->options.inspect) TRY(s->options.inspect(s->options.user, layer, st, op, err));
+    TRY(store_inspect(s, layer, st, op, err));
     s->be->call->experts(s->be, st, op);
     return SLUICE_OK;
 }

@@ -3,7 +3,8 @@
  * A step runs between store_begin_step() and store_end_step(), in one of two ways:
  *
  *   On demand (demand.c), for decode and short prompts. In each layer the host reads the picks, and the
- *   device runs the experts that it has while the others are copied into its cache.
+ *   device runs the experts that it has while the others are copied into its cache, or are computed by the
+ *   CPU where they lie (lane.c).
  *
  *   As a pass (pass.c), for prompts long enough to pick nearly every expert. Nothing waits for picks: what
  *   the device lacks flows through two buffers, ahead of the layer that needs it, and evicts nothing.
@@ -42,7 +43,8 @@ slot_counts store_ram_to_spare_disk(const expert_layout *layout, const store_siz
 
 /* ---- Opening */
 
-/* Sees each operation before it is queued. */
+/* Sees each operation before it is queued, the CPU's too. With one, the CPU's share is not measured: it is
+ * half. */
 typedef sluice_status store_inspector(void *user, int layer, const step *s, const experts_op *op,
                                       sluice_error *err);
 
@@ -64,7 +66,10 @@ void store_close(expert_store *s);
 const char *store_disk_method(const expert_store *s);
 uint64_t store_unpinned_bytes(const expert_store *s);
 
-/* Whether `bytes` at `address` are device memory that holds experts now, and are not lent to the caller. */
+/* The bytes of experts that the CPU has lately computed in a second; 0 while it takes none. Between steps. */
+double store_cpu_rate(const expert_store *s);
+
+/* Whether `bytes` at `address` are memory that holds experts now, and are not lent to the caller. */
 bool store_holds(const expert_store *s, const void *address, uint64_t bytes);
 
 /* ---- Steps */

@@ -1,0 +1,79 @@
+/* split.h - how a layer's misses are shared between the link and the CPU. Pure arithmetic on measured times:
+ * it reads no clock and moves no bytes.
+ *
+ * The link takes the first few misses and the CPU the rest, so that both end together. Seven whole experts
+ * divide badly in two, so the one between them may be cut: the CPU multiplies by the first rows of its gate
+ * and up matrices, and the rest of it crosses the link.
+ *
+ * Every choice is held to account. What the lane saves over the link alone is paid in, what it loses is taken
+ * out, and in debt it rests. The account also earns a 512th of the link's time, which buys a lane that was
+ * slow its next chance, and is therefore about the most that a useless one costs. */
+#ifndef SLUICE_EXPERTS_SPLIT_H
+#define SLUICE_EXPERTS_SPLIT_H
+
+#include <stdbool.h>
+
+enum { CUT_STEPS = 8 }; /* an expert's gate and up rows, one after the other, are so many equal runs */
+
+typedef struct {
+    int rows;     /* that picked it */
+    double reuse; /* later misses that caching it is expected to spare */
+} split_miss;
+
+typedef struct {
+    double expert_bytes, gate_and_up_bytes; /* of each miss */
+    const split_miss *miss;                 /* those that the link should have come first */
+    int count;                              /* at least 1 */
+    bool reads_disk;                        /* other misses do, so the link's end cannot be timed */
+} split_layer;
+
+typedef struct {
+    int linked;      /* so many cross the link whole */
+    int cut;         /* unless 0, the next one has one row, and the CPU takes so many CUT_STEPS of it */
+    bool is_trial;   /* the CPU's share is there to measure it anew */
+    bool times_link; /* the caller is to wait for the link, and report its time */
+} split;
+
+typedef struct {
+    double cpu_seconds;  /* 0 if it had no share */
+    double link_seconds; /* from the first copy to the end of the wait for the last */
+    bool link_was_last;  /* otherwise it ended at some time before `link_seconds` */
+} split_times;
+
+/* The CPU's time is a sum of: its calls, the bytes that it reads, and those again for each further row. */
+enum { CPU_CALLS, CPU_BYTES, CPU_ROW_BYTES, CPU_TERMS };
+
+typedef struct {
+    double cpu_seconds[CPU_TERMS]; /* for one of each */
+    double link_seconds_per_byte;  /* while it has the RAM to itself */
+    double drag;                   /* how much later the link ends for each second that the CPU runs */
+    double start_seconds;          /* the host queues the link's work before the CPU's begins */
+    double finish_seconds;         /* the device computes what came last */
+} split_costs;
+
+typedef struct {
+    split_costs costs;
+    bool is_fixed; /* it measures nothing */
+    int link_samples, cpu_samples, drag_samples;
+    unsigned layers, layers_since_link_alone, layers_since_cpu;
+    double account_seconds;
+} splitter;
+
+/* Knows nothing yet: its first few layers measure the link alone, and then the CPU. */
+splitter splitter_measuring(void);
+
+/* Always shares the bytes evenly. For where times mean nothing. */
+splitter splitter_even(void);
+
+split splitter_choose(const splitter *s, const split_layer *layer);
+
+/* Follows every choice. */
+void splitter_learn(splitter *s, const split_layer *layer, split choice, const split_times *times);
+
+/* Bytes a second for experts of one row; 0 unless the CPU has been measured and is not resting. */
+double splitter_cpu_rate(const splitter *s);
+
+/* How long a layer's misses would take. */
+double split_seconds(const split_costs *costs, const split_layer *layer, split choice);
+
+#endif
