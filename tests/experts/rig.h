@@ -30,9 +30,25 @@ static struct {
     int32_t *device_picks; /* [layers][MOST_PICKS] */
     uint8_t *runs;         /* the same shape: how often each pick was run */
     uint64_t random;
+    bool cpu_lane; /* of the next store */
 } rig;
 
 static sluice_error err;
+
+/* Opens the file at rig.path, whose tensors are named "layer.part". */
+static inline void rig_read(rig_shape shape) {
+    char name[32];
+    ASSERT_OK(gguf_open(&rig.file, rig.path.text, &err));
+    rig.layout = (expert_layout){.experts = shape.experts, .used = shape.used};
+    for (int layer = 0; layer < shape.layers; layer++) {
+        const gguf_tensor *stack[EXPERT_PARTS];
+        for (int part = 0; part < EXPERT_PARTS; part++) {
+            snprintf(name, sizeof name, "%d.%d", layer, part);
+            stack[part] = gguf_find_tensor(rig.file, name);
+        }
+        ASSERT_OK(layout_add_layer(&rig.layout, stack, &err));
+    }
+}
 
 static inline void rig_write(rig_shape shape) {
     gguf_writer w = {0};
@@ -49,17 +65,7 @@ static inline void rig_write(rig_shape shape) {
     ck_assert_ptr_nonnull(rig.file_bytes);
     for (uint64_t i = start; i < bytes; i++) rig.file_bytes[i] = (uint8_t)random_at(7, i);
     patch_file(rig.path.text, start, rig.file_bytes + start, bytes - start);
-    ASSERT_OK(gguf_open(&rig.file, rig.path.text, &err));
-
-    rig.layout = (expert_layout){.experts = shape.experts, .used = shape.used};
-    for (int layer = 0; layer < shape.layers; layer++) {
-        const gguf_tensor *stack[EXPERT_PARTS];
-        for (int part = 0; part < EXPERT_PARTS; part++) {
-            snprintf(name, sizeof name, "%d.%d", layer, part);
-            stack[part] = gguf_find_tensor(rig.file, name);
-        }
-        ASSERT_OK(layout_add_layer(&rig.layout, stack, &err));
-    }
+    rig_read(shape);
 }
 
 static inline void rig_erase(void) {
@@ -117,6 +123,7 @@ static inline void rig_open(store_sizes sizes, int eager, store_inspector *inspe
                                    .sizes = &rig.sizes,
                                    .be = rig.be,
                                    .threads = 1,
+                                   .cpu_lane = rig.cpu_lane,
                                    .inspect = inspect};
     ASSERT_OK(store_open(&rig.store, &options, &err));
 }
@@ -151,8 +158,9 @@ static inline void rig_pick_the_last(void) {
         for (int i = 0; i < rig.layout.used; i++) rig_picks(layer)[i] = rig.layout.experts - 1 - i;
 }
 
-static inline sluice_status rig_layers(int rows) {
-    for (int layer = 0; layer < rig.layout.layers; layer++) {
+static inline sluice_status rig_layers(const store_step *next) {
+    const int rows = next->rows;
+    for (int layer = next->first_layer; layer < next->end_layer; layer++) {
         if (!layout_has_experts(&rig.layout, layer)) continue;
         const experts_op op = {.hidden = layer,
                                .experts = rig.layout.experts,
@@ -166,25 +174,31 @@ static inline sluice_status rig_layers(int rows) {
     return rig.be->call->finish(rig.be, QUEUE_COMPUTE, &err);
 }
 
-/* Runs the picks that were made. Each must run once, and the borrowed memory be left alone. */
-static inline sluice_status rig_step(bool decode, int rows, uint64_t borrowed_bytes) {
+/* Runs the picks that were made. Each must run once, and the first `borrowed_bytes` of the device's memory be
+ * left alone: a step that begins a loan fills them. */
+static inline sluice_status rig_run(store_step next, uint64_t borrowed_bytes) {
     void *borrowed;
-    const store_step next = {
-        .decode = decode, .rows = rows, .end_layer = rig.layout.layers, .borrowed_bytes = borrowed_bytes};
     sluice_status status = store_begin_step(rig.store, &next, &borrowed, &err);
     if (status == SLUICE_OK) {
-        rig.be->call->fill(rig.be, QUEUE_COMPUTE, borrowed, BORROWED_BYTE, borrowed_bytes);
-        status = rig_layers(rows);
+        if (!next.keeps_loan && !next.continues)
+            rig.be->call->fill(rig.be, QUEUE_COMPUTE, borrowed, BORROWED_BYTE, borrowed_bytes);
+        status = rig_layers(&next);
     }
     store_end_step(rig.store, status);
     TRY(status);
-    for (int layer = 0; layer < rig.layout.layers; layer++)
-        for (int i = 0; i < rows * rig.layout.used && layout_has_experts(&rig.layout, layer); i++)
+    for (int layer = next.first_layer; layer < next.end_layer; layer++)
+        for (int i = 0; i < next.rows * rig.layout.used && layout_has_experts(&rig.layout, layer); i++)
             if (rig.runs[layer * MOST_PICKS + i] != 1)
                 ck_abort_msg("a pick of layer %d did not run once", layer);
     for (uint64_t i = 0; i < borrowed_bytes; i++)
         if (((const uint8_t *)borrowed)[i] != BORROWED_BYTE) ck_abort_msg("borrowed memory was overwritten");
     return SLUICE_OK;
+}
+
+static inline sluice_status rig_step(bool decode, int rows, uint64_t borrowed_bytes) {
+    const store_step next = {
+        .decode = decode, .rows = rows, .end_layer = rig.layout.layers, .borrowed_bytes = borrowed_bytes};
+    return rig_run(next, borrowed_bytes);
 }
 
 static inline int rig_pass_rows(void) {

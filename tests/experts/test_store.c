@@ -112,6 +112,32 @@ START_TEST(a_pass_takes_each_expert_once_and_a_short_prompt_only_its_picks) {
 }
 END_TEST
 
+/* As when other users decode during a long prompt. With an inspector, a vacated slot is overwritten. */
+START_TEST(a_pass_in_pieces_keeps_its_loan_through_the_decode_steps_between) {
+    rig.random = (uint64_t)_i;
+    rig_open(rig_sizes(_i / 6 % 2 ? 60 : 0, 50 * below(3), 1 + below(12), LENDABLE_BYTES), _i % LAZY_SETTINGS,
+             _i / 3 % 2 ? accept_all : NULL);
+    if (below(2)) ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
+    store_step piece = {.rows = rig_pass_rows(), .borrowed_bytes = LENDABLE_BYTES};
+    for (; piece.first_layer < MIXED.layers; piece.first_layer = piece.end_layer) {
+        piece.end_layer += 1 + below(MIN_OF(3, MIXED.layers - piece.first_layer));
+        piece.continues = piece.first_layer > 0;
+        piece.keeps_loan = piece.continues && below(2); /* asking for the same loan again does as well */
+        rig_pick_randomly(piece.rows, MIXED.experts);
+        ASSERT_OK(rig_run(piece, LENDABLE_BYTES));
+
+        const store_step between = {
+            .decode = true, .rows = 1 + below(DECODE_ROWS), .end_layer = MIXED.layers, .keeps_loan = true};
+        rig_pick_randomly(between.rows, MIXED.experts);
+        ASSERT_OK(rig_run(between, LENDABLE_BYTES));
+    }
+    const sluice_traffic pass = rig_traffic(false);
+    ck_assert_uint_eq(pass.device_hits + pass.ram_hits + pass.disk_reads, MIXED_EXPERTS);
+    random_step();
+    rig_close();
+}
+END_TEST
+
 static uint64_t written_bytes(const uint8_t *from, uint64_t bytes, uint8_t *snapshot) {
     rig.be->call->copy(rig.be, QUEUE_TRANSFER, snapshot, from, bytes);
     ASSERT_OK(rig.be->call->finish(rig.be, QUEUE_TRANSFER, &err));
@@ -181,6 +207,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, tiers_that_together_hold_everything_spare_the_disk, 0, 6);
     tcase_add_loop_test(cases, a_prompt_does_not_flush_the_hot_set, 0, 2);
     tcase_add_test(cases, a_pass_takes_each_expert_once_and_a_short_prompt_only_its_picks);
+    tcase_add_loop_test(cases, a_pass_in_pieces_keeps_its_loan_through_the_decode_steps_between, 0, 24);
     tcase_add_test(cases, an_idle_store_fills_itself);
     tcase_add_test(cases, a_device_failure_at_any_wait_leaves_no_slot_trusted);
     tcase_add_test(cases, a_decoded_layer_makes_few_calls);

@@ -1,6 +1,7 @@
-/* Whole models, streamed on a lazy device: the same bits as resident, inside the plan, whatever fails.
- * The linker sends this program's allocations here. */
+/* Whole models, streamed on a lazy device: the same bits as resident, or nearly with the CPU's lane,
+ * inside the plan, whatever fails. The linker sends this program's allocations here. */
 #include <errno.h>
+#include <math.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +9,7 @@
 
 #include "base/arith.h"
 #include "base/random.h"
+#include "experts/state.h"
 #include "gguf/files.h"
 #include "model/model.h"
 #include "model/synth.h"
@@ -156,6 +158,70 @@ START_TEST(every_cache_size_gives_the_resident_bits_inside_its_plan) {
 }
 END_TEST
 
+static void open_with_even_lane(int f, int eager, bool verify) {
+    plan_streamed(f, 10, 100);
+    plan.cpu_lane = true;
+    be = lazy_backend_open(eager);
+    ASSERT_OK(open_model(f, &(model_hooks){.verify = verify}));
+    ASSERT_OK(store_fill(model_store(m), NULL, NULL, &err));
+    model_store(m)->lane.splitter = splitter_even();
+}
+
+static double relative_error(const float *got, const float *want) {
+    double error = 0, size = 0;
+    for (int i = 0; i < VOCAB; i++) error += pow(got[i] - want[i], 2), size += pow(want[i], 2);
+    return sqrt(error / size);
+}
+
+/* The lazy device computes with the CPU's own operations, so only an expert that was cut may round otherwise.
+ */
+START_TEST(the_cpus_lane_gives_the_resident_logits_inside_its_plan) {
+    static float logits[COUNT_OF(STEPS)][VOCAB];
+    const int f = _i % FAMILIES;
+    const bool verify = _i >= FAMILIES * LAZY_SETTINGS;
+    open_with_even_lane(f, _i / FAMILIES % LAZY_SETTINGS, verify);
+    const int before = allocations;
+    const sluice_status status = run_steps(COUNT_OF(STEPS), logits);
+    const int made = allocations - before;
+    ASSERT_OK(status);
+    ck_assert_int_eq(made, 0);
+    for (size_t i = 0; i < COUNT_OF(STEPS); i++)
+        ck_assert_double_lt(relative_error(logits[i], family[f].resident[i]), 0.05);
+    for (int decode = 0; decode < 2; decode++)
+        ck_assert_uint_gt(store_traffic(model_store(m), decode)->cpu_runs, 0);
+
+    const lazy_state *state = lazy_state_of(be);
+    ck_assert_uint_eq(state->peak_device_bytes, plan_device_bytes(&plan));
+    ck_assert_uint_le(state->pinned_bytes, plan.ram_expert_bytes + plan.buffer_bytes);
+    if (!verify) ck_assert_int_eq(state->recordings, 8);
+    close_model();
+}
+END_TEST
+
+/* Only RAM's copies are spoilt, and the CPU is made to take every miss. */
+START_TEST(a_nan_from_the_cpu_is_its_segments_fault_and_verifying_names_the_expert) {
+    open_with_even_lane(0, 0, _i);
+    expert_store *store = model_store(m);
+    store->lane.splitter.costs.link_seconds_per_byte = 1e6;
+    store->lane.splitter.costs.finish_seconds = 1e18;
+    for (int i = 0; i < store->ram.pieces; i++)
+        memset(store->ram.piece[i].data, 0xff, store->ram.piece[i].bytes);
+    model_segment segment = {.count = 4, .tokens = (int32_t[]){7, 8, 9, 10}};
+    const sluice_status status =
+        model_step(m, &(model_batch){.decode = true, .segments = 1, .segment = &segment}, &err);
+    if (_i) {
+        ASSERT_FAILS(status, SLUICE_E_DEVICE, " is 0xff in memory");
+        ck_assert_ptr_nonnull(strstr(err.message, "_exps.weight"));
+    } else {
+        ASSERT_OK(status);
+        ck_assert_int_eq(segment.status, SLUICE_E_NUMERIC);
+        ck_assert_uint_gt(store_traffic(store, true)->cpu_runs, 0);
+    }
+    ck_assert_uint_eq(store_traffic(store, true)->ram_bytes, 0);
+    close_model();
+}
+END_TEST
+
 START_TEST(a_cache_that_holds_everything_reads_each_expert_once) {
     plan_streamed(0, 100, 0);
     be = lazy_backend_open(0);
@@ -181,6 +247,8 @@ START_TEST(any_allocation_may_fail) {
     float want[VOCAB], got[VOCAB];
     int failures = 0;
     plan_streamed(0, 20, 50);
+    plan.cpu_lane =
+        true; /* it takes nothing before it has timed the link in three layers, which is all of them */
     be = lazy_backend_open(0);
     ASSERT_OK(open_model(0, NULL));
     ASSERT_OK(decode_one(want));
@@ -258,6 +326,9 @@ Suite *test_suite(void) {
     tcase_add_unchecked_fixture(cases, run_resident, close_sources);
     tcase_add_loop_test(cases, every_cache_size_gives_the_resident_bits_inside_its_plan, 0,
                         FAMILIES * COUNT_OF(SIZES));
+    tcase_add_loop_test(cases, the_cpus_lane_gives_the_resident_logits_inside_its_plan, 0,
+                        FAMILIES * (LAZY_SETTINGS + 1));
+    tcase_add_loop_test(cases, a_nan_from_the_cpu_is_its_segments_fault_and_verifying_names_the_expert, 0, 2);
     tcase_add_test(cases, a_cache_that_holds_everything_reads_each_expert_once);
     tcase_add_loop_test(cases, any_allocation_may_fail, 0, 2);
     tcase_add_loop_test(cases, verifying_names_a_slot_that_differs_from_the_file, 0, 2);

@@ -1,0 +1,185 @@
+/* The splitter on simulated machines, which share no arithmetic with it: two readers of one RAM. */
+#include <math.h>
+
+#include "base/arith.h"
+#include "base/random.h"
+#include "experts/split.h"
+#include "support/harness.h"
+
+enum { MOST_MISSES = 64 };
+#define EXPERT_BYTES 8.2e6
+#define GATE_AND_UP_BYTES 4.9e6
+
+typedef struct {
+    double link, cpu, ram; /* bytes a second */
+    double further_row;    /* what it costs the CPU, as a share of the first */
+    double stall_chance;   /* that another program takes a core for 4 ms */
+    int most_rows;
+} machine;
+
+static const machine H200 = {.link = 48e9, .cpu = 45e9, .ram = 83e9, .most_rows = 1};
+
+static uint64_t seed;
+
+static double fraction(void) {
+    return 0.5 + 0.5 * random_signed(&seed);
+}
+
+static split_layer random_layer(split_miss *misses, int count, int most_rows) {
+    for (int i = 0, rows = most_rows; i < count; i++) {
+        misses[i] = (split_miss){.rows = rows};
+        rows -= rows > 1 && fraction() < 2.0 * most_rows / count;
+    }
+    return (split_layer){EXPERT_BYTES, GATE_AND_UP_BYTES, misses, count, false};
+}
+
+/* Gives the layer's time. Each reader speeds up once the other has ended. */
+static double simulate(const machine *m, const split_layer *layer, split choice, split_times *times) {
+    const double cut = (double)choice.cut / CUT_STEPS;
+    double link = choice.linked * EXPERT_BYTES, cpu = cut * EXPERT_BYTES * 2 / 3;
+    if (choice.cut) link += EXPERT_BYTES - cut * GATE_AND_UP_BYTES;
+    for (int i = choice.linked + (choice.cut > 0); i < layer->count; i++)
+        cpu += EXPERT_BYTES * (1 + m->further_row * (layer->miss[i].rows - 1));
+    link /= m->link;
+    cpu *= (0.9 + 0.2 * fraction()) / m->cpu;
+    const double delay = fmin(link, cpu) * fmax((m->link + m->cpu) / m->ram - 1, 0);
+    link += delay;
+    if (cpu > 0) cpu += delay + 15e-6 + (fraction() < m->stall_chance) * 4e-3;
+    *times = (split_times){cpu, fmax(link, cpu), link > cpu};
+    return fmax(link, cpu) + 25e-6;
+}
+
+/* How many times faster than the link alone so many layers run. */
+static double speedup(splitter *s, const machine *m, int layers) {
+    double shared = 0, alone = 0;
+    for (int i = 0; i < layers; i++) {
+        split_miss misses[MOST_MISSES];
+        split_times times;
+        const int count = (5 + (int)random_below(&seed, 4)) * MIN_OF(m->most_rows, MOST_MISSES / 8);
+        const split_layer layer = random_layer(misses, count, m->most_rows);
+        const split choice = splitter_choose(s, &layer);
+        alone += simulate(m, &layer, (split){.linked = count}, &times);
+        shared += simulate(m, &layer, choice, &times);
+        splitter_learn(s, &layer, choice, &times);
+    }
+    return alone / shared;
+}
+
+START_TEST(a_choice_is_the_quickest_that_is_allowed) {
+    seed = (uint64_t)_i;
+    for (int trial = 0; trial < 50; trial++) {
+        split_miss misses[MOST_MISSES];
+        const split_layer layer =
+            random_layer(misses, 1 + (int)random_below(&seed, 20), 1 + (int)random_below(&seed, 3));
+        splitter s = splitter_even();
+        s.costs = (split_costs){{1e-4 * fraction(), 1e-10 * fraction(), 1e-10 * fraction()},
+                                1e-10 * fraction(),
+                                fraction(),
+                                1e-4 * fraction(),
+                                1e-4 * fraction()};
+        const split choice = splitter_choose(&s, &layer);
+        ck_assert(choice.linked >= 0 && choice.linked <= layer.count && choice.cut <= CUT_STEPS);
+        ck_assert(!choice.cut || (choice.linked < layer.count && misses[choice.linked].rows == 1));
+        double least = INFINITY;
+        for (split other = {0}; other.linked <= layer.count; other.linked++) {
+            const int cuts = other.linked < layer.count && misses[other.linked].rows == 1 ? CUT_STEPS : 0;
+            for (other.cut = 0; other.cut <= cuts; other.cut++)
+                least = fmin(least, split_seconds(&s.costs, &layer, other));
+        }
+        ck_assert_double_eq_tol(split_seconds(&s.costs, &layer, choice), least, 1e-12);
+
+        /* The hope of reuse can only move experts to the link. */
+        for (int i = 0; i < layer.count; i++) misses[i].reuse = fraction();
+        ck_assert_int_ge(splitter_choose(&s, &layer).linked, choice.linked);
+    }
+}
+END_TEST
+
+START_TEST(seven_experts_are_cut_in_the_fourth) {
+    split_miss misses[7];
+    const splitter s = splitter_even();
+    const split_layer layer = random_layer(misses, 7, 1);
+    const split choice = splitter_choose(&s, &layer);
+    ck_assert_int_eq(choice.linked, 3);
+    ck_assert_double_eq_tol(split_seconds(&s.costs, &layer, choice) / EXPERT_BYTES, 3.5, 0.06);
+}
+END_TEST
+
+START_TEST(one_row_comes_near_what_the_rates_allow) {
+    seed = (uint64_t)_i;
+    machine m = {.link = 6e9 + 45e9 * fraction(), .cpu = 5e9 + 60e9 * fraction(), .most_rows = 1};
+    m.ram = fmax(m.link, m.cpu) + 1.5 * fraction() * fmin(m.link, m.cpu);
+    splitter s = splitter_measuring();
+    ck_assert_double_gt(speedup(&s, &m, 2000), 0.85 * fmin(m.link + m.cpu, m.ram) / m.link);
+    if (m.ram > m.link + m.cpu) ck_assert_double_eq_tol(splitter_cpu_rate(&s) / m.cpu, 1, 0.25);
+}
+END_TEST
+
+START_TEST(the_cost_of_further_rows_is_learnt) {
+    machine m = H200;
+    m.most_rows = 8;
+    m.ram = 200e9;
+    m.further_row = _i ? 1.5 : 0.1;
+    splitter s = splitter_measuring();
+    ck_assert_double_gt(speedup(&s, &m, 2000), _i ? 1.3 : 1.7);
+}
+END_TEST
+
+/* Slow CPUs, busy ones, and RAM that is slower when two read it than the link is alone. */
+START_TEST(no_machine_is_slower_for_it) {
+    seed = (uint64_t)_i;
+    const machine m = {.link = 48e9,
+                       .cpu = 45e9 * exp2(-8 * fraction() * (_i % 2)),
+                       .ram = 35e9 + 30e9 * fraction(),
+                       .further_row = fraction(),
+                       .stall_chance = _i / 2 % 2 * 0.3 * fraction(),
+                       .most_rows = _i / 4 % 2 ? 4 : 1};
+    splitter s = splitter_measuring();
+    ck_assert_double_gt(speedup(&s, &m, 20000), 0.995);
+}
+END_TEST
+
+START_TEST(a_lane_rests_while_the_cpu_is_busy_and_then_returns) {
+    machine busy = H200;
+    busy.stall_chance = _i ? 1 : 0.15;
+    splitter s = splitter_measuring();
+    ck_assert_double_eq(splitter_cpu_rate(&s), 0);
+    ck_assert_double_gt(speedup(&s, &H200, 42), 1.4); /* within its first token */
+    speedup(&s, &H200, 1000);
+    ck_assert_double_gt(speedup(&s, &busy, 8000), 0.98);
+    speedup(&s, &H200, 4000);
+    ck_assert_double_gt(speedup(&s, &H200, 1000), 1.6);
+    ck_assert_double_gt(splitter_cpu_rate(&s), 30e9);
+}
+END_TEST
+
+/* As when the first launch of a kernel loads it, or the process is stopped. */
+START_TEST(one_stall_at_any_time_is_forgotten) {
+    split_miss misses[7];
+    split_times times;
+    splitter s = splitter_measuring();
+    speedup(&s, &H200, _i);
+    const split_layer layer = random_layer(misses, 7, 1);
+    const split choice = splitter_choose(&s, &layer);
+    simulate(&H200, &layer, choice, &times);
+    times.cpu_seconds += times.cpu_seconds > 0 ? 5 : 0;
+    times.link_seconds += 5;
+    splitter_learn(&s, &layer, choice, &times);
+    speedup(&s, &H200, 100);
+    ck_assert_double_gt(speedup(&s, &H200, 500), 1.55);
+}
+END_TEST
+
+Suite *test_suite(void) {
+    Suite *suite = suite_create("split");
+    TCase *cases = tcase_create("split");
+    tcase_add_loop_test(cases, a_choice_is_the_quickest_that_is_allowed, 0, 10);
+    tcase_add_test(cases, seven_experts_are_cut_in_the_fourth);
+    tcase_add_loop_test(cases, one_row_comes_near_what_the_rates_allow, 0, 30);
+    tcase_add_loop_test(cases, the_cost_of_further_rows_is_learnt, 0, 2);
+    tcase_add_loop_test(cases, no_machine_is_slower_for_it, 0, 24);
+    tcase_add_loop_test(cases, a_lane_rests_while_the_cpu_is_busy_and_then_returns, 0, 2);
+    tcase_add_loop_test(cases, one_stall_at_any_time_is_forgotten, 0, 10);
+    suite_add_tcase(suite, cases);
+    return suite;
+}
