@@ -75,6 +75,10 @@ static void print_speed(const sluice_memory_plan *p) {
         if (!p->unified) printf("the link at %.0f, ", p->link_bytes_per_second / 1e9);
         printf("the disk at %.0f, routing like GLM-5.2's, and no time spent computing",
                p->disk_bytes_per_second / 1e9);
+        if (p->cpu_bytes_per_second > 0)
+            printf(" on the GPU;\n         in decode the CPU computes experts in RAM at %.0f GB/s beside the "
+                   "link",
+                   p->cpu_bytes_per_second / 1e9);
     }
     printf("\n         ('sluice bench' measures)\n");
 }
@@ -111,6 +115,7 @@ static void put_speed(json_object *expected, const sluice_memory_plan *p) {
     put_number(expected, "disk_read_rate", p->disk_read_rate);
     put_number(expected, "memory_gb_s", p->memory_bytes_per_second / 1e9);
     if (!p->unified) put_number(expected, "link_gb_s", p->link_bytes_per_second / 1e9);
+    if (p->cpu_bytes_per_second > 0) put_number(expected, "cpu_gb_s", p->cpu_bytes_per_second / 1e9);
     put_number(expected, "disk_gb_s", p->disk_bytes_per_second / 1e9);
 }
 

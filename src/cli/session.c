@@ -83,8 +83,11 @@ hit_rates describe_hits(const session *s, const sluice_traffic *traffic) {
     if (all == 0) return rates;
     const double percent = 100.0 / (double)all;
     const bool gpu = sluice_engine_describe(s->engine)->device == SLUICE_DEVICE_CUDA;
-    char ram[32] = "";
-    if (traffic->ram_hits) snprintf(ram, sizeof ram, " %.1f%% in RAM,", percent * (double)traffic->ram_hits);
+    char cpu[28] = "", ram[48] = "";
+    if (traffic->cpu_runs)
+        snprintf(cpu, sizeof cpu, " (%.1f%% by the CPU)", percent * (double)traffic->cpu_runs);
+    if (traffic->ram_hits)
+        snprintf(ram, sizeof ram, " %.1f%% in RAM%s,", percent * (double)traffic->ram_hits, cpu);
     snprintf(rates.text, sizeof rates.text, "; experts %.1f%% in %s,%s %.1f%% on disk",
              percent * (double)traffic->device_hits, gpu ? "VRAM" : "memory", ram,
              percent * (double)traffic->disk_reads);

@@ -41,11 +41,12 @@ static bool imagine_machine(const sluice_engine_options *o, plan_machine *machin
 
 /* ---- Speed. Planning measures nothing, so these are typical rates, in bytes a second. */
 
-#define DISCRETE_MEMORY_RATE 900e9 /* a 24 GB card */
-#define UNIFIED_MEMORY_RATE 235e9  /* a GB10 */
-#define CPU_MEMORY_RATE 50e9       /* two channels of DDR5 */
-#define LINK_RATE 25e9             /* PCIe 4.0 x16 */
-#define DISK_RATE 5e9              /* an NVMe drive */
+#define DISCRETE_MEMORY_RATE 900e9                  /* a 24 GB card */
+#define UNIFIED_MEMORY_RATE 235e9                   /* a GB10 */
+#define CPU_MEMORY_RATE 50e9                        /* two channels of DDR5 */
+#define LINK_RATE 25e9                              /* PCIe 4.0 x16 */
+#define DISK_RATE 5e9                               /* an NVMe drive */
+#define CPU_LANE_RATE (CPU_MEMORY_RATE - LINK_RATE) /* the two read the same RAM */
 
 /* The share of picks that a cache of this share of the experts serves. The points are from a trace of
  * GLM-5.2 that skips two tokens in three, so they are on the low side. */
@@ -63,6 +64,13 @@ static double transfer_seconds(const sluice_memory_plan *p, double bytes, double
     return fmax(link, bytes * from_disk / p->disk_bytes_per_second);
 }
 
+/* In decode the CPU takes its share of what lies in RAM. What comes from the disk all crosses the link. */
+static double miss_seconds(const sluice_memory_plan *p, double bytes, double missed, double from_disk) {
+    const double link = p->link_bytes_per_second, cpu = p->cpu_bytes_per_second;
+    return transfer_seconds(p, bytes, cpu > 0 ? fmax(missed * link / (link + cpu), from_disk) : missed,
+                            from_disk);
+}
+
 static void estimate_speed(sluice_memory_plan *p, const model_plan *plan, const model_source *source) {
     const bool gpu = p->device == SLUICE_DEVICE_CUDA;
     p->memory_bytes_per_second = !gpu         ? CPU_MEMORY_RATE
@@ -70,6 +78,7 @@ static void estimate_speed(sluice_memory_plan *p, const model_plan *plan, const 
                                               : DISCRETE_MEMORY_RATE;
     p->link_bytes_per_second = p->unified ? 0 : LINK_RATE;
     p->disk_bytes_per_second = DISK_RATE;
+    p->cpu_bytes_per_second = plan->cpu_lane ? CPU_LANE_RATE : 0;
 
     model_stage stages[STAGES] = {0};
     model_segment token = {.count = 1, .sampling = &(sample_request){0}};
@@ -82,8 +91,8 @@ static void estimate_speed(sluice_memory_plan *p, const model_plan *plan, const 
     p->device_hit_rate = typical_hit_rate(1 - off_device);
     p->disk_read_rate = 1 - typical_hit_rate(1 - on_disk);
     p->decode_tok_s =
-        1 / (seconds + transfer_seconds(p, picked_bytes, 1 - p->device_hit_rate, p->disk_read_rate));
-    p->uniform_decode_tok_s = 1 / (seconds + transfer_seconds(p, picked_bytes, off_device, on_disk));
+        1 / (seconds + miss_seconds(p, picked_bytes, 1 - p->device_hit_rate, p->disk_read_rate));
+    p->uniform_decode_tok_s = 1 / (seconds + miss_seconds(p, picked_bytes, off_device, on_disk));
     if (!plan->streamed) return;
 
     const slot_counts every = slots_for_all(&plan->layout);

@@ -38,6 +38,15 @@ WRAP(ssize_t, pread, (int fd, void *to, size_t bytes, off_t offset)) {
     return got / 2;
 }
 
+static atomic_uint_fast64_t dropped_bytes;
+
+/* In place of the C library's. */
+int posix_fadvise(int fd, off_t offset, off_t len, int advise) {
+    (void)fd, (void)offset;
+    if (advise == POSIX_FADV_DONTNEED) dropped_bytes += len;
+    return 0;
+}
+
 static const rig_shape SHAPE = {.layers = 4, .experts = 12, .used = 4, .mixed = true};
 
 static void write_experts(void) {
@@ -69,6 +78,17 @@ START_TEST(reads_fall_back_and_are_continued) {
     if (refuses_direct) ck_assert_ptr_nonnull(strstr(method, "buffered"));
     ASSERT_OK(decode_and_pass());
     ck_assert_uint_gt(rig_traffic(false).disk_reads, 0);
+    rig_close();
+}
+END_TEST
+
+START_TEST(buffered_reads_leave_the_page_cache) {
+    refuses_direct = true;
+    open_full(0);
+    dropped_bytes = 0;
+    ASSERT_OK(decode_and_pass());
+    ck_assert_uint_gt(rig_traffic(false).disk_bytes, 0);
+    ck_assert_uint_ge(dropped_bytes, rig_traffic(true).disk_bytes + rig_traffic(false).disk_bytes);
     rig_close();
 }
 END_TEST
@@ -127,6 +147,7 @@ Suite *test_suite(void) {
     TCase *cases = tcase_create("disk");
     tcase_add_checked_fixture(cases, write_experts, rig_erase);
     tcase_add_loop_test(cases, reads_fall_back_and_are_continued, 0, 4);
+    tcase_add_test(cases, buffered_reads_leave_the_page_cache);
     tcase_add_test(cases, a_layers_reads_are_all_in_flight_at_once);
     tcase_add_test(cases, any_read_may_fail);
     tcase_add_loop_test(cases, a_file_that_shrinks_gives_an_error_until_it_is_whole_again, 0, 2);
