@@ -76,7 +76,7 @@ static void print_speed(const sluice_memory_plan *p) {
         printf("the disk at %.0f, routing like GLM-5.2's, and no time spent computing",
                p->disk_bytes_per_second / 1e9);
         if (p->cpu_bytes_per_second > 0)
-            printf(" on the GPU;\n         in decode the CPU computes experts in RAM at %.0f GB/s beside the "
+            printf(";\n         in decode the CPU computes experts in RAM at %.0f GB/s beside the "
                    "link",
                    p->cpu_bytes_per_second / 1e9);
     }

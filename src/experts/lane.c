@@ -32,7 +32,7 @@ enum { COPIES_IN_A_READ = 3 };
 #define FURTHER_REUSE_OF_AN_EARLIER_PICK 0.3
 
 /* A wait for copies that have ended returns sooner than this. */
-#define PROMPT_WAIT_SECONDS 10e-6
+#define BRIEF_WAIT_SECONDS 10e-6
 
 /* ---- Memory */
 
@@ -306,13 +306,11 @@ sluice_status lane_run(expert_store *s, int layer, const step *st, const experts
     if (!lane->is_sharing) return SLUICE_OK;
     split_times times = {0};
     if (lane->taken_count > 0) TRY(compute(s, layer, st, op, &times.cpu_seconds, err));
-    if (lane->choice.times_link) {
-        const double before = clock_seconds();
-        TRY(s->be->call->wait(s->be, lane->link_ended, err));
-        const double after = clock_seconds();
-        times.link_seconds = after - lane->start_seconds;
-        times.link_was_last = after - before > PROMPT_WAIT_SECONDS;
-    }
+    const double cpu_ended = clock_seconds();
+    if (lane->choice.times_link) TRY(s->be->call->wait(s->be, lane->link_ended, err));
+    const double now = clock_seconds();
+    times.host_seconds = now - lane->start_seconds;
+    times.link_was_last = lane->choice.times_link && now - cpu_ended > BRIEF_WAIT_SECONDS;
     splitter_learn(&lane->splitter, &lane->layer, lane->choice, &times);
     lane->is_sharing = false;
     return SLUICE_OK;

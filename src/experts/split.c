@@ -157,10 +157,17 @@ static void learn_cpu(splitter *s, const split_work *work, double seconds) {
 
 /* If the link ended first, its time is only a bound. */
 static void learn_drag(splitter *s, const split_work *work, const split_times *times) {
-    const double delay = times->link_seconds - link_seconds(&s->costs, work, 0);
+    const double delay = times->host_seconds - link_seconds(&s->costs, work, 0);
     const double drag = fmin(fmax(delay / times->cpu_seconds, 0), 1);
     if (times->link_was_last || drag < s->costs.drag)
         s->costs.drag += next_weight(&s->drag_samples) * (drag - s->costs.drag);
+}
+
+/* The host's own time counts, since it may have been held up: a copy from unpinned RAM blocks it. */
+static double seconds_taken(const split_costs *costs, const split_work *work, const split_times *times) {
+    const double link =
+        times->link_was_last ? times->host_seconds : link_seconds(costs, work, times->cpu_seconds);
+    return fmax(times->host_seconds, layer_seconds(costs, times->cpu_seconds, link));
 }
 
 void splitter_learn(splitter *s, const split_layer *layer, split choice, const split_times *times) {
@@ -171,17 +178,14 @@ void splitter_learn(splitter *s, const split_layer *layer, split choice, const s
     s->layers++;
     s->layers_since_link_alone += s->layers_since_link_alone < LINK_ALONE_PERIOD;
     if (times->cpu_seconds > 0) {
-        const double link = choice.times_link && times->link_was_last
-                                ? times->link_seconds
-                                : link_seconds(&s->costs, &work, times->cpu_seconds);
-        earned += fmax(alone - layer_seconds(&s->costs, times->cpu_seconds, link), -MOST_LOSS_SECONDS);
+        earned += fmax(alone - seconds_taken(&s->costs, &work, times), -MOST_LOSS_SECONDS);
         if (choice.is_trial) s->cpu_samples = s->drag_samples = 0;
         learn_cpu(s, &work, times->cpu_seconds);
         if (choice.times_link) learn_drag(s, &work, times);
         s->layers_since_cpu = 0;
     } else {
-        if (choice.times_link && times->link_seconds > 0)
-            learn_link(s, times->link_seconds / work.link_bytes);
+        if (choice.times_link && times->host_seconds > 0)
+            learn_link(s, times->host_seconds / work.link_bytes);
         s->layers_since_cpu += s->layers_since_cpu < TRIAL_PERIOD;
     }
     s->account_seconds = fmin(s->account_seconds + earned, MOST_SAVED_SECONDS);

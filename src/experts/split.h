@@ -31,13 +31,13 @@ typedef struct {
     int linked;      /* so many cross the link whole */
     int cut;         /* unless 0, the next one has one row, and the CPU takes so many CUT_STEPS of it */
     bool is_trial;   /* the CPU's share is there to measure it anew */
-    bool times_link; /* the caller is to wait for the link, and report its time */
+    bool times_link; /* the caller is to wait for the link's end */
 } split;
 
 typedef struct {
     double cpu_seconds;  /* 0 if it had no share */
-    double link_seconds; /* from the first copy to the end of the wait for the last */
-    bool link_was_last;  /* otherwise it ended at some time before `link_seconds` */
+    double host_seconds; /* from the first copy until the CPU, and any wait for the link, had ended */
+    bool link_was_last; /* that wait was a real one, so `host_seconds` is the link's time and no mere bound */
 } split_times;
 
 /* The CPU's time is a sum of: its calls, the bytes that it reads, and those again for each further row. */

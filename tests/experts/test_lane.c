@@ -182,7 +182,7 @@ START_TEST(every_pick_has_its_result_whatever_the_split) {
               _i / 12 ? inspect_addresses : NULL);
     uint64_t picked = 0;
     for (int i = 0; i < 24; i++) {
-        fix_costs(exp2(4 * random_signed(&rig.random)));
+        fix_costs(exp2(4.0 * random_signed(&rig.random)));
         const int rows = i % 4 ? 1 : 1 + (int)random_below(&rig.random, DECODE_ROWS);
         ASSERT_OK(decode_randomly(rows));
         picked += distinct_picks(rows);

@@ -15,6 +15,7 @@ typedef struct {
     double further_row;    /* what it costs the CPU, as a share of the first */
     double stall_chance;   /* that another program takes a core for 4 ms */
     int most_rows;
+    bool unpinned; /* so the CPU starts only when the copies have ended */
 } machine;
 
 static const machine H200 = {.link = 48e9, .cpu = 45e9, .ram = 83e9, .most_rows = 1};
@@ -45,8 +46,9 @@ static double simulate(const machine *m, const split_layer *layer, split choice,
     const double delay = fmin(link, cpu) * fmax((m->link + m->cpu) / m->ram - 1, 0);
     link += delay;
     if (cpu > 0) cpu += delay + 15e-6 + (fraction() < m->stall_chance) * 4e-3;
-    *times = (split_times){cpu, fmax(link, cpu), link > cpu};
-    return fmax(link, cpu) + 25e-6;
+    const double cpu_end = cpu + (m->unpinned ? link : 0), end = fmax(link, cpu_end);
+    *times = (split_times){cpu, choice.times_link ? end : cpu_end, choice.times_link && link > cpu_end};
+    return end + 25e-6;
 }
 
 /* How many times faster than the link alone so many layers run. */
@@ -125,7 +127,7 @@ START_TEST(the_cost_of_further_rows_is_learnt) {
 }
 END_TEST
 
-/* Slow CPUs, busy ones, and RAM that is slower when two read it than the link is alone. */
+/* Slow CPUs, busy ones, unpinned RAM, and RAM that is slower for two readers than for the link alone. */
 START_TEST(no_machine_is_slower_for_it) {
     seed = (uint64_t)_i;
     const machine m = {.link = 48e9,
@@ -133,7 +135,8 @@ START_TEST(no_machine_is_slower_for_it) {
                        .ram = 35e9 + 30e9 * fraction(),
                        .further_row = fraction(),
                        .stall_chance = _i / 2 % 2 * 0.3 * fraction(),
-                       .most_rows = _i / 4 % 2 ? 4 : 1};
+                       .most_rows = _i / 4 % 2 ? 4 : 1,
+                       .unpinned = _i >= 24};
     splitter s = splitter_measuring();
     ck_assert_double_gt(speedup(&s, &m, 20000), 0.995);
 }
@@ -163,7 +166,7 @@ START_TEST(one_stall_at_any_time_is_forgotten) {
     const split choice = splitter_choose(&s, &layer);
     simulate(&H200, &layer, choice, &times);
     times.cpu_seconds += times.cpu_seconds > 0 ? 5 : 0;
-    times.link_seconds += 5;
+    times.host_seconds += 5;
     splitter_learn(&s, &layer, choice, &times);
     speedup(&s, &H200, 100);
     ck_assert_double_gt(speedup(&s, &H200, 500), 1.55);
@@ -177,7 +180,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, seven_experts_are_cut_in_the_fourth);
     tcase_add_loop_test(cases, one_row_comes_near_what_the_rates_allow, 0, 30);
     tcase_add_loop_test(cases, the_cost_of_further_rows_is_learnt, 0, 2);
-    tcase_add_loop_test(cases, no_machine_is_slower_for_it, 0, 24);
+    tcase_add_loop_test(cases, no_machine_is_slower_for_it, 0, 32);
     tcase_add_loop_test(cases, a_lane_rests_while_the_cpu_is_busy_and_then_returns, 0, 2);
     tcase_add_loop_test(cases, one_stall_at_any_time_is_forgotten, 0, 10);
     suite_add_tcase(suite, cases);
