@@ -76,8 +76,7 @@ static void print_speed(const sluice_memory_plan *p) {
         printf("the disk at %.0f, routing like GLM-5.2's, and no time spent computing",
                p->disk_bytes_per_second / 1e9);
         if (p->cpu_bytes_per_second > 0)
-            printf(";\n         in decode the CPU computes experts in RAM at %.0f GB/s beside the "
-                   "link",
+            printf(",\n         except that in decode the CPU computes experts in RAM at %.0f GB/s",
                    p->cpu_bytes_per_second / 1e9);
     }
     printf("\n         ('sluice bench' measures)\n");
