@@ -52,7 +52,12 @@ void buffer_append_string(buffer *b, const char *string) {
 }
 
 void buffer_append_byte(buffer *b, char byte) {
-    buffer_append(b, (span){&byte, 1});
+    if (b->failed || !reserve(b, 1)) {
+        b->failed = true;
+        return;
+    }
+    b->data[b->size++] = byte;
+    b->data[b->size] = '\0';
 }
 
 void buffer_truncate(buffer *b, size_t size) {

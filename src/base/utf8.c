@@ -48,14 +48,31 @@ uint32_t utf8_next(span text, size_t *offset) {
     return character;
 }
 
-void utf8_append(buffer *out, uint32_t character) {
+/* Gives the number of bytes. */
+static size_t encode(uint32_t character, char bytes[4]) {
     static const uint8_t lead_bits[] = {0, 0, 0xc0, 0xe0, 0xf0};
     if (character > 0x10ffff || (character >= 0xd800 && character <= 0xdfff)) character = UTF8_REPLACEMENT;
     const size_t size = character < 0x80 ? 1 : character < 0x800 ? 2 : character < 0x10000 ? 3 : 4;
-    char bytes[4];
     for (size_t i = size - 1; i > 0; i--, character >>= 6) bytes[i] = (char)(0x80 | (character & 0x3f));
     bytes[0] = (char)(lead_bits[size] | character);
-    buffer_append(out, (span){bytes, size});
+    return size;
+}
+
+void utf8_append(buffer *out, uint32_t character) {
+    char bytes[4];
+    buffer_append(out, (span){bytes, encode(character, bytes)});
+}
+
+utf8_excerpt utf8_excerpt_of(span text) {
+    static const char more[] = "...";
+    utf8_excerpt excerpt = {""};
+    size_t offset = 0, size = 0;
+    while (offset < text.size && size + 4 + sizeof more <= sizeof excerpt.text) {
+        const uint32_t character = utf8_next(text, &offset);
+        size += encode(utf8_is_control(character) ? '?' : character, excerpt.text + size);
+    }
+    if (offset < text.size) memcpy(excerpt.text + size, more, sizeof more);
+    return excerpt;
 }
 
 void utf8_stream_push(utf8_stream *stream, span bytes, buffer *out) {

@@ -20,6 +20,18 @@ uint32_t utf8_next(span text, size_t *offset);
 
 void utf8_append(buffer *out, uint32_t character);
 
+static inline bool utf8_is_control(uint32_t character) {
+    return character < 0x20 || (character >= 0x7f && character < 0xa0);
+}
+
+/* The start of an untrusted text, fit to quote in a message: whole characters, with ? for a control character
+ * and U+FFFD for what is invalid, and "..." if there was more. */
+typedef struct {
+    char text[80];
+} utf8_excerpt;
+
+utf8_excerpt utf8_excerpt_of(span text);
+
 /* Turns bytes that arrive in arbitrary pieces into valid text. Starts as {0}; setting it to {0} again
  * drops the unfinished character that it may hold. The result does not depend on where pieces split. */
 typedef struct {

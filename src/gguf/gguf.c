@@ -83,6 +83,31 @@ static sluice_status open_sibling(gguf_shard *shard, const char *given, split ex
     return check_name(path, place, err);
 }
 
+/* Only the first shard keeps its keys. It is opened last, so that one header is in memory at a time. */
+static sluice_status open_set(gguf *file, const char *path, split place, sluice_error *err) {
+    uint64_t header_bytes = 0;
+    for (int turn = 1; turn <= place.count; turn++) {
+        const int i = turn % place.count;
+        gguf_shard *shard = &file->shards[i];
+        TRY(open_sibling(shard, path, (split){i, place.count, place.tensors}, err));
+        if (i > 0) shard_drop_keys(shard);
+        file->tensor_count += shard->tensor_count;
+        header_bytes += shard->header_bytes;
+        if (file->tensor_count > MAX_TENSORS)
+            return FAIL(err, SLUICE_E_FORMAT, "the shards of %s hold more than %d tensors", path,
+                        MAX_TENSORS);
+        if (header_bytes > MAX_SET_HEADER_BYTES)
+            return FAIL(err, SLUICE_E_FORMAT, "the shards of %s hold more than %d MiB of headers", path,
+                        MAX_SET_HEADER_BYTES >> 20);
+    }
+    if (place.tensors >= 0 && (uint64_t)place.tensors != file->tensor_count)
+        return FAIL(err, SLUICE_E_FORMAT,
+                    "the shards of %s hold %zu tensors, not the %" PRId64
+                    " that they declare; they probably come from different downloads",
+                    path, file->tensor_count, place.tensors);
+    return SLUICE_OK;
+}
+
 static sluice_status open_shards(gguf *file, const char *path, sluice_error *err) {
     gguf_shard given;
     split place;
@@ -93,28 +118,12 @@ static sluice_status open_shards(gguf *file, const char *path, sluice_error *err
         file->shards = calloc((size_t)place.count, sizeof *file->shards);
         if (!file->shards) status = FAIL(err, SLUICE_E_MEMORY, "out of memory opening %s", path);
     }
-    if (status != SLUICE_OK) {
-        shard_close(&given);
-        return status;
-    }
-    if (place.index > 0) shard_drop_keys(&given);
+    if (status != SLUICE_OK || place.count > 1) shard_close(&given);
+    TRY(status);
     file->shard_count = place.count;
-    file->shards[place.index] = given;
-
-    for (int i = 0; i < place.count; i++) {
-        gguf_shard *shard = &file->shards[i];
-        if (i != place.index) TRY(open_sibling(shard, path, (split){i, place.count, place.tensors}, err));
-        if (i > 0) shard_drop_keys(shard);
-        file->tensor_count += shard->tensor_count;
-        if (file->tensor_count > MAX_TENSORS)
-            return FAIL(err, SLUICE_E_FORMAT, "the shards of %s hold more than %d tensors", path,
-                        MAX_TENSORS);
-    }
-    if (place.tensors >= 0 && (uint64_t)place.tensors != file->tensor_count)
-        return FAIL(err, SLUICE_E_FORMAT,
-                    "the shards of %s hold %zu tensors, not the %" PRId64
-                    " that they declare; they probably come from different downloads",
-                    path, file->tensor_count, place.tensors);
+    if (place.count > 1) return open_set(file, path, place, err);
+    file->shards[0] = given;
+    file->tensor_count = given.tensor_count;
     return SLUICE_OK;
 }
 

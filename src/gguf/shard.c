@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/arith.h"
+#include "base/utf8.h"
 #include "gguf/io.h"
 
 enum { READ_AHEAD_BYTES = 256 << 10, MAX_ALIGNMENT = 1 << 30, TYPE_I8 = 24 };
@@ -66,15 +67,18 @@ static sluice_status take_string(parser *p, gguf_string *out) {
     return advance(p, size, 1);
 }
 
-/* Names appear in messages, so they may hold no control characters. */
+/* Names appear in messages, so they must be printable. */
 static sluice_status take_name(parser *p, const char *what, size_t max_bytes, gguf_string *out) {
     const uint64_t start = p->at;
     TRY(take_string(p, out));
     if (out->size == 0 || out->size > max_bytes)
         return MALFORMED(p, "the %s name at byte %" PRIu64 " has %zu bytes, not 1 to %zu", what, start,
                          out->size, max_bytes);
-    for (size_t i = 0; i < out->size; i++)
-        if ((unsigned char)out->data[i] < ' ' || out->data[i] == 0x7f)
+    const span name = {out->data, out->size};
+    if (utf8_valid_size(name) < name.size)
+        return MALFORMED(p, "the %s name at byte %" PRIu64 " is not UTF-8", what, start);
+    for (size_t offset = 0; offset < name.size;)
+        if (utf8_is_control(utf8_next(name, &offset)))
             return MALFORMED(p, "the %s name at byte %" PRIu64 " holds a control character", what, start);
     return SLUICE_OK;
 }
@@ -117,6 +121,11 @@ static sluice_status parse_version(parser *p) {
 
 /* ---- Keys ---- */
 
+/* A whole key could crowd the cause out of a message. */
+static utf8_excerpt show_key(const gguf_value *value) {
+    return utf8_excerpt_of((span){value->key.data, value->key.size});
+}
+
 static sluice_status parse_value(parser *p, gguf_value *value) {
     TRY(take_name(p, "key", MAX_KEY_BYTES, &value->key));
     uint32_t kind;
@@ -129,11 +138,10 @@ static sluice_status parse_value(parser *p, gguf_value *value) {
     }
     if (kind == GGUF_ARRAY)
         return FAIL(p->err, SLUICE_E_UNSUPPORTED,
-                    "%s: key %.*s is an array of arrays, which Sluice does not read", p->shard->path,
-                    (int)value->key.size, value->key.data);
+                    "%s: key %s is an array of arrays, which Sluice does not read", p->shard->path,
+                    show_key(value).text);
     if (kind >= GGUF_KINDS)
-        return MALFORMED(p, "key %.*s has the unknown value type %" PRIu32, (int)value->key.size,
-                         value->key.data, kind);
+        return MALFORMED(p, "key %s has the unknown value type %" PRIu32, show_key(value).text, kind);
     value->kind = (gguf_kind)kind;
     value->length = length;
     value->data = p->shard->header + p->at;
@@ -165,8 +173,7 @@ static sluice_status parse_values(parser *p, size_t count) {
     qsort(shard->values, count, sizeof *shard->values, compare_keys);
     for (size_t i = 1; i < count; i++)
         if (compare_keys(&shard->values[i - 1], &shard->values[i]) == 0)
-            return MALFORMED(p, "key %.*s appears twice", (int)shard->values[i].key.size,
-                             shard->values[i].key.data);
+            return MALFORMED(p, "key %s appears twice", show_key(&shard->values[i]).text);
     return SLUICE_OK;
 }
 
@@ -271,6 +278,7 @@ static sluice_status parse_header(gguf_shard *shard, sluice_error *err) {
     if (!shard->tensors) return out_of_memory(&p);
     shard->tensor_count = tensors;
     for (size_t i = 0; i < tensors; i++) TRY(parse_tensor(&p, &shard->tensors[i]));
+    shard->header_bytes = p.at;
     return place_tensors(&p);
 }
 

@@ -10,6 +10,7 @@
 /* The published files have a 9.5 MB header, under 100 keys, under 2,000 tensors and up to 40 shards. */
 enum {
     MAX_HEADER_BYTES = 32 << 20,
+    MAX_SET_HEADER_BYTES = 64 << 20, /* of all the shards together */
     MAX_KEYS = 1 << 14,
     MAX_TENSORS = 1 << 16,
     MAX_SHARDS = 512,
@@ -34,7 +35,7 @@ typedef struct {
 typedef struct {
     char *path;
     int fd;
-    uint64_t file_bytes;
+    uint64_t file_bytes, header_bytes;
     char *header;
     gguf_value *values; /* sorted by key */
     size_t value_count;

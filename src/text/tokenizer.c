@@ -41,9 +41,8 @@ static sluice_status require_name(const gguf *file, const char *key, const char 
         return FAIL(err, SLUICE_E_FORMAT, "%s is missing or is not a string", key);
     const span found = {value.data, value.size};
     if (span_equal(found, span_of(name)) || (alias && span_equal(found, span_of(alias)))) return SLUICE_OK;
-    const int shown = (int)utf8_valid_size((span){found.data, MIN_OF(found.size, 64)});
-    return FAIL(err, SLUICE_E_UNSUPPORTED, "%s is \"%.*s\"; only GLM's \"%s\" is supported", key, shown,
-                found.data, name);
+    return FAIL(err, SLUICE_E_UNSUPPORTED, "%s is \"%s\"; only GLM's \"%s\" is supported", key,
+                utf8_excerpt_of(found).text, name);
 }
 
 /* Files differ in which of the three keys they carry, so the spelling comes first. */
@@ -82,7 +81,6 @@ sluice_status tokenizer_open(tokenizer **out, const gguf *file, sluice_error *er
     if (!tok) return FAIL(err, SLUICE_E_MEMORY, "out of memory for the tokenizer");
     const sluice_status status = load(tok, file, err);
     if (status != SLUICE_OK) {
-        error_prefix(err, "%s", gguf_shard_path(file, 0));
         tokenizer_close(tok);
         return status;
     }

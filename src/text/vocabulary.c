@@ -6,7 +6,8 @@
 #include "base/random.h"
 #include "base/utf8.h"
 
-enum { MAX_TOKENS = 1 << 20, MAX_MERGES = 1 << 21 };
+/* GLM has 154,880 tokens and 321,649 merges. At these limits, loading stays within 100 MB. */
+enum { MAX_TOKENS = 1 << 20, MAX_MERGES = 1 << 19 };
 
 /* Values of tokenizer.ggml.token_type. */
 enum { TYPE_UNKNOWN = 2, TYPE_CONTROL = 3, TYPE_USER_DEFINED = 4, TYPE_UNUSED = 5 };
@@ -88,7 +89,7 @@ static sluice_status add_token(vocabulary *v, int32_t id, int64_t type, span spe
     }
     TRY(buffer_status(&v->bytes, err));
     v->kinds[id] = (uint8_t)kind;
-    v->offsets[id + 1] = v->bytes.size;
+    v->offsets[id + 1] = (uint32_t)v->bytes.size; /* less than a header */
     if (kind == TOKEN_TEXT) {
         int32_t *slot = &v->text_slots[text_slot(v, vocabulary_bytes(v, id))];
         if (*slot == TOKEN_NONE) *slot = id;

@@ -74,6 +74,21 @@ START_TEST(a_buffer_remembers_a_lost_write) {
 }
 END_TEST
 
+START_TEST(an_excerpt_is_short_and_printable) {
+    const utf8_excerpt odd = utf8_excerpt_of((span){"a\0\x1b\xc2\x9b\xff\xc3\xa9", 8});
+    ck_assert_str_eq(odd.text, "a?\?\?\ufffdé");
+    buffer text = {0};
+    for (int i = 0; i < 100; i++) {
+        utf8_append(&text, i < _i ? 'a' : 0x1f600);
+        const utf8_excerpt excerpt = utf8_excerpt_of(buffer_span(&text));
+        const span kept = {excerpt.text, span_find(span_of(excerpt.text), "...")};
+        ck_assert(utf8_valid_size(kept) == kept.size && memcmp(kept.data, text.data, kept.size) == 0);
+        ck_assert_str_eq(excerpt.text + kept.size, kept.size < text.size ? "..." : "");
+    }
+    buffer_free(&text);
+}
+END_TEST
+
 Suite *test_suite(void) {
     Suite *suite = suite_create("utf8");
     TCase *tests = tcase_create("utf8");
@@ -82,6 +97,7 @@ Suite *test_suite(void) {
     tcase_add_test(tests, malformed_sequences_are_found);
     tcase_add_test(tests, a_stream_holds_half_a_character);
     tcase_add_test(tests, a_stream_is_always_valid_and_ignores_splits);
+    tcase_add_loop_test(tests, an_excerpt_is_short_and_printable, 0, 4);
     tcase_add_test(tests, a_buffer_remembers_a_lost_write);
     suite_add_tcase(suite, tests);
     return suite;

@@ -201,6 +201,9 @@ START_TEST(bad_tensors_are_named) {
                    "128 bytes");
     assert_refused(save_tensor("\x1b[2J", QUANT_F32, 1, (uint64_t[]){1}, 0).text, SLUICE_E_FORMAT,
                    "control character");
+    assert_refused(save_tensor("\xc2\x9b", QUANT_F32, 1, (uint64_t[]){1}, 0).text, SLUICE_E_FORMAT,
+                   "control character");
+    assert_refused(save_tensor("t\xff", QUANT_F32, 1, (uint64_t[]){1}, 0).text, SLUICE_E_FORMAT, "not UTF-8");
 }
 END_TEST
 
@@ -214,6 +217,10 @@ START_TEST(duplicates_and_nested_arrays_are_named) {
     assert_refused(save_gguf(&w, "bad.gguf").text, SLUICE_E_FORMAT, "tensor same appears twice");
     gguf_put_array(&w, "nested", GGUF_ARRAY, 0);
     assert_refused(save_gguf(&w, "bad.gguf").text, SLUICE_E_UNSUPPORTED, "key nested is an array of arrays");
+    char long_key[1000] = {0};
+    memset(long_key, 'k', sizeof long_key - 1);
+    gguf_put_array(&w, long_key, GGUF_ARRAY, 0);
+    assert_refused(save_gguf(&w, "bad.gguf").text, SLUICE_E_UNSUPPORTED, "k... is an array of arrays");
 }
 END_TEST
 

@@ -129,6 +129,7 @@ static const struct {
     {"eot_token_id", "xxx_token_id", SLUICE_OK, NULL},
     {"<|user|>", "<|usex|>", SLUICE_OK, NULL},
     {"glm4", "qwen", SLUICE_E_UNSUPPORTED, "tokenizer.ggml.pre is \"qwen\""},
+    {"glm4", "\x1b[2J", SLUICE_E_UNSUPPORTED, "tokenizer.ggml.pre is \"?[2J\""},
     {"gpt2", "bert", SLUICE_E_UNSUPPORTED, "tokenizer.ggml.model is \"bert\""},
     {"ggml.pre", "ggml.xxx", SLUICE_E_FORMAT, "tokenizer.ggml.pre is missing"},
     {"ggml.tokens", "ggml.xxxxxx", SLUICE_E_FORMAT, "tokenizer.ggml.tokens is missing"},
