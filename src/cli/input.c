@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/utf8.h"
 #include "cli/console.h"
 
 /* Some fifty times what the longest context holds. It stops a model or a device given by mistake. */
@@ -70,6 +71,11 @@ static bool convert_utf16(input *in, sluice_error *err) {
 
 /* Mixed endings are left alone: there the carriage returns may be what the text is about. */
 static void convert_line_ends(input *in) {
+    if (!memchr(in->data, '\n', in->size)) {
+        for (size_t i = 0; i < in->size; i++)
+            if (in->data[i] == '\r') in->data[i] = '\n';
+        return;
+    }
     for (size_t i = 0; i < in->size; i++)
         if (in->data[i] == '\n' && (i == 0 || in->data[i - 1] != '\r')) return;
     size_t size = 0;
@@ -77,6 +83,29 @@ static void convert_line_ends(input *in) {
         if (in->data[i] != '\r' || in->data[i + 1] != '\n') in->data[size++] = in->data[i];
     in->data[size] = '\0';
     in->size = size;
+}
+
+/* By line and column, since converting has moved the bytes. */
+static bool check_text(const input *in, sluice_error *err) {
+    const size_t zero = strlen(in->data), valid = utf8_valid_size((span){in->data, zero});
+    if (valid == in->size) return true;
+    const size_t bad = zero < in->size ? zero : valid;
+    size_t line = 1, column = 1;
+    for (size_t i = 0; i < bad; i++) {
+        line += in->data[i] == '\n';
+        column = in->data[i] == '\n' ? 1 : column + ((in->data[i] & 0xc0) != 0x80);
+    }
+    if (bad == zero)
+        return fail(
+            err,
+            "%s has a zero byte at line %zu, column %zu, so it is binary, or UTF-16 with no byte order "
+            "mark: save it as UTF-8",
+            in->origin, line, column);
+    return fail(
+        err,
+        "%s is not UTF-8 at line %zu, column %zu (byte 0x%02x), so it is cut short, or in another encoding "
+        "such as Windows-1252 or GBK: save it as UTF-8",
+        in->origin, line, column, (unsigned)(uint8_t)in->data[bad]);
 }
 
 static bool decode(input *in, sluice_error *err) {
@@ -88,13 +117,8 @@ static bool decode(input *in, sluice_error *err) {
     } else if (starts_with(in, "\xff\xfe", 2) || starts_with(in, "\xfe\xff", 2)) {
         if (!convert_utf16(in, err)) return false;
     }
-    if (strlen(in->data) < in->size)
-        return fail(err,
-                    "%s has a zero byte at offset %zu, so it is binary, or UTF-16 with no byte order mark: "
-                    "save it as UTF-8",
-                    in->origin, strlen(in->data));
     convert_line_ends(in);
-    return true;
+    return check_text(in, err);
 }
 
 bool input_read(input *in, const char *path, sluice_error *err) {

@@ -1,8 +1,8 @@
 /* input.h - text from an argument, a file or standard input.
  *
  * A file is read as its author meant it: a byte order mark is dropped, UTF-16 that has one is converted,
- * and if every line ends in CRLF, lines end in LF. An argument is taken as it is. Whether the result is
- * valid UTF-8 is for the tokenizer to say. */
+ * and if every line ends in CRLF, or every line in CR, lines end in LF. What is then not UTF-8 is refused.
+ * An argument is taken as it is, for the tokenizer to check. */
 #ifndef SLUICE_CLI_INPUT_H
 #define SLUICE_CLI_INPUT_H
 

@@ -124,6 +124,41 @@ def test_bad_token_id(logits_refused, tiny, word):
     logits_refused(tiny, f"5 6\n{word} 7", saying=[word, "position 2", "0 to 1023"])
 
 
+TEXT = "Việt 😀\n\nlast line\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
+def test_how_a_file_was_saved_changes_nothing(sluice, logits, tiny, tmp_path, encoding, line_end):
+    def saved(text):
+        (tmp_path / "text").write_bytes(text.replace("\n", line_end).encode(encoding))
+        return tmp_path / "text"
+
+    expected = sluice("tokenize", "-m", tiny, "-p", TEXT).stdout
+    assert sluice("tokenize", "-m", tiny, "-f", saved(TEXT)).stdout == expected
+    sluice("logits", "-m", tiny, "--tokens", saved("5\n6 7\n"), "--out", tmp_path / "saved.npy")
+    assert np.array_equal(np.load(tmp_path / "saved.npy"), logits(tiny, [5, 6, 7]))
+
+
+@pytest.mark.parametrize(
+    ("content", "saying"),
+    [
+        ("\ufeffone\r\ntwo\r\nné".encode() + b"\xe9\r\n", ["not UTF-8 at line 3, column 3 (byte 0xe9)"]),
+        ("你好".encode("gbk"), ["line 1, column 1", "GBK"]),
+        ("a\r😀".encode()[:-1], ["line 2, column 1", "cut short"]),
+        ("one\nt\0o".encode("utf-16"), ["zero byte at line 2, column 2"]),
+        ("é1".encode("utf-16-le"), ["UTF-16 with no byte order mark"]),
+        ("\ufeff1".encode("utf-32-be"), ["UTF-32"]),
+    ],
+    ids=["latin-1", "gbk", "cut", "zero", "no-mark", "utf-32"],
+)
+def test_a_byte_that_is_not_text_is_placed(refused, logits_refused, tiny, content, saying):
+    piped = content.decode(errors="surrogateescape")
+    for command in ("run", "tokenize"):
+        refused(command, "-m", tiny, input=piped, saying=["standard input", *saying])
+    logits_refused(tiny, piped, saying=["standard input", *saying])
+
+
 def test_nothing_to_run(refused, logits_refused, tiny):
     logits_refused(tiny, " \n", saying=["no token ids"])
     refused("run", "-m", tiny, "-p", "", saying=["empty"])
