@@ -2,6 +2,7 @@
  * would get wrong; json-c then checks the grammar and builds the values. */
 #include "base/json.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -190,11 +191,31 @@ static sluice_status scan_and_build(scanner *s, json_tokener *tokener, json_obje
     return SLUICE_OK;
 }
 
+sluice_status json_check_counts(span text, sluice_error *err) {
+    size_t containers = 0, commas = 0;
+    bool quoted = false;
+    for (size_t i = 0; i < text.size; i++) {
+        const char c = text.data[i];
+        if (c == '"') quoted = !quoted;
+        if (quoted) {
+            i += c == '\\';
+        } else {
+            containers += c == '{' || c == '[';
+            commas += c == ',';
+        }
+    }
+    if (containers <= JSON_MAX_CONTAINERS && commas < JSON_MAX_VALUES) return SLUICE_OK;
+    return FAIL(err, SLUICE_E_ARGUMENT,
+                "the JSON has %zu values and %zu arrays or objects; the limits are %d and %d", commas + 1,
+                containers, JSON_MAX_VALUES, JSON_MAX_CONTAINERS);
+}
+
 sluice_status json_parse(span text, json_object **out, sluice_error *err) {
     *out = NULL;
     if (text.size > GIB)
         return FAIL(err, SLUICE_E_ARGUMENT, "%zu bytes of JSON; the limit is 1 GiB", text.size);
     TRY(utf8_check(text, err));
+    TRY(json_check_counts(text, err));
     json_tokener *tokener = json_tokener_new_ex(JSON_MAX_DEPTH);
     if (!tokener) return FAIL(err, SLUICE_E_MEMORY, "out of memory for a JSON parser");
     scanner s = {.text = text};
@@ -245,9 +266,15 @@ static double decimal_value(decimal d) {
     return strtod(text, NULL);
 }
 
-/* The fewest digits that read back as `magnitude`. */
+static decimal without_last_zeros(decimal d) {
+    for (; d.digits && d.digits % 10 == 0; d.digits /= 10) d.exponent++;
+    return d;
+}
+
+/* The fewest digits that read back as `magnitude`. A normal double keeps DBL_DIG digits, so any shorter form
+ * shows among those, followed by zeros. */
 static decimal shortest_decimal(double magnitude) {
-    for (int places = 0;; places++) {
+    for (int places = isnormal(magnitude) ? DBL_DIG - 1 : 0;; places++) {
         char text[48];
         snprintf(text, sizeof text, "%.*e", places, magnitude);
         decimal d = {0};
@@ -265,7 +292,7 @@ static decimal shortest_decimal(double magnitude) {
 /* As Python's repr(): 100.0, 0.0001, 1e-05, 1.5e+16. */
 static void write_float(buffer *out, double value) {
     static const char zeros[] = "0000000000000000";
-    const decimal d = shortest_decimal(fabs(value));
+    const decimal d = without_last_zeros(shortest_decimal(fabs(value)));
     char digits[24], text[80];
     const int count = snprintf(digits, sizeof digits, "%" PRIu64, d.digits);
     const int point = count + d.exponent; /* digits before the decimal point */

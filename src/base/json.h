@@ -10,9 +10,15 @@
 
 enum { JSON_MAX_DEPTH = 128 }; /* the innermost value counts as a level */
 
-/* Parses one RFC 8259 value of at most 1 GiB; JSON's null gives NULL. Malformed text is SLUICE_E_ARGUMENT,
- * with the offset. An integer that int64_t cannot hold has the type json_type_double, and keeps every digit
- * when written. Half of a surrogate pair reads as U+FFFD. */
+/* A parsed object takes 800 bytes of memory for 3 of text, so size alone is no bound. */
+enum { JSON_MAX_CONTAINERS = 1 << 18, JSON_MAX_VALUES = 1 << 21 };
+
+/* SLUICE_E_ARGUMENT if the text is past those two limits. It allocates nothing, and checks no grammar. */
+sluice_status json_check_counts(span text, sluice_error *err);
+
+/* Parses one RFC 8259 value of at most 1 GiB; JSON's null gives NULL. Text that is malformed or past a limit
+ * is SLUICE_E_ARGUMENT. An integer that int64_t cannot hold has the type json_type_double, and keeps every
+ * digit when written. Half of a surrogate pair reads as U+FFFD. */
 sluice_status json_parse(span text, json_object **out, sluice_error *err);
 
 /* Writes what Python's json.dumps(value, ensure_ascii=False) would: the form that the models were

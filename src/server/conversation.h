@@ -7,6 +7,8 @@
 #include "server/fields.h"
 #include "server/list.h"
 
+enum { MAX_TOOL_NAME_BYTES = 256 }; /* the library's limit */
+
 typedef struct {
     sluice_role role;
     buffer text, reasoning;

@@ -48,22 +48,9 @@ void refuse_memory(refusal *why) {
 }
 
 bool fields_within_limits(span json, refusal *why) {
-    size_t containers = 0, commas = 0;
-    bool quoted = false;
-    for (size_t i = 0; i < json.size; i++) {
-        const char c = json.data[i];
-        if (c == '"') quoted = !quoted;
-        if (quoted) {
-            i += c == '\\';
-        } else {
-            containers += c == '{' || c == '[';
-            commas += c == ',';
-        }
-    }
-    if (containers <= MAX_JSON_CONTAINERS && commas < MAX_JSON_VALUES) return true;
-    refuse(why, STATUS_TOO_LARGE,
-           "the JSON has %zu values and %zu arrays or objects; the limits are %d and %d", commas + 1,
-           containers, MAX_JSON_VALUES, MAX_JSON_CONTAINERS);
+    sluice_error err;
+    if (json_check_counts(json, &err) == SLUICE_OK) return true;
+    refuse(why, STATUS_TOO_LARGE, "%s", err.message);
     return false;
 }
 

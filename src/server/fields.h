@@ -47,8 +47,7 @@ void refuse_unsupported(refusal *why, const char *key, const char *what);
 void refuse_error(refusal *why, const sluice_error *err);
 void refuse_memory(refusal *why);
 
-/* A parsed value takes up to 800 bytes of memory for 3 of text, so size alone is no bound. */
-enum { MAX_JSON_CONTAINERS = 1 << 18, MAX_JSON_VALUES = 1 << 21 };
+/* A 413 for JSON that has too many values to parse. */
 bool fields_within_limits(span json, refusal *why);
 
 /* Each gives its fallback, NULL or {NULL, 0} if the member is absent or refused. */

@@ -16,6 +16,10 @@ typedef struct {
 
 static const char *flat_name(conversation *c, const char *space, const char *name) {
     if (!space || strcmp(space, "functions") == 0) return name; /* that is the default one */
+    if (strlen(space) >= MAX_TOOL_NAME_BYTES) /* at once, since each of its tools would copy it */
+        refuse_field(c->why, NULL,
+                     "has a namespace that is too long: with a tool's name it may take %d bytes",
+                     MAX_TOOL_NAME_BYTES);
     buffer flat = {0};
     buffer_append_string(&flat, space);
     buffer_append_byte(&flat, '.');

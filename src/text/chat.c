@@ -13,13 +13,17 @@
 #include "base/utf8.h"
 #include "text/tools.h"
 
+/* A result names a tool in a few bytes, and shows all of its definition. No context holds this much. */
+enum { MAX_FOUND_MIB = 16 };
+
 /* After the first failure every put_ function does nothing, so rendering reads like the template. */
 typedef struct {
     const tokenizer *tok;
     chat_variant variant;
     const chat_request *request;
     tool_set tools;
-    buffer text; /* since the last tag */
+    buffer text;        /* since the last tag */
+    size_t found_bytes; /* of the definitions that results have shown */
     chat_prompt *out;
     sluice_status status;
     sluice_error *err;
@@ -214,14 +218,23 @@ static void put_open_turn(renderer *r, const chat_message *m) {
     put_text(r, turn.text);
 }
 
+static void put_found_tool(renderer *r, const char *name) {
+    json_object *tool = tool_find(&r->tools, name);
+    if (!tool || r->status != SLUICE_OK) return;
+    const size_t before = r->text.size;
+    put_tool_line(r, tool);
+    r->found_bytes += r->text.size - before;
+    if (r->found_bytes > MAX_FOUND_MIB * MIB)
+        r->status = FAIL(r->err, SLUICE_E_ARGUMENT,
+                         "the tools that the results refer to come to more than %d MiB; refer to fewer",
+                         MAX_FOUND_MIB);
+}
+
 static void put_result(renderer *r, const chat_message *m) {
     put_tag(r, "<tool_response>");
     if (m->tool_name_count) {
         put_string(r, "<tools>\n");
-        for (size_t i = 0; i < m->tool_name_count; i++) {
-            json_object *tool = tool_find(&r->tools, m->tool_names[i]);
-            if (tool) put_tool_line(r, tool);
-        }
+        for (size_t i = 0; i < m->tool_name_count; i++) put_found_tool(r, m->tool_names[i]);
         put_string(r, "</tools>");
     } else {
         put_text(r, m->text);
@@ -336,6 +349,7 @@ static sluice_status check_message(const chat_message *m, sluice_error *err) {
         if (!m->calls[i].name) return FAIL(err, SLUICE_E_ARGUMENT, "call %zu has no name", i);
         TRY(utf8_check(span_of(m->calls[i].name), err));
         TRY(utf8_check(span_of(m->calls[i].arguments), err));
+        TRY(json_check_counts(span_of(m->calls[i].arguments), err));
     }
     for (size_t i = 0; i < m->tool_name_count; i++)
         if (!m->tool_names[i]) return FAIL(err, SLUICE_E_ARGUMENT, "tool name %zu is NULL", i);
@@ -424,7 +438,6 @@ sluice_status chat_parse_effort(const char *name, chat_effort *out, sluice_error
         *out = efforts[i].effort;
         return SLUICE_OK;
     }
-    const int shown = (int)utf8_valid_size((span){name, strnlen(name, 64)});
-    return FAIL(err, SLUICE_E_ARGUMENT,
-                "unknown reasoning effort \"%.*s\"; use none, low, medium, high or max", shown, name);
+    return FAIL(err, SLUICE_E_ARGUMENT, "unknown reasoning effort \"%s\"; use none, low, medium, high or max",
+                utf8_excerpt_of(span_of(name)).text);
 }

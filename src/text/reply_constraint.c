@@ -3,7 +3,6 @@
  * values are the model's own. */
 #include <stdlib.h>
 
-#include "base/arith.h"
 #include "text/reply_state.h"
 
 enum { MAX_FIXED_IDS = TAG_OTHER + TOKENIZER_MAX_STOPS };
@@ -19,15 +18,24 @@ static sluice_status require_tag(const reply *r, reply_tag tag, sluice_error *er
                 reply_tag_spelling(tag));
 }
 
+static int32_t token_at(const token_list *name, size_t depth) {
+    return depth < name->count ? name->ids[depth] : TOKEN_NONE;
+}
+
+static int compare_names(const void *a, const void *b) {
+    size_t depth = 0;
+    while (token_at(a, depth) == token_at(b, depth) && token_at(a, depth) != TOKEN_NONE) depth++;
+    return token_at(a, depth) - token_at(b, depth);
+}
+
 static sluice_status encode_callable(reply *r, const reply_options *options, sluice_error *err) {
     if (options->start == REPLY_START_RAW || r->tools.count == 0)
         return FAIL(err, SLUICE_E_ARGUMENT, "tool_choice asks for a call, but no tools are defined");
     const bool named = options->tool_choice == REPLY_TOOLS_NAMED;
     const span name = span_of(options->tool_name);
     if (named && !(name.size && tool_find(&r->tools, name.data)))
-        return FAIL(err, SLUICE_E_ARGUMENT, "tool_choice names \"%.*s\", which is not among the %zu tools",
-                    (int)utf8_valid_size((span){name.data, MIN_OF(name.size, 64)}),
-                    name.size ? name.data : "", r->tools.count);
+        return FAIL(err, SLUICE_E_ARGUMENT, "tool_choice names \"%s\", which is not among the %zu tools",
+                    utf8_excerpt_of(name).text, r->tools.count);
     for (int tag = TAG_CALL; tag <= TAG_OBSERVATION; tag++) TRY(require_tag(r, (reply_tag)tag, err));
 
     const size_t count = named ? 1 : r->tools.count;
@@ -37,6 +45,7 @@ static sluice_status encode_callable(reply *r, const reply_options *options, slu
     for (size_t i = 0; i < count; i++)
         TRY(tokenizer_encode(r->tok, named ? name : tool_name(tool_at(&r->tools, i)), TOKENIZE_PLAIN,
                              &r->callable[i], err));
+    qsort(r->callable, count, sizeof *r->callable, compare_names);
     return SLUICE_OK;
 }
 
@@ -77,19 +86,35 @@ static token_constraint except(reply *r, unsigned set) {
     return constrain(r, TOKENS_EXCEPT, set, 0);
 }
 
+/* The first of the names from `low` to `high` whose token at `depth` is above `id`. They agree before that.
+ */
+static size_t first_above(const reply *r, size_t low, size_t high, size_t depth, int32_t id) {
+    while (low < high) {
+        const size_t middle = low + (high - low) / 2;
+        if (token_at(&r->callable[middle], depth) > id)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
+}
+
 /* The next token of each name that begins as the model has, or the tags that follow a whole one. */
 static token_constraint continue_name(reply *r) {
     const token_list *typed = &r->name_tokens;
+    size_t low = 0, high = r->callable_count, count = 0;
+    for (size_t depth = 0; depth < typed->count; depth++) {
+        low = first_above(r, low, high, depth, typed->ids[depth] - 1);
+        high = first_above(r, low, high, depth, typed->ids[depth]);
+    }
     unsigned set = 0;
-    size_t count = 0;
-    for (size_t i = 0; i < r->callable_count; i++) {
-        const token_list *name = &r->callable[i];
-        if (name->count < typed->count) continue;
-        if (typed->count && memcmp(name->ids, typed->ids, typed->count * sizeof *typed->ids) != 0) continue;
-        if (name->count > typed->count)
-            r->listed[count++] = name->ids[typed->count];
+    while (low < high) {
+        const int32_t next = token_at(&r->callable[low], typed->count);
+        if (next != TOKEN_NONE)
+            r->listed[count++] = next;
         else
             set = BIT(TAG_KEY) | BIT(TAG_CALL_END);
+        low = first_above(r, low, high, typed->count, next);
     }
     return constrain(r, TOKENS_ONLY, set, count);
 }

@@ -62,7 +62,7 @@ struct reply {
     bool quotes_call;     /* the value holds a <tool_call> */
     size_t quoted_values; /* how many </arg_key><arg_value> inside the value are still open */
 
-    token_list *callable; /* when a call is forced: the names that it may have */
+    token_list *callable; /* when a call is forced: the names that it may have, sorted by their ids */
     size_t callable_count;
     int32_t *listed; /* what reply_constraint() returns */
 };

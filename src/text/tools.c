@@ -4,8 +4,9 @@
 
 #include "base/arith.h"
 
-/* References may form cycles, so one question visits no more schemas than this. */
-enum { MAX_SCHEMA_VISITS = 256 };
+/* References may form cycles, and a question is asked for each argument, so its work has a bound. json-c
+ * takes quadratic time over the escapes in a reference. */
+enum { MAX_SCHEMA_VISITS = 256, MAX_REFERENCE_BYTES = 1024 };
 
 static const char *const combinators[] = {"anyOf", "oneOf", "allOf"};
 
@@ -65,10 +66,16 @@ static bool may_visit(schema_walk *walk, json_object *schema) {
     return schema && walk->visits++ < MAX_SCHEMA_VISITS;
 }
 
+/* How many parts of a combinator to look at. One past the last visit is enough to answer "any". */
+static size_t parts_in_reach(const schema_walk *walk, json_object *parts) {
+    const size_t left = (size_t)MAX_OF(MAX_SCHEMA_VISITS - walk->visits, 0);
+    return MIN_OF(json_length(parts), left + 1);
+}
+
 static json_object *referenced_schema(const schema_walk *walk, json_object *schema) {
     const span reference = json_text(json_member(schema, "$ref"));
     json_object *target = NULL;
-    if (reference.size == 0 || reference.data[0] != '#') return NULL;
+    if (reference.size == 0 || reference.size > MAX_REFERENCE_BYTES || reference.data[0] != '#') return NULL;
     return json_pointer_get(walk->root, reference.data + 1, &target) == 0 ? target : NULL;
 }
 
@@ -96,7 +103,7 @@ static unsigned type_of(json_object *value) {
 }
 
 /* What the schema says by itself; 0 if nothing. */
-static unsigned stated_types(json_object *schema) {
+static unsigned read_stated_types(json_object *schema) {
     json_object *type = json_member(schema, "type"), *choices = json_member(schema, "enum"), *constant;
     unsigned types = type_named(type);
     for (size_t i = 0; i < json_length(type); i++) types |= type_named(json_object_array_get_idx(type, i));
@@ -106,6 +113,15 @@ static unsigned stated_types(json_object *schema) {
     return types;
 }
 
+/* An enum may be long, so the schema keeps the answer: as its user data, an address in `answers`. */
+static unsigned stated_types(json_object *schema) {
+    static const char answers[VALUE_ANY + 1] = "";
+    if (!json_object_is_type(schema, json_type_object)) return 0;
+    if (!json_object_get_userdata(schema))
+        json_object_set_userdata(schema, (void *)&answers[read_stated_types(schema)], NULL);
+    return (unsigned)((const char *)json_object_get_userdata(schema) - answers);
+}
+
 static unsigned schema_types(schema_walk *walk, json_object *schema) {
     if (!may_visit(walk, schema)) return VALUE_ANY;
     unsigned types = stated_types(schema);
@@ -113,7 +129,7 @@ static unsigned schema_types(schema_walk *walk, json_object *schema) {
     for (size_t c = 0; c < COUNT_OF(combinators); c++) {
         json_object *parts = json_member(schema, combinators[c]);
         unsigned in_any = 0, in_all = VALUE_ANY;
-        for (size_t i = 0; i < json_length(parts); i++) {
+        for (size_t i = 0, count = parts_in_reach(walk, parts); i < count; i++) {
             const unsigned part = schema_types(walk, json_object_array_get_idx(parts, i));
             in_any |= part;
             in_all &= part;
@@ -133,7 +149,7 @@ static unsigned property_types(schema_walk *walk, json_object *schema, const cha
     unsigned types = property_types(walk, referenced_schema(walk, schema), key);
     for (size_t c = 0; c < COUNT_OF(combinators); c++) {
         json_object *parts = json_member(schema, combinators[c]);
-        for (size_t i = 0; i < json_length(parts); i++)
+        for (size_t i = 0, count = parts_in_reach(walk, parts); i < count; i++)
             types |= property_types(walk, json_object_array_get_idx(parts, i), key);
     }
     return types;

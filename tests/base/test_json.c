@@ -72,6 +72,36 @@ START_TEST(depth_is_limited) {
 }
 END_TEST
 
+static buffer array_of(const char *element, size_t count) {
+    buffer text = {0};
+    for (size_t i = 0; i < count; i++) {
+        buffer_append_byte(&text, i ? ',' : '[');
+        buffer_append_string(&text, element);
+    }
+    buffer_append_byte(&text, ']');
+    return text;
+}
+
+START_TEST(counts_are_limited) {
+    static const struct {
+        const char *element;
+        size_t most;
+    } cases[] = {
+        {"{}", JSON_MAX_CONTAINERS - 1}, {"[]", JSON_MAX_CONTAINERS - 1}, {"\"\\\"[,\"", JSON_MAX_VALUES}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        sluice_error err;
+        json_object *value;
+        buffer most = array_of(cases[i].element, cases[i].most),
+               more = array_of(cases[i].element, cases[i].most + 1);
+        ASSERT_OK(json_check_counts(buffer_span(&most), &err));
+        ASSERT_FAILS(json_parse(buffer_span(&more), &value, &err), SLUICE_E_ARGUMENT,
+                     "limits are 2097152 and 262144");
+        buffer_free(&most);
+        buffer_free(&more);
+    }
+}
+END_TEST
+
 START_TEST(an_integer_is_never_clamped) {
     sluice_error err;
     json_object *value;
@@ -89,6 +119,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(tests, values_are_written_as_python_writes_them, 0, COUNT_OF(rewritten));
     tcase_add_loop_test(tests, malformed_text_is_refused_with_its_offset, 0, COUNT_OF(refused));
     tcase_add_test(tests, depth_is_limited);
+    tcase_add_test(tests, counts_are_limited);
     tcase_add_test(tests, an_integer_is_never_clamped);
     suite_add_tcase(suite, tests);
     return suite;

@@ -153,6 +153,22 @@ START_TEST(a_message_yields_no_control_token) {
 }
 END_TEST
 
+/* Copied for each tool, the name would take 50 GB. */
+START_TEST(a_long_namespace_is_refused_at_its_first_tool) {
+    buffer body = with_quotes("{'input':'U','tools':[{'type':'namespace','name':'");
+    while (body.size < MIB) buffer_append_byte(&body, 'n');
+    buffer_append_string(&body, "\",\"tools\":[");
+    for (int i = 0; i < 50000; i++) buffer_append_string(&body, "{\"type\":\"function\",\"name\":\"f\"},");
+    buffer_append_string(&body, "{}]}]}");
+    task t;
+    refusal why = {0};
+    ck_assert(!task_read(&t, &responses_api, model, buffer_span(&body), 0, &why));
+    ck_assert_ptr_nonnull(strstr(why.message, "tools[0] has a namespace that is too long"));
+    task_free(&t);
+    buffer_free(&body);
+}
+END_TEST
+
 /* ---- Replies */
 
 static void take(answer *a, sluice_event_kind kind, const char *text) {
@@ -306,6 +322,7 @@ Suite *test_suite(void) {
     tcase_add_unchecked_fixture(tests, open_model, close_model);
     tcase_add_loop_test(tests, a_body_becomes_its_prompt, 0, COUNT_OF(REQUESTS));
     tcase_add_test(tests, a_message_yields_no_control_token);
+    tcase_add_test(tests, a_long_namespace_is_refused_at_its_first_tool);
     tcase_add_loop_test(tests, calls_and_text_keep_their_places, 0, COUNT_OF(REPLIES));
     tcase_add_test(tests, a_body_is_refused_or_else_the_engine_takes_it);
     suite_add_tcase(suite, tests);

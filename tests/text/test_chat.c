@@ -1,3 +1,4 @@
+#include "base/json.h"
 #include "gguf/writer.h"
 #include "text/chat.h"
 #include "text/fixture.h"
@@ -216,6 +217,42 @@ START_TEST(many_calls_and_results_are_paired) {
 }
 END_TEST
 
+/* Shown each time, the definition would take 100 GB. */
+START_TEST(references_to_one_tool_cannot_multiply_without_end) {
+    enum { COUNT = 100000 };
+    static const char *names[COUNT];
+    buffer tools = {0};
+    buffer_append_string(&tools, "[{\"name\":\"f\",\"defer_loading\":true,\"description\":\"");
+    for (int i = 0; i < COUNT; i++) {
+        names[i] = "f";
+        buffer_append_string(&tools, "Ten bytes.");
+    }
+    buffer_append_string(&tools, "\"}]");
+    const chat_message result[] = {{.role = CHAT_TOOL, .tool_names = names, .tool_name_count = COUNT}};
+    const chat_request request = {MESSAGES(result), .tools = tools.data};
+    sluice_error err;
+    chat_prompt prompt;
+    ASSERT_FAILS(chat_render(tok, CHAT_GLM_5_3, &request, &prompt, &err), SLUICE_E_ARGUMENT,
+                 "more than 16 MiB");
+    buffer_free(&tools);
+}
+END_TEST
+
+START_TEST(arguments_too_large_to_parse_are_refused_and_not_dropped) {
+    buffer arguments = {0};
+    buffer_append_string(&arguments, "{\"k\":[");
+    for (int i = 0; i < JSON_MAX_CONTAINERS; i++) buffer_append_string(&arguments, "{},");
+    buffer_append_string(&arguments, "0]}");
+    const chat_call call = {.name = "f", .arguments = arguments.data};
+    const chat_message turn[] = {{.role = CHAT_ASSISTANT, .calls = &call, .call_count = 1}};
+    sluice_error err;
+    chat_prompt prompt;
+    ASSERT_FAILS(chat_render(tok, CHAT_GLM_5_3, &(chat_request){MESSAGES(turn)}, &prompt, &err),
+                 SLUICE_E_ARGUMENT, "message 0: the JSON has");
+    buffer_free(&arguments);
+}
+END_TEST
+
 START_TEST(bad_requests_name_their_fault) {
     sluice_error err;
     chat_prompt prompt;
@@ -296,6 +333,8 @@ Suite *test_suite(void) {
     tcase_add_loop_test(tests, history_may_hold_a_broken_call, 0, COUNT_OF(broken_arguments));
     tcase_add_test(tests, text_never_becomes_a_control_token);
     tcase_add_test(tests, many_calls_and_results_are_paired);
+    tcase_add_test(tests, references_to_one_tool_cannot_multiply_without_end);
+    tcase_add_test(tests, arguments_too_large_to_parse_are_refused_and_not_dropped);
     tcase_add_test(tests, bad_requests_name_their_fault);
     tcase_add_test(tests, a_missing_token_matters_only_when_it_is_needed);
     tcase_add_loop_test(tests, the_template_chooses_the_variant, 0, COUNT_OF(files));
