@@ -1,0 +1,94 @@
+#include "fuzz/script.h"
+
+#include "base/utf8.h"
+#include "engine/prompt.h"
+#include "fuzz/fuzz.h"
+#include "server/api.h"
+
+script_reader script_reader_for(const tokenizer *tok) {
+    static const char *const tags[] = {"<think>",         "</think>",   "<tool_call>",   "</tool_call>",
+                                       "<arg_key>",       "</arg_key>", "<arg_value>",   "</arg_value>",
+                                       "<|observation|>", "<|user|>",   "<|assistant|>", "<tool_response>"};
+    script_reader reader = {.tok = tok};
+    for (int32_t id = 0; id < tokenizer_size(tok); id++) {
+        const span bytes = tokenizer_bytes(tok, id);
+        if (bytes.size == 1) reader.of_byte[(uint8_t)bytes.data[0]] = id;
+    }
+    for (size_t i = 0; i < COUNT_OF(tags); i++) {
+        reader.of_byte[THINK[0] + i] = tokenizer_control(tok, tags[i]);
+        REQUIRE(reader.of_byte[THINK[0] + i] != TOKEN_NONE);
+    }
+    return reader;
+}
+
+static int32_t token_at(const script_reader *reader, span script, size_t offset) {
+    return reader->of_byte[(uint8_t)script.data[offset]];
+}
+
+/* The size of the valid text that `script` begins with. */
+static size_t text_size(const script_reader *reader, span script) {
+    size_t size = 0;
+    while (size < script.size && tokenizer_kind(reader->tok, token_at(reader, script, size)) == TOKEN_TEXT)
+        size++;
+    return utf8_valid_size((span){script.data, size});
+}
+
+token_list script_tokens(const script_reader *reader, span script, bool bytewise) {
+    sluice_error err;
+    token_list tokens = {0};
+    while (script.size) {
+        const span text = {script.data, bytewise ? 0 : text_size(reader, script)};
+        if (text.size)
+            REQUIRE_OK(tokenizer_encode(reader->tok, text, TOKENIZE_PLAIN, &tokens, &err));
+        else
+            REQUIRE_OK(token_list_push(&tokens, token_at(reader, script, 0), &err));
+        script = span_after(script, MAX_OF(text.size, 1));
+    }
+    return tokens;
+}
+
+static void forward(void *context, const reply_event *event) {
+    static const sluice_event_kind kinds[] = {[REPLY_REASONING] = SLUICE_EVENT_REASONING,
+                                              [REPLY_TEXT] = SLUICE_EVENT_TEXT,
+                                              [REPLY_CALL_START] = SLUICE_EVENT_CALL_START,
+                                              [REPLY_CALL_ARGUMENTS] = SLUICE_EVENT_CALL_ARGUMENTS,
+                                              [REPLY_CALL_END] = SLUICE_EVENT_CALL_END};
+    answer_take(context, &(sluice_event){.kind = kinds[event->kind],
+                                         .text = {event->text.data, event->text.size},
+                                         .call = event->call});
+}
+
+sluice_result script_recite(const script_reader *reader, const token_list *tokens, answer *a) {
+    static const sluice_end ends[] = {[REPLY_END_TURN] = SLUICE_END_TURN,
+                                      [REPLY_END_CALLS] = SLUICE_END_CALLS,
+                                      [REPLY_END_STRING] = SLUICE_END_STOP,
+                                      [REPLY_END_LENGTH] = SLUICE_END_LENGTH};
+    const task *t = a->task;
+    span stops[MAX_STOPS];
+    for (size_t i = 0; i < t->request.stop_count; i++) stops[i] = (span){t->stops[i].data, t->stops[i].size};
+    const reply_options options = {.start = t->prompt->start,
+                                   .tools = t->prompt->tools,
+                                   .tool_choice = (reply_tool_choice)t->request.tool_choice,
+                                   .tool_name = t->request.tool_name,
+                                   .stops = stops,
+                                   .stop_count = t->request.stop_count,
+                                   .on_event = forward,
+                                   .context = a};
+    sluice_error err;
+    reply *r;
+    REQUIRE_OK(reply_open(&r, reader->tok, &options, &err));
+    for (size_t i = 0; i < tokens->count && !reply_ended(r); i++) {
+        reply_constraint(r);
+        const sluice_logprob top[] = {{tokens->ids[i], -0.5f}, {reader->of_byte[0xf0], -__builtin_inff()}};
+        answer_take(a, &(sluice_event){.kind = SLUICE_EVENT_TOKEN,
+                                       .token = tokens->ids[i],
+                                       .top_logprobs = top,
+                                       .top_logprob_count = MIN_OF(t->request.top_logprobs, 2)});
+        REQUIRE_OK(reply_push(r, tokens->ids[i], &err));
+        if (t->stream && i == 1) t->api->stream_heartbeat(a);
+    }
+    REQUIRE_OK(reply_finish(r, &err));
+    const sluice_result result = {.end = ends[reply_ended(r)], .stop_index = reply_stop_index(r)};
+    reply_close(r);
+    return result;
+}

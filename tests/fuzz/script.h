@@ -1,0 +1,29 @@
+/* script.h - turns any bytes into the tokens of a model's reply. A byte from 0x10 to 0x1b stands for a tag,
+ * so that one mutation can add or move it. The others are text, valid or not. */
+#ifndef SLUICE_TESTS_FUZZ_SCRIPT_H
+#define SLUICE_TESTS_FUZZ_SCRIPT_H
+
+#include "server/answer.h"
+#include "text/tokenizer.h"
+
+#define THINK "\x10"
+#define THINK_END "\x11"
+#define CALL(body) "\x12" body "\x13"
+#define ARG(key, value) "\x14" key "\x15\x16" value "\x17"
+#define OBSERVATION "\x18"
+#define USER "\x19"
+
+typedef struct {
+    const tokenizer *tok;
+    int32_t of_byte[256];
+} script_reader;
+
+script_reader script_reader_for(const tokenizer *tok);
+
+/* With a token for each byte, or else with the longer tokens that the tokenizer would choose. */
+token_list script_tokens(const script_reader *reader, span script, bool bytewise);
+
+/* Stands in for the engine, with a model that says `tokens` whatever the constraints are. */
+sluice_result script_recite(const script_reader *reader, const token_list *tokens, answer *a);
+
+#endif
