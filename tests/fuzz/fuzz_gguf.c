@@ -118,7 +118,7 @@ static sluice_engine_options take_options(span *input) {
     sluice_engine_options o = {.size = sizeof o, .threads = 1};
     o.parallel = (int)take_number(input, 1);
     o.context = (int)take_number(input, 1);
-    o.context <<= take_number(input, 1) % 20;
+    o.context <<= (int)take_number(input, 1) % 20;
     o.vram_bytes = take_size(input);
     o.ram_bytes = take_size(input);
     o.unified_bytes = take_size(input);

@@ -157,7 +157,7 @@ static void save_vocabulary(uint64_t tokens, uint64_t merges) {
                             : i < PAIRS + LETTERS + TRUE_MERGES ? 3
                                                                 : longest;
         char spelling[32];
-        uint64_t digits = i - (size > 1) * LETTERS - (size > 2) * PAIRS;
+        uint64_t digits = i - (size > 1 ? LETTERS : 0) - (size > 2 ? PAIRS : 0);
         for (size_t at = 0; at < sizeof spelling; at++, digits /= LETTERS)
             spelling[at] = (char)('!' + digits % LETTERS);
         gguf_push_text(&w, (span){spelling, size});
