@@ -215,7 +215,8 @@ static match match_of(const hub_model *model, span wanted) {
     if (same_text(wanted, span_after(stem, folder_bytes))) best = MATCH_FILE_NAME;
     for (const hub_file *file = model->files; file < model->files + model->count; file++) {
         if (span_equal(wanted, span_of(file->path))) return MATCH_PATH;
-        if (same_text(wanted, span_of(path_base(file->path)))) best = MATCH_FILE_NAME;
+        if (same_text(wanted, span_of(file->path)) || same_text(wanted, span_of(path_base(file->path))))
+            best = MATCH_FILE_NAME;
     }
     return best;
 }

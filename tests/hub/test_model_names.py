@@ -52,6 +52,7 @@ def choices(said):
         ("IQ2_XXS", "GLM-IQ2_XXS.gguf"),
         ("UD-IQ2_XXS", "GLM-UD-IQ2_XXS_RoutedIQ2XXS_blk78Q2K.gguf"),
         ("Q8_0", "glm.q8_0.gguf"),
+        ("OLD/glm-q4_k.gguf", "old/GLM-Q4_K.gguf"),
         ("small", "small/model.gguf"),
         ("new/GLM-Q4_K.gguf", "new/GLM-Q4_K.gguf"),
     ],
