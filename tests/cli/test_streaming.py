@@ -1,15 +1,20 @@
-"""Streamed experts from the command line: the same bits, the plan, the guard and the diagnostics."""
+"""Streamed experts from the command line: the bits, the CPU's lane, the plan, the guard and diagnostics."""
 
 import json
 import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from model_editor import Editor
+from test_logits import GOLDEN, assert_within, first_file
 
 IDS = [(37 * i) % 251 for i in range(90)]
 MIB = 1 << 20
+WHOLE_GOLDEN = [name for name in GOLDEN if ":" not in name]
+NO_LANE = ["--cpu-experts", "off"]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +47,7 @@ def smallest_cache(sluice, model):
 @pytest.mark.parametrize("family", ["tiny", "glm52"])
 def test_streamed_logits_are_the_resident_bits(request, sluice, logits, device, family, chunk, count):
     model = request.getfixturevalue(family)
-    common = ["--device", device, "--chunk", chunk]
+    common = ["--device", device, "--chunk", chunk, *NO_LANE]
     resident = logits(model, IDS[:count], *common)
     least = smallest_cache(sluice, model)
     settings = [["--expert-cache", least], ["--expert-cache", "1M", "--verify-weights"]]
@@ -59,21 +64,27 @@ def test_a_sharded_model_streams(sluice, logits, models):
 
 
 @pytest.mark.gpu
-def test_full_size_experts_in_three_tiers_give_the_resident_bits(sluice, logits, tmp_path):
+def test_full_size_experts_give_the_resident_bits_or_with_the_cpu_nearly(sluice, logits, tmp_path):
     """Copies that take as long as real ones can show a race that small ones hide."""
     model = tmp_path / "flash.gguf"
     sluice("synth", "--like", "GLM-5.3-Flash-UD-Q2_K_XL", "--layers", 6, "--fold", 1, "--out", model)
     try:
         for chunk, count in [(1, 48), (600, 640)]:
-            common = [model, (IDS * 8)[:count], "--device", "cuda", "--chunk", chunk]
+            common = [model, (IDS * 8)[:count], "--device", "cuda", "--chunk", chunk, *NO_LANE]
             streamed = logits(*common, "--expert-cache", "400M", "--ram", "3G")
             assert np.array_equal(streamed, logits(*common))
+        for chunk in (1, 4, 40):
+            common = [model, IDS[:80], "--device", "cuda", "--chunk", chunk]
+            shared = logits(*common, "--expert-cache", "400M", "--no-ssd-streaming")
+            resident = logits(*common)
+            errors = np.linalg.norm(shared - resident, axis=1) / np.linalg.norm(resident, axis=1)
+            assert 0 < np.median(errors) < 0.05  # not 0, so the CPU took part
     finally:
         model.unlink()
 
 
 def test_a_reply_is_the_same_and_ends_with_hit_rates(sluice, tiny, device):
-    run = ["run", "-m", tiny, "-p", "hello", "-n", 8, "--temp", 0, "--device", device]
+    run = ["run", "-m", tiny, "-p", "hello", "-n", 8, "--temp", 0, "--device", device, *NO_LANE]
     resident, streamed = sluice(*run), sluice(*run, "--expert-cache", "1M")
     assert streamed.stdout == resident.stdout and "experts" not in resident.stderr
     closing = streamed.stderr.splitlines()[-1]
@@ -82,7 +93,7 @@ def test_a_reply_is_the_same_and_ends_with_hit_rates(sluice, tiny, device):
 
 
 def test_trace_gives_each_layers_stages_and_tiers(sluice, tiny, device):
-    run = ["run", "-m", tiny, "-p", "hi", "-n", 2, "--temp", 0, "--device", device]
+    run = ["run", "-m", tiny, "-p", "hi", "-n", 2, "--temp", 0, "--device", device, *NO_LANE]
     traced = sluice(*run, "--trace", "--expert-cache", "1M")
     assert traced.stdout == sluice(*run).stdout
     last_step = traced.stderr.split("trace: decode step")[-1]
@@ -91,6 +102,68 @@ def test_trace_gives_each_layers_stages_and_tiers(sluice, tiny, device):
     )
     found = [(int(layer), sum(map(int, tiers))) for layer, *tiers in re.findall(pattern, last_step)]
     assert found == [(1, 2), (2, 2), (3, 2), (4, 2)]
+
+
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def card(request, sluice, build_dir):
+    """Like `sluice`, on a GPU with memory of its own."""
+    path = build_dir / "tests" / "sluice-emulated"
+    if request.param == "emulated" and not path.is_file():
+        pytest.skip(f"needs {path}, which `make test` builds")
+    program = {"executable": path} if request.param == "emulated" else {}
+    return lambda *args: sluice(*args, "--device", "cuda", **program)
+
+
+def logits_with_the_lane(sluice, card, model, tokens, out, chunk):
+    """Verifying fixes the CPU's share at half, so no clock decides whether it runs."""
+    streaming = ["--expert-cache", smallest_cache(sluice, model), "--no-ssd-streaming"]
+    options = [*streaming, "--verify-weights", "--trace", "--chunk", chunk]
+    trace = card("logits", "-m", model, "--tokens", tokens, "--out", out, *options).stderr
+    assert sum(map(int, re.findall(r"(\d+) by the CPU", trace))) > 10
+
+
+@pytest.mark.parametrize(("name", "chunk"), [("flash-iq", 1), ("flash-narrow", 3), ("dsa-narrow", 20)])
+def test_fixtures_pass_with_the_cpus_lane(sluice, card, models, tmp_path, name, chunk):
+    case, out = models / name, tmp_path / "logits.npy"
+    logits_with_the_lane(sluice, card, first_file(case), case / "tokens.txt", out, chunk)
+    assert_within(np.load(case / "logits.npy"), np.load(out), "fast")
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "chunk"),
+    [
+        ("emulated", "flash-iq-shards", 5),
+        ("emulated", "glm52", 3),
+        *(pytest.param("real", name, n, marks=pytest.mark.gpu) for name in WHOLE_GOLDEN for n in (1, 16, 20)),
+    ],
+    indirect=["card"],
+)
+def test_golden_cases_pass_with_the_cpus_lane(sluice, card, shared, tmp_path, name, chunk):
+    case, out = shared / "golden" / name, tmp_path / "logits.npy"
+    logits_with_the_lane(sluice, card, first_file(case), case / "tokens.txt", out, chunk)
+    command = [sys.executable, case.parent / "compare.py", case, out, "--tolerance", "fast"]
+    verdict = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert verdict.returncode == 0, verdict.stdout + verdict.stderr
+
+
+def test_the_closing_line_gives_the_cpus_share(sluice, card, tiny):
+    run = ["run", "-m", tiny, "--raw", "-p", "hi", "-n", 4, "--temp", 0, "--verify-weights"]
+    run += ["--expert-cache", smallest_cache(sluice, tiny), "--no-ssd-streaming"]
+    in_ram, by_cpu = re.search(r"([\d.]+)% in RAM \(([\d.]+)% by the CPU\)", card(*run).stderr).groups()
+    assert 0 < float(by_cpu) <= float(in_ram)
+    assert "by the CPU" not in card(*run, *NO_LANE).stderr
+
+
+def test_the_plan_counts_on_the_cpu_only_where_experts_lie_in_ram(sluice, tiny):
+    pc = ["--vram", "8G", "--ram", "8G", "--expert-cache", "1M"]
+    shared, alone = (plan_of(sluice, tiny, *pc, *more)["expected"] for more in ([], NO_LANE))
+    assert shared["cpu_gb_s"] == 25 and "cpu_gb_s" not in alone
+    for speed in ("decode_tok_s", "uniform_decode_tok_s"):
+        assert alone[speed] < shared[speed] < 2 * alone[speed]
+    assert shared["prefill_tok_s"] == alone["prefill_tok_s"]
+    assert "the CPU computes experts in RAM at 25 GB/s" in sluice("plan", "-m", tiny, *pc).stdout
+    for other in (["--unified", "8G", "--expert-cache", "1M"], ["--vram", "8G"]):
+        assert "cpu_gb_s" not in plan_of(sluice, tiny, *other)["expected"]
 
 
 def test_the_plan_adds_up_and_reads_no_weights(sluice, tiny, tmp_path):
@@ -147,6 +220,20 @@ def test_peak_memory_is_inside_the_plan_at_full_context(sluice, tiny, tmp_path):
     assert result["context"] == 96 and result["decode_experts"]["disk_reads"] > 0
     planned = result["planned_bytes"] + result["planned_host_bytes"]
     assert 200 * MIB < result["peak_host_bytes"] <= planned <= 400 * MIB
+
+
+@pytest.mark.gpu
+def test_the_driver_reports_no_more_than_the_plan_at_full_context(sluice, tmp_path):
+    """Nothing is freed before the end, so the last figure is the peak. It needs the card to itself."""
+    model = tmp_path / "flash.gguf"
+    sluice("synth", "--like", "GLM-5.3-Flash-UD-Q2_K_XL", "--layers", 6, "--fold", 1, "--out", model)
+    try:
+        options = ["--device", "cuda", "--vram", "6G", "-d", 8192 - 600, "-p", "40,600", "-n", 600, "-r", 1]
+        result = json.loads(sluice("bench", "-m", model, *options, "--json").stdout)
+    finally:
+        model.unlink()
+    assert result["streamed"] and result["context"] == 8192
+    assert result["planned_bytes"] <= result["gpu_used_bytes"] <= 6 << 30
 
 
 def test_bench_counts_each_tier(sluice, tiny, device, tmp_path):
