@@ -10,3 +10,8 @@ if(TARGET sluice_gpu_emulated)
   add_executable(kpool-emulated)
   target_link_libraries(kpool-emulated PRIVATE kpool_objects sluice_gpu_emulated)
 endif()
+
+# cpu_experts times the CPU's kernels on experts in RAM. The test only sees that it runs.
+add_executable(cpu_experts cpu_experts.c)
+target_link_libraries(cpu_experts PRIVATE sluice_core)
+add_test(NAME bench_cpu_experts COMMAND cpu_experts --mib 128 --ms 0 --rows 2 --experts 1 --threads 2 Q2_K)

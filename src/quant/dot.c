@@ -81,8 +81,22 @@ static void multiply(quant_type type, const void *weights, int rows, int cols, c
     }
 }
 
+static void add_rows(quant_type type, const void *weights, int rows, int cols, const dot_vector *vectors,
+                     int count) {
+    const uint8_t *next = weights;
+    for (int row = 0; row < rows; row++)
+        for (int col = 0; col < cols; col += DOT_COLS_STEP, next += quant_bytes(type, DOT_COLS_STEP)) {
+            float w[DOT_COLS_STEP];
+            quant_decode(type, next, w, DOT_COLS_STEP);
+            for (int v = 0; v < count; v++) {
+                const float x = vectors[v].x[row];
+                for (int i = 0; i < DOT_COLS_STEP; i++) vectors[v].y[col + i] += x * w[i];
+            }
+        }
+}
+
 const dot_kernels *dot_scalar(void) {
-    static const dot_kernels kernels = {"scalar", pack, multiply};
+    static const dot_kernels kernels = {"scalar", pack, multiply, add_rows};
     return &kernels;
 }
 

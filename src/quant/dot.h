@@ -44,6 +44,9 @@ typedef struct {
     /* y[r] = (row r) . x, for each of `count` vectors. */
     void (*multiply)(quant_type type, const void *weights, int rows, int cols, const dot_vector *vectors,
                      int count);
+    /* y += the sum of x[r] * (row r), row after row. For F16 and F32 only. */
+    void (*add_rows)(quant_type type, const void *weights, int rows, int cols, const dot_vector *vectors,
+                     int count);
 } dot_kernels;
 
 static inline int64_t dot_spans(int cols) {

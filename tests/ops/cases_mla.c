@@ -190,7 +190,8 @@ static void attend_case(trial_suite *suite, trial_size size, layout rows, attend
     op->q = q;
     if (rows.first_page) t.bytes_moved = t.flops = 0;
     if (trial_run(&t, &call, attend_scratch_bytes(t.step.rows, op->heads)))
-        expect_rows(&t, op->latent_q, queries, LATENT_DIM, ATTEND_BOUND);
+        expect_rows(&t, op->latent_q, queries, LATENT_DIM,
+                    suite->tested->info.is_gpu ? ATTEND_BOUND : F32_BOUND);
     trial_end(&t);
 }
 

@@ -83,6 +83,23 @@ START_TEST(any_bytes_as_weights) {
 }
 END_TEST
 
+START_TEST(weighted_sums_of_rows) {
+    enum { COLS = 3 * DOT_COLS_STEP };
+    uint64_t random = (uint64_t)_i;
+    for (int count = 1; count <= 9; count++) {
+        draw(_i ? QUANT_F16 : QUANT_F32, 2 * count + 1, COLS, count, &random);
+        float y[2][DOT_VECTORS][COLS];
+        for (int side = 0; side < 2; side++) {
+            dot_vector vectors[DOT_VECTORS];
+            for (int v = 0; v < count; v++)
+                vectors[v] = (dot_vector){.x = p.x[v], .y = memcpy(y[side][v], p.x[v], sizeof y[side][v])};
+            (side ? KERNELS() : dot_scalar())->add_rows(p.type, p.weights, p.rows, COLS, vectors, count);
+        }
+        ck_assert_mem_eq(y[0], y[1], count * sizeof y[0][0]);
+    }
+}
+END_TEST
+
 Suite *test_suite(void) {
     if (!KERNELS()) skip_program(WHY_NOT);
     Suite *suite = suite_create(KERNELS()->name);
@@ -91,6 +108,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, every_shape, 0, TYPES);
     tcase_add_loop_test(cases, awkward_vectors, 0, TYPES);
     tcase_add_loop_test(cases, any_bytes_as_weights, 0, TYPES);
+    tcase_add_loop_test(cases, weighted_sums_of_rows, 0, 2);
     suite_add_tcase(suite, cases);
     return suite;
 }

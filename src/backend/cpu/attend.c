@@ -28,6 +28,15 @@ static void add_term(head_sum *head, const float *latent, int width) {
     head->total += weight;
 }
 
+void cpu_attend_query(const step *s, const attend_op *op, int64_t row, int head,
+                      float q[LATENT_DIM + ROPE_DIMS]) {
+    const int64_t query = row * op->heads + head;
+    memcpy(q, op->latent_q + query * LATENT_DIM, LATENT_DIM * sizeof *q);
+    if (op->latents.rope_dims == 0) return;
+    memcpy(q + LATENT_DIM, op->q + (query + 1) * QK_DIM - ROPE_DIMS, ROPE_DIMS * sizeof *q);
+    rotate(q + LATENT_DIM, s, row);
+}
+
 static void attend_group(void *context, int64_t item, int worker) {
     (void)worker;
     const cpu_call *call = context;
@@ -39,11 +48,7 @@ static void attend_group(void *context, int64_t item, int worker) {
     head_sum heads[GROUP_HEADS];
     for (int h = 0; h < count; h++) {
         heads[h] = (head_sum){.top = -INFINITY};
-        memcpy(heads[h].q, op->latent_q + (first_query + h) * LATENT_DIM, LATENT_DIM * sizeof(float));
-        if (op->latents.rope_dims == 0) continue;
-        memcpy(heads[h].q + LATENT_DIM, op->q + (first_query + h + 1) * QK_DIM - ROPE_DIMS,
-               ROPE_DIMS * sizeof(float));
-        rotate(heads[h].q + LATENT_DIM, call->step, row);
+        cpu_attend_query(call->step, op, row, first + h, heads[h].q);
     }
 
     const int32_t *slots = op->selection + row * most_selected_tokens(op->pool, op->top_tokens);

@@ -149,6 +149,8 @@ sluice_status backend_open_cpu(backend **out, int threads, sluice_error *err) {
     cpu_backend *cpu = (cpu_backend *)*out;
     cpu->kernels = dot_fastest();
     cpu->calls.project = fast_project;
+    cpu->calls.select = fast_select;
+    cpu->calls.attend = fast_attend;
     cpu->calls.experts = fast_experts;
     name_device(cpu, cpu->kernels->name);
     return SLUICE_OK;

@@ -46,7 +46,18 @@ void cpu_route(backend *be, const step *s, const route_op *op);
 void cpu_experts(backend *be, const step *s, const experts_op *op);
 void cpu_sample(backend *be, const step *s, const sample_op *op);
 
+/* Writes scores[first] to scores[last - 1] for a row. `first` is the first pool of a page. */
+typedef void pool_scorer(const cpu_backend *cpu, const step *s, const select_op *op, int64_t row, int first,
+                         int last, float *scores);
+void cpu_select_by(backend *be, const step *s, const select_op *op, pool_scorer *scorer);
+
+/* A head's query as it meets the cache: its latent part, then any RoPE channels, rotated. */
+void cpu_attend_query(const step *s, const attend_op *op, int64_t row, int head,
+                      float q[LATENT_DIM + ROPE_DIMS]);
+
 void fast_project(backend *be, const step *s, const project_op *op);
+void fast_select(backend *be, const step *s, const select_op *op);
+void fast_attend(backend *be, const step *s, const attend_op *op);
 void fast_experts(backend *be, const step *s, const experts_op *op);
 
 #endif

@@ -46,14 +46,27 @@ INLINE floats from_halves(halves bits) {
     return (floats)_mm512_cvtph_ps((__m256i)bits);
 }
 
+/* A gather merges into its register, and so waits for whatever was last computed there, unless that is
+ * cleared. The compiler would not clear it if it could see that the mask is full. */
+INLINE __mmask16 every_lane(void) {
+    uint32_t mask = 0xffff;
+    __asm__("" : "+r"(mask));
+    return (__mmask16)mask;
+}
+
+INLINE __m512i gather64(const uint64_t *table, longs index) {
+    return _mm512_mask_i64gather_epi64(_mm512_setzero_si512(), (__mmask8)every_lane(), (__m512i)index, table,
+                                       sizeof *table);
+}
+
 INLINE words look_up32(const uint32_t *table, indices at) {
-    return (words)_mm512_i32gather_epi32((__m512i)at.index, table, sizeof *table);
+    return (words)_mm512_mask_i32gather_epi32(_mm512_setzero_si512(), every_lane(), (__m512i)at.index, table,
+                                              sizeof *table);
 }
 
 INLINE void look_up64(const uint64_t *table, indices at, words entry[2]) {
-    const __m512i even =
-                      _mm512_i64gather_epi64((__m512i)((longs)at.index & UINT32_MAX), table, sizeof *table),
-                  odd = _mm512_i64gather_epi64((__m512i)((longs)at.index >> 32), table, sizeof *table);
+    const __m512i even = gather64(table, (longs)at.index & UINT32_MAX),
+                  odd = gather64(table, (longs)at.index >> 32);
     entry[0] = (words)_mm512_mask_shuffle_epi32(even, 0xaaaa, odd, _MM_PERM_CDAB);
     entry[1] = (words)_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_CDAB);
 }

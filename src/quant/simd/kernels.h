@@ -26,8 +26,9 @@ INLINE size_t first_of(size_t part) {
 }
 
 INLINE words groups_from(size_t first) {
-    static const uint32_t numbers[DOT_SUMS] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load(numbers + first);
+    words g = {0};
+    foreach (lane, LANES) g[lane] = (uint32_t)first + lane;
+    return g;
 }
 
 /* ---- Packing */
@@ -218,6 +219,41 @@ static void multiply(quant_type type, const void *weights, int rows, int cols, c
     switch (type) { QUANT_TYPES(MULTIPLY_CASE) }
 }
 
-static const dot_kernels kernels = {NAME, pack, multiply};
+/* ---- Weighted sums of rows */
+
+/* `count` is a constant, at most 4. Two registers of each y are summed down all the rows at a time. */
+INLINE void add_rows_to(quant_type type, const uint8_t *weights, int rows, size_t cols,
+                        const dot_vector *vectors, int count) {
+    for (size_t col = 0; col < cols; col += first_of(2)) {
+        floats sum[4][2];
+        foreach (v, count)
+            foreach (i, 2) sum[v][i] = (floats)load(vectors[v].y + col + first_of(i));
+        for (int row = 0; row < rows; row++)
+            foreach (i, 2) {
+                const floats w = load_numbers(type, weights, row * cols + col + first_of(i));
+                foreach (v, count) sum[v][i] += vectors[v].x[row] * w;
+            }
+        foreach (v, count)
+            foreach (i, 2) store(vectors[v].y + col + first_of(i), (words)sum[v][i]);
+    }
+}
+
+INLINE void add_rows_of(quant_type type, const void *weights, int rows, int cols, const dot_vector *vectors,
+                        int count) {
+    int v = 0;
+    for (; v + 4 <= count; v += 4) add_rows_to(type, weights, rows, cols, vectors + v, 4);
+    for (; v < count; v++) add_rows_to(type, weights, rows, cols, vectors + v, 1);
+}
+
+static TARGET void add_rows(quant_type type, const void *weights, int rows, int cols,
+                            const dot_vector *vectors, int count) {
+    assert((type == QUANT_F16 || type == QUANT_F32) && cols % DOT_COLS_STEP == 0);
+    if (type == QUANT_F16)
+        add_rows_of(QUANT_F16, weights, rows, cols, vectors, count);
+    else
+        add_rows_of(QUANT_F32, weights, rows, cols, vectors, count);
+}
+
+static const dot_kernels kernels = {NAME, pack, multiply, add_rows};
 
 #endif

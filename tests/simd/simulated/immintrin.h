@@ -12,6 +12,7 @@
 
 #define target(features) /* of an attribute */
 #define __builtin_cpu_supports(feature) 1
+#define __mmask8 uint8_t
 #define __mmask16 uint16_t
 #define __mmask64 uint64_t
 
@@ -30,15 +31,16 @@
 #ifndef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(a) SIMULATED(__m512, float, half_to_float(ELEMENT(uint16_t, a, i)))
 #endif
-#ifndef _mm512_i32gather_epi32
-#define _mm512_i32gather_epi32(index, base, scale)                                                           \
-    SIMULATED(__m512i, int32_t,                                                                              \
-              *(const int32_t *)((const char *)(base) + ELEMENT(int32_t, index, i) * (scale)))
+#define GATHERED(element, source, mask, index, base, scale)                                                  \
+    SIMULATED(__m512i, element,                                                                              \
+              (mask) >> i & 1                                                                                \
+                  ? *(const element *)((const char *)(base) + ELEMENT(element, index, i) * (scale))          \
+                  : ELEMENT(element, source, i))
+#ifndef _mm512_mask_i32gather_epi32
+#define _mm512_mask_i32gather_epi32(...) GATHERED(int32_t, __VA_ARGS__)
 #endif
-#ifndef _mm512_i64gather_epi64
-#define _mm512_i64gather_epi64(index, base, scale)                                                           \
-    SIMULATED(__m512i, int64_t,                                                                              \
-              *(const int64_t *)((const char *)(base) + ELEMENT(int64_t, index, i) * (scale)))
+#ifndef _mm512_mask_i64gather_epi64
+#define _mm512_mask_i64gather_epi64(...) GATHERED(int64_t, __VA_ARGS__)
 #endif
 #ifndef _mm512_mask_shuffle_epi32
 #define _mm512_mask_shuffle_epi32(source, mask, a, order)                                                    \
