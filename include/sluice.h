@@ -195,6 +195,10 @@ typedef enum sluice_device {
 
 enum { SLUICE_MAX_PARALLEL = 64 };
 
+/* Drafts are guesses at the next few tokens, which one step then checks. They change no reply. With
+ * SLUICE_DRAFT_AUTO their number follows what they are measured to cost and to gain. */
+enum { SLUICE_DRAFT_OFF = -1, SLUICE_DRAFT_AUTO = 0, SLUICE_MAX_DRAFTS = 4 };
+
 /* Whether routed experts may be read from the model's files as they are needed. */
 typedef enum sluice_streaming {
     SLUICE_STREAMING_AUTO,   /* if they do not fit in memory */
@@ -221,7 +225,7 @@ typedef struct sluice_engine_options {
     size_t size;
     sluice_device device;
     int context;         /* tokens in a prompt and its reply; by default, the model's default_context */
-    int parallel;        /* requests that run at once, each with a whole context; by default 1 */
+    int parallel;        /* the most requests that run at once; by default 1 */
     int threads;         /* by default, one for each usable CPU */
     bool exact;          /* the float32 reference, which runs on the CPU */
     bool measure_memory; /* time the device's memory before loading, for memory_bytes_per_second */
@@ -247,6 +251,7 @@ typedef struct sluice_engine_options {
     bool verify_weights; /* compare weights in memory with the file before they are used */
 
     sluice_cpu_experts cpu_experts;
+    int draft; /* tokens to draft for each step, or a SLUICE_DRAFT_ value; ignored with no draft block */
 } sluice_engine_options;
 
 typedef struct sluice_engine_info {
@@ -271,6 +276,7 @@ typedef struct sluice_engine_info {
     double cpu_bytes_per_second; /* of experts, as measured lately; 0 if the CPU computes none */
 
     const struct sluice_memory_plan *plan; /* the one that it opened with */
+    bool drafts;                           /* the draft block is loaded */
 } sluice_engine_info;
 
 /* Where an engine's memory would go at its full context, and how fast it could be. */
@@ -300,6 +306,9 @@ typedef struct sluice_memory_plan {
     double uniform_decode_tok_s; /* if picks were random, which is the worst case */
     double prefill_tok_s;        /* 0 if no transfer limits it */
     double cpu_bytes_per_second; /* assumed likewise; 0 if the CPU would compute no experts */
+
+    int cache_tokens; /* that running requests share: a context for each if that fits, and at least one */
+    bool drafts;      /* the draft block is counted, and its experts are among `experts` */
 } sluice_memory_plan;
 
 /* Fills `plan`, whose size is set, as sluice_engine_open() would plan now. It reads no weights. With
@@ -323,8 +332,8 @@ typedef enum sluice_tier { SLUICE_TIER_DEVICE, SLUICE_TIER_RAM, SLUICE_TIER_DISK
 /* Fills `tiers`, [expert_layers][experts], with the fastest sluice_tier that holds each expert now. */
 sluice_status sluice_engine_tiers(sluice_engine *engine, uint8_t *tiers, size_t count, sluice_error *err);
 
-/* ---- Requests. A reply depends on its prompt, sampling and device, never on the other requests,
- * past or present. */
+/* ---- Requests. A reply depends on its prompt, sampling and device, never on drafts or on the other
+ * requests, past or present. The one exception is SLUICE_CPU_EXPERTS_AUTO. */
 
 /* Start from sluice_model_sampling(): here zeros are values, not defaults. Penalties count the tokens of
  * the reply, not those of the prompt. */
@@ -358,9 +367,10 @@ typedef struct sluice_result {
     int prompt_tokens;
     int reply_tokens; /* all that were drawn: reasoning and a stop token count */
     int reasoning_tokens;
-    double prompt_seconds; /* from leaving the queue to the first token */
-    double reply_seconds;  /* from the first token to the last */
-    int cached_tokens;     /* those of prompt_tokens that the prefix cache supplied */
+    double prompt_seconds;               /* from leaving the queue to the first token */
+    double reply_seconds;                /* from the first token to the last */
+    int cached_tokens;                   /* those of prompt_tokens that the prefix cache supplied */
+    int drafted_tokens, accepted_tokens; /* drafts that were checked, and those of them that held */
 } sluice_result;
 
 typedef enum sluice_event_kind {
@@ -437,12 +447,13 @@ typedef struct sluice_request {
 sluice_status sluice_submit(sluice_engine *engine, const sluice_request *options, uint64_t *id,
                             sluice_error *err);
 
-/* The request's next event is its last, sent by the end of the next step. One that has ended is ignored. */
+/* The request's next event is its last. That comes by the end of the next step, unless a piece of its prompt
+ * is being read together with another request's. One that has ended is ignored. */
 void sluice_cancel(sluice_engine *engine, uint64_t id);
 
-/* Runs the model once: for a token of each reply, or for a piece of the waiting prompts. Returns whether
- * work remains: a request, or saving to the cache directory. A failure ends the requests that it touches,
- * and leaves the engine usable. */
+/* Runs the model once: for the next tokens of each reply, or for a piece of the waiting prompts. Returns
+ * whether work remains: a request, or saving to the cache directory. A failure ends the requests that it
+ * touches, and leaves the engine usable. */
 bool sluice_engine_step(sluice_engine *engine);
 
 /* Submits a request, steps until it has ended, and returns the status in its result. */
@@ -479,12 +490,15 @@ typedef struct sluice_measurement {
 
     const sluice_traffic *traffic; /* of all the repeats together; NULL if the experts are resident */
     uint64_t storage_read_bytes;   /* in the same time, by the kernel's count */
+
+    int users;    /* whose tokens all count in `tokens` */
+    bool drafted; /* each step was a whole cycle, in which the first draft failed */
 } sluice_measurement;
 
 typedef enum sluice_routes {
     SLUICE_ROUTES_UNIFORM, /* the router runs, then its picks are replaced by distinct random ones */
     SLUICE_ROUTES_MODEL,   /* the router's own picks, which mean nothing with random weights */
-    SLUICE_ROUTES_FILE /* a trace, as bytes: [steps][4 rows][75 layers][8 picks], of which row 0 is used */
+    SLUICE_ROUTES_FILE /* a trace, as bytes: [steps][4 rows][75 layers][8 picks]; rows 1 to 3 are drafts */
 } sluice_routes;
 
 typedef struct sluice_bench_options {
@@ -507,6 +521,9 @@ typedef struct sluice_bench_options {
     /* So many of a trace's first steps only warm the expert cache, and the others are timed. By default,
      * two thirds. */
     int warm_steps;
+
+    int users;   /* that decode together; by default 1, and at most SLUICE_DECODE_ROWS */
+    bool drafts; /* after plain decoding, also time it with the engine's drafts */
 } sluice_bench_options;
 
 /* Checks the options and the trace, with no weights loaded, and gives the context that they need. */

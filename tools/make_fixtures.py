@@ -23,6 +23,7 @@ LEAST_MARGIN = 0.02  # standard deviations, by which every routing and selection
 LEAST_EFFECT = 0.1  # median change in the logits without the selection, or without the clamp
 CHECK_LIMIT = 2e-5  # worst relative error under --check
 DRAFT_ROWS = 24
+LATER_DRAFTS = 3
 MERGES = 32
 MERGE_TEXT = "Hello, the water in the river runs through the gate and on to the mill in the morning.\n\n"
 
@@ -122,6 +123,7 @@ def make(folder: Path, case: Case) -> bool:
     (folder / "tokens.txt").write_text(" ".join(map(str, tokens)) + "\n")
     np.save(folder / "logits.npy", logits)
     np.save(folder / "mtp_logits.npy", model.draft_logits(tokens)[-DRAFT_ROWS:])
+    np.save(folder / "mtp_later_logits.npy", model.later_draft_logits(tokens, tokens[:LATER_DRAFTS]))
 
     margin, moved = prompts.least_margin(model, tokens), effects(file, tokens, logits)
     report = "".join(f", {name} moves the logits by {effect:.2f}" for name, effect in moved.items())

@@ -16,6 +16,7 @@ typedef struct {
     sluice_bench_options options;
 
     double memory_rate, link_rate, disk_rate; /* bytes a second */
+    double plain_speed;                       /* of the latest decode with no drafts */
     json_object *root;
     json_object *rows; /* one for each combination of depth and prompt length */
 } bench;
@@ -28,13 +29,19 @@ static double per_token(const bench *b, const sluice_measurement *m, uint64_t co
     return (double)count / m->tokens / b->options.repeats;
 }
 
+static double cpu_rate(const bench *b) {
+    return sluice_engine_describe(b->session.engine)->cpu_bytes_per_second;
+}
+
 /* The speed if moving the bytes were all that took time. The link and the disk work at once. A prompt's
  * transfers also overlap its computing, while a decoded token's must wait for each router. */
 static double floor_speed(const bench *b, const sluice_measurement *m) {
     const double memory = m->bytes_per_token / b->memory_rate;
     const sluice_traffic *t = m->traffic;
     if (!t) return 1 / memory;
-    const double link = per_token(b, m, t->ram_bytes + t->disk_bytes) / b->link_rate;
+    /* The CPU and the link share the experts that lie in RAM. */
+    const double shared = per_token(b, m, t->ram_bytes + t->disk_bytes + t->cpu_bytes);
+    const double link = shared / (b->link_rate + (t->cpu_bytes ? cpu_rate(b) : 0));
     const double transfers = t->disk_bytes ? fmax(link, per_token(b, m, t->disk_bytes) / b->disk_rate) : link;
     return 1 / (m->decode ? memory + transfers : fmax(memory, transfers));
 }
@@ -56,6 +63,7 @@ static void print_opening(const bench *b, const sluice_engine_info *engine) {
         printf("experts  streamed; the link copies at %.1f GB/s, and the disk reads at %.2f GB/s (%s)\n",
                b->link_rate / 1e9, b->disk_rate / 1e9, engine->disk_method);
     printf("load     %.2f s, for a context of %d\n", engine->load_seconds, engine->context);
+    if (b->options.users > 1) printf("users    %d, whose decoded tokens all count\n", b->options.users);
     printf("routes   %s\n\n", b->routes);
     printf("%-8s %8s %7s %10s %21s %10s %12s %9s\n", "", "depth", "tokens", "tok/s", "slowest, fastest",
            "MB/token", "floor tok/s", "of floor");
@@ -82,17 +90,29 @@ static void print_traffic(const bench *b, const sluice_measurement *m) {
            per_token(b, m, t->ram_bytes) / 1e6, per_token(b, m, t->disk_bytes) / 1e6,
            per_token(b, m, m->storage_read_bytes) / 1e6, per_token(b, m, t->demoted_bytes) / 1e6,
            describe_hits(&b->session, t).text);
+    if (t->cpu_bytes)
+        printf("    the CPU computed another %.2f MB/token where it lay, at %.1f GB/s\n",
+               per_token(b, m, t->cpu_bytes) / 1e6, cpu_rate(b) / 1e9);
 }
 
 static void print_measurement(void *user, const sluice_measurement *m) {
-    const bench *b = user;
+    bench *b = user;
     char range[64];
     snprintf(range, sizeof range, "%.1f, %.1f", m->tokens / m->slowest_seconds,
              m->tokens / m->fastest_seconds);
     progress_clear();
-    printf("%-8s %8d %7d %10.1f %21s %10.2f %12.1f %8.1f%%\n", m->decode ? "decode" : "prefill", m->depth,
-           m->tokens, speed(m), range, m->bytes_per_token / 1e6, floor_speed(b, m),
+    printf("%-8s %8d %7d %10.1f %21s %10.2f %12.1f %8.1f%%\n",
+           m->drafted  ? "drafted"
+           : m->decode ? "decode"
+                       : "prefill",
+           m->depth, m->tokens, speed(m), range, m->bytes_per_token / 1e6, floor_speed(b, m),
            100 * speed(m) / floor_speed(b, m));
+    if (m->drafted)
+        printf("    with every draft rejected, a cycle costs %.2f plain steps: drafts pay above that many "
+               "tokens a cycle\n",
+               b->plain_speed / speed(m));
+    else if (m->decode)
+        b->plain_speed = speed(m);
     if (m->traffic) print_traffic(b, m);
     if (m->stage_count > 0) print_stages(b, m);
     flush_output();
@@ -112,9 +132,11 @@ typedef struct {
     char text[48];
 } json_key;
 
-static json_key key_of(const sluice_measurement *m, const char *name) {
+/* The "decode" figures are those of the options as given: with drafts, if there are any. */
+static json_key key_of(const bench *b, const sluice_measurement *m, const char *name) {
     json_key key;
-    snprintf(key.text, sizeof key.text, "%s_%s", m->decode ? "decode" : "prefill", name);
+    const char *kind = !m->decode ? "prefill" : m->drafted == b->options.drafts ? "decode" : "plain";
+    snprintf(key.text, sizeof key.text, "%s_%s", kind, name);
     return key;
 }
 
@@ -127,20 +149,23 @@ static void put_traffic(json_object *object, const sluice_measurement *m) {
     put_count(object, "ram_bytes", t->ram_bytes);
     put_count(object, "disk_bytes", t->disk_bytes);
     put_count(object, "demoted_bytes", t->demoted_bytes);
+    put_count(object, "cpu_runs", t->cpu_runs);
+    put_count(object, "cpu_bytes", t->cpu_bytes);
     put_count(object, "storage_read_bytes", m->storage_read_bytes);
 }
 
 static void put_figures(const bench *b, json_object *row, const sluice_measurement *m) {
     put_count(row, "depth", m->depth);
-    put_count(row, key_of(m, "tokens").text, m->tokens);
-    put_number(row, key_of(m, "tok_s").text, speed(m));
-    put_number(row, key_of(m, "slowest_tok_s").text, m->tokens / m->slowest_seconds);
-    put_number(row, key_of(m, "fastest_tok_s").text, m->tokens / m->fastest_seconds);
-    put_number(row, key_of(m, "floor_tok_s").text, floor_speed(b, m));
-    put_count(row, key_of(m, "bytes_per_token").text, (uint64_t)m->bytes_per_token);
-    if (m->traffic) put_traffic(put_object(row, key_of(m, "experts").text), m);
+    put_count(row, key_of(b, m, "tokens").text, m->tokens);
+    put_number(row, key_of(b, m, "tok_s").text, speed(m));
+    put_number(row, key_of(b, m, "slowest_tok_s").text, m->tokens / m->slowest_seconds);
+    put_number(row, key_of(b, m, "fastest_tok_s").text, m->tokens / m->fastest_seconds);
+    put_number(row, key_of(b, m, "floor_tok_s").text, floor_speed(b, m));
+    put_count(row, key_of(b, m, "bytes_per_token").text, (uint64_t)m->bytes_per_token);
+    if (m->drafted) put_number(row, "cycle_steps", b->plain_speed / speed(m));
+    if (m->traffic) put_traffic(put_object(row, key_of(b, m, "experts").text), m);
     if (m->stage_count == 0) return;
-    json_object *stages = put_array(row, key_of(m, "stages").text);
+    json_object *stages = put_array(row, key_of(b, m, "stages").text);
     for (int i = 0; i < m->stage_count; i++) {
         json_object *stage = put_object(stages, NULL);
         put_text(stage, "name", m->stages[i]->name);
@@ -153,6 +178,7 @@ static void put_figures(const bench *b, json_object *row, const sluice_measureme
 /* A decode figure belongs to every row of its depth. The first row's figures also stand at the top level. */
 static void put_measurement(void *user, const sluice_measurement *m) {
     bench *b = user;
+    if (m->decode && !m->drafted) b->plain_speed = speed(m);
     const size_t lengths = b->prompts.count;
     for (size_t i = 0; i < b->depths.count * lengths; i++) {
         if (b->depths.item[i / lengths] != m->depth) continue;
@@ -180,6 +206,7 @@ static void put_opening(bench *b, const sluice_engine_info *engine) {
     put_count(root, "context", engine->context);
     put_text(root, "routes", b->options.routes == SLUICE_ROUTES_FILE ? "file" : b->routes);
     put_count(root, "repeats", b->options.repeats);
+    put_count(root, "users", b->options.users);
     const size_t combinations = b->depths.count * b->prompts.count;
     if (combinations > 1) b->rows = put_array(root, "results");
     for (size_t i = 0; b->rows && i < combinations; i++) put_object(b->rows, NULL);
@@ -188,6 +215,7 @@ static void put_opening(bench *b, const sluice_engine_info *engine) {
 static void put_closing(bench *b, const sluice_engine_info *engine) {
     put_count(b->root, "planned_bytes", engine->planned_bytes);
     if (engine->streamed) put_count(b->root, "planned_host_bytes", engine->planned_host_bytes);
+    if (engine->streamed) put_number(b->root, "cpu_gb_s", engine->cpu_bytes_per_second / 1e9);
     put_count(b->root, "gpu_used_bytes", engine->gpu_used_bytes);
     put_count(b->root, "peak_host_bytes", peak_host_bytes());
     json_print(b->root);
@@ -209,6 +237,8 @@ static bool prepare(bench *b, sluice_error *err) {
     o->on_measurement = b->json ? put_measurement : print_measurement;
     o->on_progress = progress_update;
     o->user = b;
+    o->drafts = b->session.options.draft != SLUICE_DRAFT_OFF;
+    b->session.options.parallel = o->users;
 
     int needed, *context = &b->session.options.context;
     if (sluice_bench_check(b->session.model, o, &needed, err) != SLUICE_OK) return false;
@@ -226,6 +256,7 @@ static bool measure(bench *b, sluice_error *err) {
     b->memory_rate = engine->memory_bytes_per_second;
     b->link_rate = engine->link_bytes_per_second;
     b->disk_rate = engine->disk_bytes_per_second;
+    b->options.drafts &= engine->drafts;
     if (b->json)
         put_opening(b, engine);
     else
@@ -246,10 +277,11 @@ static bool measure(bench *b, sluice_error *err) {
 }
 
 static int bench_main(char **arguments) {
-    bench b = {.prompts = {{512}, 1},
+    bench b = {.session.options.draft = SLUICE_DRAFT_OFF,
+               .prompts = {{512}, 1},
                .depths = {{0}, 1},
                .routes = "uniform",
-               .options = {.size = sizeof b.options, .decode_tokens = 128, .repeats = 3}};
+               .options = {.size = sizeof b.options, .decode_tokens = 128, .repeats = 3, .users = 1}};
     const option options[] = {
         MODEL_OPTION(&b.session),
         INT_LIST_OPTION('p', "prefill", &b.prompts, 0, MAX_TOKENS,
@@ -258,6 +290,8 @@ static int bench_main(char **arguments) {
                    "tokens to decode; by default 128; 0 for none"),
         INT_LIST_OPTION('d', "depth", &b.depths, 0, MAX_TOKENS,
                         "tokens already in the context; by default 0"),
+        INT_OPTION(0, "parallel", &b.options.users, 1, SLUICE_DECODE_ROWS,
+                   "users that decode together; by default 1"),
         TEXT_OPTION(0, "routes", "R", &b.routes,
                     "which experts run: uniform, the default, model, or a trace file"),
         INT_OPTION(0, "warm", &b.options.warm_steps, 1, MAX_TOKENS,
@@ -265,7 +299,7 @@ static int bench_main(char **arguments) {
         INT_OPTION('r', "repeats", &b.options.repeats, 1, 1000, "report the median of N runs; by default 3"),
         FLAG_OPTION("profile", &b.options.profile, "also time each stage of a step"),
         FLAG_OPTION("json", &b.json, "print one JSON object"),
-        ENGINE_OPTIONS(&b.session, "as many as the runs need"),
+        MEASURING_OPTIONS(&b.session, "as many as the runs need"),
         {0}};
     int status;
     if (!parse_options(&bench_command, options, arguments, &status)) return status;

@@ -91,9 +91,9 @@ static void report_turn(const chat *c) {
     if (r->reply_tokens > 1)
         snprintf(speed, sizeof speed, " at %.1f tok/s", (r->reply_tokens - 1) / r->reply_seconds);
     const sluice_traffic *traffic = sluice_engine_describe(c->session.engine)->decode_traffic;
-    say("%sread %d tokens in %.2f s; wrote %d%s; context %d/%d%s", interrupted() ? "stopped: " : "",
-        r->prompt_tokens - r->cached_tokens, r->prompt_seconds, r->reply_tokens, speed, used,
-        context_tokens(c), describe_hits(&c->session, traffic).text);
+    say("%sread %d tokens in %.2f s; wrote %d%s%s; context %d/%d%s", interrupted() ? "stopped: " : "",
+        r->prompt_tokens - r->cached_tokens, r->prompt_seconds, r->reply_tokens, speed,
+        describe_drafts(r).text, used, context_tokens(c), describe_hits(&c->session, traffic).text);
     if (r->end == SLUICE_END_LENGTH && used == context_tokens(c))
         say("the context is full, so the reply was cut short: %s", remedy_for_context(c));
 }

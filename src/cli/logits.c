@@ -71,7 +71,7 @@ static bool write_rows(logits *l, sluice_error *err) {
 }
 
 static int logits_main(char **arguments) {
-    logits l = {0};
+    logits l = {.session.options.draft = SLUICE_DRAFT_OFF};
     session *s = &l.session;
     const option options[] = {
         MODEL_OPTION(s),
@@ -80,7 +80,7 @@ static int logits_main(char **arguments) {
         INT_OPTION(0, "chunk", &l.chunk, 1, MAX_TOKENS,
                    "tokens in a step: up to 16 run as decode, more as prefill"),
         FLAG_OPTION("exact", &s->options.exact, "use the float32 reference, on the CPU"),
-        ENGINE_OPTIONS(s, "as many as there are ids"),
+        MEASURING_OPTIONS(s, "as many as there are ids"),
         {0}};
     int status;
     if (!parse_options(&logits_command, options, arguments, &status)) return status;

@@ -62,9 +62,9 @@ static void report_speeds(const run *r, const sluice_sampling *sampling) {
         say("the reply stopped at the end of the context, %d tokens (--ctx)",
             result->prompt_tokens + result->reply_tokens);
     const sluice_traffic *traffic = sluice_engine_describe(r->session.engine)->decode_traffic;
-    say("prompt %d tokens at %.1f tok/s; reply %d tokens%s%s%s", result->prompt_tokens,
+    say("prompt %d tokens at %.1f tok/s; reply %d tokens%s%s%s%s", result->prompt_tokens,
         result->prompt_tokens / result->prompt_seconds, result->reply_tokens, speed,
-        describe_hits(&r->session, traffic).text, seed);
+        describe_drafts(result).text, describe_hits(&r->session, traffic).text, seed);
 }
 
 static bool generate(run *r, sluice_error *err) {

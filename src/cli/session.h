@@ -3,7 +3,7 @@
 #ifndef SLUICE_CLI_SESSION_H
 #define SLUICE_CLI_SESSION_H
 
-#include "cli/options.h"
+#include "cli/drafts.h"
 
 enum { MAX_TOKENS = 1 << 30, MAX_THREADS = 1024 }; /* that an option can ask for */
 
@@ -43,8 +43,7 @@ extern const char *const CPU_EXPERTS_NAMES[];
 #define TRACE_OPTION(s)                                                                                      \
     FLAG_OPTION("trace", &(s)->options.trace, "log each layer's stages, with time, bytes and tier; slow")
 
-/* For every command that plans a model. */
-#define PLAN_OPTIONS(s, default_context)                                                                     \
+#define MEMORY_OPTIONS(s, default_context)                                                                   \
     DEVICE_OPTION(s),                                                                                        \
         INT_OPTION('c', "ctx", &(s)->options.context, 1, MAX_TOKENS,                                         \
                    "tokens of context; by default, " default_context),                                       \
@@ -60,11 +59,17 @@ extern const char *const CPU_EXPERTS_NAMES[];
         .target = &(s)->never_stream, .excludes = "ssd-streaming"                                            \
     }
 
-/* For every command that runs one. */
-#define ENGINE_OPTIONS(s, default_context)                                                                   \
-    PLAN_OPTIONS(s, default_context), TRACE_OPTION(s),                                                       \
-        FLAG_OPTION("verify-weights", &(s)->options.verify_weights,                                          \
-                    "compare weights with the file before each use; slow")
+#define DIAGNOSTIC_OPTIONS(s)                                                                                \
+    TRACE_OPTION(s), FLAG_OPTION("verify-weights", &(s)->options.verify_weights,                             \
+                                 "compare weights with the file before each use; slow")
+
+/* For a command that plans a model; for one that generates; and for one that forces its tokens, which starts
+ * with drafts off. */
+#define PLAN_OPTIONS(s, default_context)                                                                     \
+    MEMORY_OPTIONS(s, default_context), DRAFT_OPTION(&(s)->options.draft, "auto")
+#define ENGINE_OPTIONS(s, default_context) PLAN_OPTIONS(s, default_context), DIAGNOSTIC_OPTIONS(s)
+#define MEASURING_OPTIONS(s, default_context)                                                                \
+    MEMORY_OPTIONS(s, default_context), DRAFT_OPTION(&(s)->options.draft, "0"), DIAGNOSTIC_OPTIONS(s)
 
 /* Completes `options`, and reads the headers, which is quick. Commands check all that they can before they
  * load. */

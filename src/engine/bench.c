@@ -1,18 +1,11 @@
-/* bench.c - times prefill and decode from a given depth.
- *
- * Tokens are random and picks are forced, so the figures do not depend on what the weights say. A depth
- * is really prefilled, once; every run then starts from its saved state. What is timed is whole steps,
- * with sampling and the host's wait. Making up tokens and picks is not timed.
+/* bench.c - measures prefill and decode at given depths: the warm-ups, the repeats and the profile.
  *
  * An expert cache is measured as a long session would find it: warmed on picks that are not timed, and full.
  * Decode goes on through a trace from there, so it meets no picks that it has seen before the trace ends. */
 #include <stdlib.h>
 
 #include "base/arith.h"
-#include "base/clock.h"
-#include "base/random.h"
-#include "engine/engine.h"
-#include "engine/routes.h"
+#include "engine/bench_steps.h"
 #include "engine/sized.h"
 
 enum { DEFAULT_REPEATS = 3, MAX_REPEATS = 1000, WARM_UP_DECODE_TOKENS = 4, UNIFORM_WARM_STEPS = 256 };
@@ -23,20 +16,10 @@ typedef struct {
     routes routes;
 
     sluice_engine *engine;
-    sequence *sequence;
     expert_store *store; /* NULL if the experts are resident */
-    uint64_t random;
-    int32_t *tokens; /* [step rows] */
-    int32_t *picks;  /* [layers][step rows][experts used], or NULL for the router's own */
-    int depth;
-    void *state; /* at `depth`; NULL for a model that has none */
+    bench_steps steps;
     uint64_t done_tokens, total_tokens;
 } bench;
-
-typedef struct {
-    double seconds;
-    int steps;
-} timing;
 
 /* ---- Options */
 
@@ -56,6 +39,11 @@ static sluice_status read_options(bench *b, const sluice_model *file, const slui
     if (o->repeats < 0 || o->repeats > MAX_REPEATS)
         return FAIL(err, SLUICE_E_ARGUMENT, "cannot repeat %d times: the most is %d", o->repeats,
                     MAX_REPEATS);
+    if (o->users == 0) o->users = 1;
+    const int most_users = o->drafts ? MAX_DRAFTING : DECODE_ROWS;
+    if (o->users < 0 || o->users > most_users)
+        return FAIL(err, SLUICE_E_ARGUMENT, "cannot time %d users: a step%s serves 1 to %d", o->users,
+                    o->drafts ? " with drafts" : "", most_users);
     if ((unsigned)o->routes > SLUICE_ROUTES_FILE || (o->routes == SLUICE_ROUTES_FILE && !o->routes_path))
         return FAIL(err, SLUICE_E_ARGUMENT,
                     "routes are uniform, the model's, or from a file that has a path");
@@ -66,6 +54,8 @@ static sluice_status read_options(bench *b, const sluice_model *file, const slui
     TRY(largest_count(&o->decode_tokens, 1, &longest, err));
     if (o->depth_count == 0 || longest == 0)
         return FAIL(err, SLUICE_E_ARGUMENT, "there is nothing to measure");
+    if (o->drafts) /* room for the last cycle's guesses */
+        longest = MAX_OF(longest, MIN_OF(o->decode_tokens, file->info.max_context) + 1 + MAX_DRAFTS);
     if (deepest > file->info.max_context - longest)
         return FAIL(err, SLUICE_E_CONTEXT, "%d tokens at a depth of %d are past this model's context of %d",
                     longest, deepest, file->info.max_context);
@@ -99,11 +89,12 @@ static uint64_t total_tokens(const sluice_bench_options *o, bool prefill_once) {
     const uint64_t runs = (uint64_t)o->repeats + o->profile,
                    prefills = prefill_once ? (uint64_t)o->repeats : runs + 1;
     uint64_t at_each_depth = runs * o->decode_tokens + 2 * (uint64_t)warm_up_tokens(true, o->decode_tokens);
+    at_each_depth *= (uint64_t)o->users * (o->drafts ? 2 : 1);
     for (size_t i = 0; i < o->prompt_count; i++) at_each_depth += prefills * o->prompt_tokens[i];
     uint64_t total = 0;
     for (size_t i = 0; i < o->depth_count; i++) {
         const int kept = i > 0 && o->depths[i - 1] <= o->depths[i] ? o->depths[i - 1] : 0;
-        total += at_each_depth + (uint64_t)(o->depths[i] - kept);
+        total += at_each_depth + (uint64_t)o->users * (o->depths[i] - kept);
     }
     return total;
 }
@@ -112,10 +103,14 @@ static uint64_t total_tokens(const sluice_bench_options *o, bool prefill_once) {
 
 /* Only the picks are replayed: fill_cache() then fetches what they would have left. */
 static void warm_cache(bench *b) {
-    if (!b->store || !b->picks) return;
+    if (!b->store || !b->steps.routes) return;
+    const model_config *c = b->routes.config;
+    int32_t *picks = b->steps.picks;
     for (int i = 0; i < b->options.warm_steps; i++) {
-        routes_next(&b->routes, 1, b->picks);
-        store_note_picks(b->store, b->picks);
+        routes_next(&b->routes, 1, picks);
+        if (b->engine->info.drafts)
+            routes_for_drafts(&b->routes, 1, picks + (size_t)c->layers * c->experts_used);
+        store_note_picks(b->store, picks);
     }
     b->routes.restart_step = b->routes.next_step;
 }
@@ -125,6 +120,12 @@ static bool still_wanted(void *user, uint64_t done_bytes, uint64_t total_bytes) 
     const bench *b = user;
     return !b->options.on_progress ||
            b->options.on_progress(b->options.user, b->done_tokens, b->total_tokens);
+}
+
+static bool count_tokens(void *user, int tokens) {
+    bench *b = user;
+    b->done_tokens += (uint64_t)tokens;
+    return still_wanted(b, 0, 0);
 }
 
 static sluice_status fill_cache(bench *b, sluice_error *err) {
@@ -138,50 +139,18 @@ static void add_traffic(sluice_traffic *total, const sluice_traffic *before, con
     total->ram_bytes += after->ram_bytes - before->ram_bytes;
     total->disk_bytes += after->disk_bytes - before->disk_bytes;
     total->demoted_bytes += after->demoted_bytes - before->demoted_bytes;
-}
-
-/* ---- Runs */
-
-static sluice_status run_step(bench *b, bool decode, int rows, bool draw, timing *time, sluice_error *err) {
-    for (int i = 0; i < rows; i++)
-        b->tokens[i] = (int32_t)random_below(&b->random, (uint32_t)b->engine->file->info.vocab);
-    const size_t trace_step = b->routes.next_step;
-    if (b->picks) routes_next(&b->routes, rows, b->picks);
-    if (!decode && b->store) b->routes.next_step = trace_step;
-    const model_batch batch = {.decode = decode, .forced_picks = b->picks};
-    const sample_request sampling = sampler_draw(b->sequence->sampler, b->sequence->length + rows);
-
-    const double start = clock_seconds();
-    TRY(sequence_run(b->sequence, batch, b->tokens, rows, draw ? &sampling : NULL, err));
-    time->seconds += clock_seconds() - start;
-    time->steps++;
-
-    b->done_tokens += (uint64_t)rows;
-    return still_wanted(b, 0, 0) ? SLUICE_OK : FAIL(err, SLUICE_E_CANCELLED, "the benchmark was cancelled");
-}
-
-static sluice_status run_from_depth(bench *b, bool decode, int tokens, timing *time, sluice_error *err) {
-    *time = (timing){0};
-    sequence_truncate(b->sequence, b->depth);
-    if (b->state && b->depth > 0) TRY(model_load_state(b->engine->model, b->sequence->number, b->state, err));
-    while (tokens > 0) {
-        const int rows = decode ? 1 : MIN_OF(tokens, b->engine->plan.limits.step_rows);
-        tokens -= rows;
-        TRY(run_step(b, decode, rows, decode || tokens == 0, time, err));
-    }
-    return SLUICE_OK;
-}
-
-static sluice_status move_to_depth(bench *b, int depth, sluice_error *err) {
-    timing unused;
-    if (depth < b->depth) b->depth = 0;
-    TRY(run_from_depth(b, false, depth - b->depth, &unused, err));
-    b->depth = depth;
-    if (!b->state || depth == 0) return SLUICE_OK;
-    return model_save_state(b->engine->model, b->sequence->number, b->state, err);
+    total->cpu_runs += after->cpu_runs - before->cpu_runs;
+    total->cpu_bytes += after->cpu_bytes - before->cpu_bytes;
 }
 
 /* ---- Measurements */
+
+/* `tokens` are each user's. */
+static sluice_status run_once(bench *b, const sluice_measurement *m, int tokens, timing *time,
+                              sluice_error *err) {
+    const bench_run run = m->drafted ? RUN_CYCLES : m->decode ? RUN_DECODE : RUN_PREFILL;
+    return bench_run_from_depth(&b->steps, run, tokens, time, err);
+}
 
 typedef struct {
     sluice_stage stage[MODEL_STAGES]; /* in a mean step */
@@ -200,11 +169,12 @@ static void end_profile(bench *b, int steps, int64_t tokens, profile *out) {
     }
 }
 
-static sluice_status run_profiled(bench *b, bool decode, int tokens, profile *out, sluice_error *err) {
+static sluice_status run_profiled(bench *b, const sluice_measurement *m, int tokens, profile *out,
+                                  sluice_error *err) {
     timing time;
     model_profile(b->engine->model, true);
-    const sluice_status status = run_from_depth(b, decode, tokens, &time, err);
-    end_profile(b, time.steps, tokens, out);
+    const sluice_status status = run_once(b, m, tokens, &time, err);
+    end_profile(b, time.steps, (int64_t)tokens * m->users, out);
     return status;
 }
 
@@ -219,7 +189,7 @@ static sluice_status time_streamed(bench *b, sluice_measurement *m, sluice_traff
     if (!m->decode) TRY(fill_cache(b, err));
     const sluice_traffic before = *store_traffic(b->store, m->decode);
     const uint64_t read_before = machine_storage_read_bytes();
-    TRY(run_from_depth(b, m->decode, m->tokens, time, err));
+    TRY(run_once(b, m, m->tokens / m->users, time, err));
     m->storage_read_bytes += machine_storage_read_bytes() - read_before;
     add_traffic(traffic, &before, store_traffic(b->store, m->decode));
     m->traffic = traffic;
@@ -233,7 +203,7 @@ static sluice_status time_repeats(bench *b, sluice_measurement *m, sluice_traffi
     for (int i = 0; i < repeats; i++) {
         timing time;
         TRY(b->store ? time_streamed(b, m, traffic, &time, err)
-                     : run_from_depth(b, m->decode, m->tokens, &time, err));
+                     : run_once(b, m, m->tokens / m->users, &time, err));
         seconds[i] = time.seconds;
         *steps += time.steps;
     }
@@ -248,14 +218,15 @@ static sluice_status time_repeats(bench *b, sluice_measurement *m, sluice_traffi
  * profiler, so decode warms up both ways. */
 static sluice_status time_warm(bench *b, sluice_measurement *m, sluice_traffic *traffic, profile *profiled,
                                sluice_error *err) {
+    const int tokens = m->tokens / m->users;
     timing unused;
     int steps = 0;
     TRY(fill_cache(b, err));
-    TRY(run_profiled(b, m->decode, warm_up_tokens(m->decode, m->tokens), profiled, err));
-    if (m->decode) TRY(run_from_depth(b, true, warm_up_tokens(true, m->tokens), &unused, err));
+    if (m->decode) TRY(run_once(b, m, warm_up_tokens(true, tokens), &unused, err));
+    TRY(run_profiled(b, m, warm_up_tokens(m->decode, tokens), profiled, err));
     m->bytes_per_token = profiled->bytes_per_token;
     TRY(time_repeats(b, m, traffic, &steps, err));
-    return b->options.profile ? run_profiled(b, m->decode, m->tokens, profiled, err) : SLUICE_OK;
+    return b->options.profile ? run_profiled(b, m, tokens, profiled, err) : SLUICE_OK;
 }
 
 /* A prompt that waits for the disk takes too long to run for nothing, and gains nothing from a warm-up. */
@@ -269,9 +240,15 @@ static sluice_status time_cold(bench *b, sluice_measurement *m, sluice_traffic *
     return status;
 }
 
-static sluice_status measure(bench *b, bool decode, int tokens, sluice_error *err) {
+static sluice_status measure(bench *b, bench_run run, int tokens, sluice_error *err) {
     if (tokens == 0) return SLUICE_OK;
-    sluice_measurement m = {.decode = decode, .depth = b->depth, .tokens = tokens};
+    const bool decode = run != RUN_PREFILL;
+    const int users = decode ? b->options.users : 1;
+    sluice_measurement m = {.decode = decode,
+                            .depth = b->steps.depth,
+                            .tokens = tokens * users,
+                            .users = users,
+                            .drafted = run == RUN_CYCLES};
     sluice_traffic traffic = {0};
     profile profiled;
     TRY((!decode && b->engine->plan.needs_disk ? time_cold : time_warm)(b, &m, &traffic, &profiled, err));
@@ -286,46 +263,51 @@ static sluice_status measure(bench *b, bool decode, int tokens, sluice_error *er
     return SLUICE_OK;
 }
 
-static sluice_status allocate_arrays(bench *b, sluice_error *err) {
-    const model_config *c = &b->engine->file->source->config;
-    const size_t rows = (size_t)b->engine->plan.limits.step_rows;
-    const uint64_t state_bytes = model_state_bytes(b->engine->model);
-    const bool forced = b->options.routes != SLUICE_ROUTES_MODEL && b->engine->file->info.expert_layers > 0;
-    b->tokens = calloc(rows, sizeof *b->tokens);
-    b->picks = forced ? calloc(rows * c->layers * c->experts_used, sizeof *b->picks) : NULL;
-    b->state = state_bytes ? malloc(state_bytes) : NULL;
-    if (!b->tokens || (forced && !b->picks) || (state_bytes && !b->state))
-        return FAIL(err, SLUICE_E_MEMORY, "no memory for a benchmark's picks and saved state");
-    return SLUICE_OK;
+static sluice_status check_engine(const bench *b, sluice_error *err) {
+    const sluice_engine *e = b->engine;
+    const int users = b->options.users;
+    if (b->context > e->info.context)
+        return FAIL(err, SLUICE_E_CONTEXT,
+                    "the benchmark needs a context of %d tokens, and the engine's is %d", b->context,
+                    e->info.context);
+    if (users > e->info.parallel)
+        return FAIL(err, SLUICE_E_ARGUMENT, "the benchmark has %d users, and the engine runs %d at once",
+                    users, e->info.parallel);
+    if (users * CEIL_DIV(b->context, PAGE_TOKENS) > e->pages.count)
+        return FAIL(err, SLUICE_E_MEMORY,
+                    "%d users need %d tokens of cache each, and %d fit in all; use fewer users or less depth",
+                    users, b->context, e->pages.count * PAGE_TOKENS);
+    if (b->options.drafts && !e->info.drafts)
+        return FAIL(err, SLUICE_E_ARGUMENT, "there are no drafts to time: the draft block is not loaded");
+    return routes_check_drafts(&b->routes, b->options.drafts ? e->scheduler.drafter.most : 0, err);
 }
 
 static sluice_status run_bench(bench *b, const sluice_bench_options *options, sluice_error *err) {
     const sluice_bench_options *o = &b->options;
     TRY(read_options(b, b->engine->file, options, err));
-    if (b->context > b->engine->info.context)
-        return FAIL(err, SLUICE_E_CONTEXT,
-                    "the benchmark needs a context of %d tokens, and the engine's is %d", b->context,
-                    b->engine->info.context);
-    TRY(allocate_arrays(b, err));
+    TRY(check_engine(b, err));
+    const bool forced = o->routes != SLUICE_ROUTES_MODEL && b->engine->file->info.expert_layers > 0;
+    b->steps = (bench_steps){.engine = b->engine,
+                             .users = o->users,
+                             .routes = forced ? &b->routes : NULL,
+                             .on_step = count_tokens,
+                             .user = b};
+    TRY(bench_steps_open(&b->steps, err));
     b->total_tokens = total_tokens(o, b->engine->plan.needs_disk);
-    sampler_begin(b->sequence->sampler, &b->engine->file->sampling, NULL, 0);
     warm_cache(b);
     for (size_t i = 0; i < o->depth_count; i++) {
-        TRY(move_to_depth(b, o->depths[i], err));
-        for (size_t j = 0; j < o->prompt_count; j++) TRY(measure(b, false, o->prompt_tokens[j], err));
-        TRY(measure(b, true, o->decode_tokens, err));
+        TRY(bench_move_to_depth(&b->steps, o->depths[i], err));
+        for (size_t j = 0; j < o->prompt_count; j++) TRY(measure(b, RUN_PREFILL, o->prompt_tokens[j], err));
+        TRY(measure(b, RUN_DECODE, o->decode_tokens, err));
+        if (o->drafts) TRY(measure(b, RUN_CYCLES, o->decode_tokens, err));
     }
     return SLUICE_OK;
 }
 
 sluice_status sluice_bench(sluice_engine *engine, const sluice_bench_options *options, sluice_error *err) {
-    bench b = {.engine = engine, .store = model_store(engine->model), .random = 1};
-    TRY(scheduler_lend(engine, &b.sequence, err));
+    bench b = {.engine = engine, .store = model_store(engine->model)};
     const sluice_status status = run_bench(&b, options, err);
-    sequence_truncate(b.sequence, 0);
+    bench_steps_close(&b.steps);
     routes_close(&b.routes);
-    free(b.tokens);
-    free(b.picks);
-    free(b.state);
     return status;
 }

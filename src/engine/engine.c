@@ -10,6 +10,8 @@
 #include "engine/memory_rate.h"
 #include "engine/sized.h"
 
+_Static_assert((int)SLUICE_MAX_DRAFTS == (int)MAX_DRAFTS, "sluice.h states the most drafts");
+
 __attribute__((format(printf, 2, 3))) static void log_line(const sluice_engine *e, const char *format, ...) {
     if (!e->options.on_log) return;
     char line[1024];
@@ -33,6 +35,9 @@ static sluice_status read_options(sluice_engine *e, const sluice_engine_options 
                     SLUICE_MAX_PARALLEL);
     if ((unsigned)o->streaming > SLUICE_STREAMING_NEVER)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a way of streaming", o->streaming);
+    if (o->draft < SLUICE_DRAFT_OFF || o->draft > SLUICE_MAX_DRAFTS)
+        return FAIL(err, SLUICE_E_ARGUMENT, "cannot draft %d tokens at a time: the most is %d", o->draft,
+                    SLUICE_MAX_DRAFTS);
     if ((unsigned)o->cpu_experts > SLUICE_CPU_EXPERTS_OFF)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a choice for the CPU's experts", o->cpu_experts);
     e->info.parallel = o->parallel ? o->parallel : 1;
@@ -94,6 +99,15 @@ static sluice_status describe_streaming(sluice_engine *e, expert_store *store, s
     return store_measure(store, &e->info.link_bytes_per_second, &e->info.disk_bytes_per_second, err);
 }
 
+static void describe_drafts(sluice_engine *e) {
+    const bool has_block = e->file->info.draft_layers > 0;
+    e->info.drafts = model_can_draft(e->model);
+    if (!has_block && e->options.draft > 0)
+        log_line(e, "this file has no draft block, so nothing is drafted");
+    if (has_block && !e->info.drafts && e->options.draft == SLUICE_DRAFT_AUTO)
+        log_line(e, "the draft block is left out, since the experts need its memory");
+}
+
 static sluice_status load_model(sluice_engine *e, sluice_error *err) {
     const sluice_engine_options *o = &e->options;
     const plan_machine machine = plan_this_machine(e->backend);
@@ -116,6 +130,8 @@ static sluice_status start_engine(sluice_engine *e, const sluice_engine_options 
     TRY(engine_prepare(e, options, err));
     TRY(prefixes_open_directory(&e->prefixes, &e->options, err));
     TRY(load_model(e, err));
+    describe_drafts(e);
+    scheduler_open(e);
     TRY(page_pool_open(&e->pages, e->plan.limits.pages, err));
     for (int i = 0; i < e->info.parallel; i++) {
         e->sequences[i] =

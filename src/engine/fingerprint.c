@@ -42,7 +42,7 @@ static sluice_status mix_probe(piece_key *key, sequence *s, int vocab, sluice_er
     const int count = MIN_OF(PROBE_TOKENS, MIN_OF(s->context, vocab - 1));
     float *logits = calloc(vocab, sizeof *logits);
     if (!logits) return FAIL(err, SLUICE_E_MEMORY, "no memory for a row of logits");
-    sluice_status status = sequence_run(s, (model_batch){.decode = false}, tokens, count, NULL, err);
+    sluice_status status = sequence_run(s, (model_batch){.device_only = true}, tokens, count, err);
     if (status == SLUICE_OK) status = model_logits(s->model, count - 1, 1, logits, err);
     mix(key, logits, vocab * sizeof *logits);
     sequence_truncate(s, 0);

@@ -32,7 +32,7 @@ static sluice_status deliver_row(const logits_job *job, int position, const floa
 static sluice_status run_chunk(const logits_job *job, bool decode, const int32_t *tokens, int count,
                                sluice_error *err) {
     const int start = job->sequence->length;
-    TRY(sequence_run(job->sequence, (model_batch){.decode = decode}, tokens, count, NULL, err));
+    TRY(sequence_run(job->sequence, (model_batch){.decode = decode}, tokens, count, err));
     for (int first = 0; first < count; first += FETCHED_ROWS) {
         const int rows = MIN_OF(FETCHED_ROWS, count - first);
         TRY(model_logits(job->sequence->model, first, rows, job->rows, err));

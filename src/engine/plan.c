@@ -10,8 +10,13 @@
 
 sluice_status engine_plan(sluice_engine *e, const plan_machine *machine, sluice_error *err) {
     const sluice_engine_options *o = &e->options;
+    const int context_pages = CEIL_DIV(e->info.context, PAGE_TOKENS);
     model_limits limits = {.context = e->info.context,
                            .sequences = e->info.parallel,
+                           .pages = context_pages,
+                           .spare_pages = (e->info.parallel - 1) * context_pages,
+                           .drafts = o->draft != SLUICE_DRAFT_OFF,
+                           .drafts_optional = o->draft == SLUICE_DRAFT_AUTO,
                            .exact = o->exact,
                            .threads = o->threads,
                            .vram_bytes = o->vram_bytes,
@@ -106,7 +111,7 @@ static void estimate_speed(sluice_memory_plan *p, const model_plan *plan, const 
 /* ---- The description */
 
 static void count_experts(sluice_memory_plan *p, const model_plan *plan, const sluice_model_info *info) {
-    p->experts = info->expert_layers * info->experts;
+    p->experts = (info->expert_layers + (plan->limits.drafts && info->expert_layers > 0)) * info->experts;
     p->device_experts = plan->streamed ? 0 : p->experts;
     for (int c = 0; c < plan->layout.classes; c++) {
         const int device = plan->store.slots[TIER_DEVICE].of[c], ram = plan->store.slots[TIER_RAM].of[c];
@@ -126,6 +131,8 @@ sluice_memory_plan engine_describe_plan(const sluice_engine *e, bool imagined) {
         .streamed = plan->streamed,
         .context = plan->limits.context,
         .parallel = plan->limits.sequences,
+        .cache_tokens = plan->limits.pages * PAGE_TOKENS,
+        .drafts = plan->limits.drafts,
         .step_tokens = plan->limits.step_rows,
         .dense_bytes = plan->dense_bytes,
         .expert_bytes = plan->expert_bytes,

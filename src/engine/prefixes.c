@@ -25,7 +25,11 @@ sluice_status prefixes_prepare(prefixes *p, const sluice_model *file, const slui
     if (!options->prefix_cache && !options->cache_dir) return SLUICE_OK;
     model_memory memory;
     arena pages = {0}, states = {0};
-    const model_limits one = {.context = PAGE_TOKENS, .sequences = 1, .pages = 1, .exact = options->exact};
+    const model_limits one = {.context = PAGE_TOKENS,
+                              .sequences = 1,
+                              .pages = 1,
+                              .exact = options->exact,
+                              .drafts = options->draft != SLUICE_DRAFT_OFF};
     memory_lay_out(&memory, &file->source->config, &one, &pages, &states);
     p->page_bytes = pages.used_bytes;
 
@@ -58,9 +62,8 @@ void prefixes_add_limits(const prefixes *p, model_limits *limits, const plan_mac
     const int context_pages = CEIL_DIV(limits->context, PAGE_TOKENS);
     const uint64_t affordable = device_bytes / DEVICE_SHARE / MAX_OF(p->page_bytes, 1);
     /* To resume inside a page, a sequence holds it and its copy for a moment. */
-    limits->pages = limits->sequences * context_pages + 1;
-    limits->spare_pages = (int)MIN_OF(affordable, (uint64_t)SPARE_CONTEXTS * context_pages);
-    limits->spare_pages -= limits->spare_pages > 0;
+    limits->pages++;
+    limits->spare_pages += MAX_OF((int)MIN_OF(affordable, (uint64_t)SPARE_CONTEXTS * context_pages) - 1, 0);
     limits->host_reserve_bytes = p->ram_bytes;
 }
 

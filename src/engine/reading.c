@@ -28,7 +28,8 @@ sluice_status reading_start(reading *r, const prefixes *shared, uint64_t request
 
     /* Where two prompts have parted a third may part too, as when a system prompt ends with the time. */
     const int fork = match.known / PAGE_TOKENS * PAGE_TOKENS;
-    if (fork > match.length && r->end - fork >= shared->least_gap) add_mark(r, fork);
+    if (fork > match.length && r->end - fork >= shared->least_gap && r->mark_count < MAX_MARKS)
+        add_mark(r, fork);
     prefix_cache_mark(cache, tokens, r->marks, r->mark_count);
     return SLUICE_OK;
 }

@@ -112,6 +112,7 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
     reading_init(&r->reading, asked.prompt);
     const int room = context - r->result.prompt_tokens;
     r->max_tokens = asked.max_tokens ? MIN_OF(asked.max_tokens, room) : room;
+    r->reported_position = -1;
     r->tok = file->tok;
     r->on_event = asked.on_event;
     r->user = asked.user;
@@ -138,12 +139,15 @@ sluice_status request_open(request **out, const sluice_model *file, int context,
     return status;
 }
 
+void request_suspend(request *r) {
+    reading_finish(&r->reading, r->sequence, r->tokens.ids, !r->faulted);
+    sequence_truncate(r->sequence, 0);
+    r->sequence = NULL;
+}
+
 void request_close(request *r) {
     assert(r->ended);
-    if (r->sequence) {
-        reading_finish(&r->reading, r->sequence, r->tokens.ids, !r->faulted);
-        sequence_truncate(r->sequence, 0);
-    }
+    if (r->sequence) request_suspend(r);
     r->result.reasoning_tokens = (int)reply_reasoning_tokens(r->reply);
     if (r->on_event) r->on_event(r->user, &(sluice_event){.kind = SLUICE_EVENT_DONE, .result = &r->result});
     request_free(r);
@@ -151,26 +155,43 @@ void request_close(request *r) {
 
 /* ---- Running */
 
+static bool is_replying(const request *r) {
+    return r->result.reply_tokens > 0;
+}
+
+/* What is read again after a suspension is no news. */
+static void report_position(request *r, int position) {
+    if (is_replying(r) || position <= r->reported_position) return;
+    r->reported_position = position;
+    send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = position});
+}
+
 void request_start(request *r, sequence *s, const prefixes *shared) {
+    const bool first = r->reported_position < 0;
     r->sequence = s;
-    r->started_at = clock_seconds();
+    if (first) r->started_at = clock_seconds();
     sluice_error err;
     if (reading_start(&r->reading, shared, r->id, s, r->tokens.ids, &err) != SLUICE_OK) request_fail(r, &err);
-    r->result.cached_tokens = r->reading.resumed_at;
+    if (first) r->result.cached_tokens = r->reading.resumed_at;
     sampler_begin(s->sampler, &r->sampling, r->biases, r->bias_count);
-    send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = s->length});
+    for (size_t i = r->result.prompt_tokens; i < r->tokens.count; i++)
+        sampler_count(s->sampler, r->tokens.ids[i]);
+    sampler_constrain(s->sampler, reply_constraint(r->reply));
+    report_position(r, s->length);
 }
 
 bool request_is_decoding(const request *r) {
     return r->sequence->length >= r->reading.end;
 }
 
-static bool is_replying(const request *r) {
-    return r->result.reply_tokens > 0;
+/* The tokens that it has and its sequence lacks: in a reply just one, unless it was suspended. */
+static int tokens_ahead(const request *r) {
+    return (int)r->tokens.count - r->sequence->length;
 }
 
 int request_pending(const request *r) {
-    return request_is_decoding(r) ? 1 : reading_next(&r->reading, r->sequence);
+    const sequence *s = r->sequence;
+    return request_is_decoding(r) ? tokens_ahead(r) + s->draft_count : reading_next(&r->reading, s);
 }
 
 bool request_segment(request *r, int count, model_segment *segment) {
@@ -180,11 +201,18 @@ bool request_segment(request *r, int count, model_segment *segment) {
         request_fail(r, &err);
         return false;
     }
-    if (request_is_decoding(r)) {
-        sampler_constrain(s->sampler, reply_constraint(r->reply));
-        r->draw = sampler_draw(s->sampler, (int)r->tokens.count);
-        segment->sampling = &r->draw;
-    }
+    if (!request_is_decoding(r)) return true;
+
+    /* Copied, since `tokens` may move as the reply grows. */
+    const int known = MIN_OF(count, tokens_ahead(r));
+    for (int i = 0; i < count; i++) r->step_tokens[i] = i < known ? segment->tokens[i] : s->drafts[i - known];
+    segment->tokens = r->step_tokens;
+    segment->drafts = count - known;
+    s->draft_count = 0;
+    if (known < tokens_ahead(r)) return true;
+    for (int i = 0; i <= segment->drafts; i++)
+        r->draws[i] = sampler_draw(s->sampler, (int)r->tokens.count + i);
+    segment->sampling = r->draws;
     return true;
 }
 
@@ -228,22 +256,56 @@ static sluice_status take_token(request *r, int32_t token, int row, sluice_error
     send_token(r, position, token);
     TRY(reply_push(r->reply, token, err));
     const bool over = reply_ended(r->reply) != REPLY_OPEN || r->result.reply_tokens == r->max_tokens;
-    return over ? finish_reply(r, err) : SLUICE_OK;
+    if (over) return finish_reply(r, err);
+    sampler_constrain(r->sequence->sampler, reply_constraint(r->reply));
+    return SLUICE_OK;
 }
 
-void request_advance(request *r, const model_segment *segment, int first_row) {
+/* Takes each row's token for as long as the drafts hold. Rows were drawn under the penalties and the
+ * constraint that held before the step, so once a token has changed those, the rest are drawn again. */
+static sluice_status take_tokens(request *r, model_segment *segment, int first_row, sluice_error *err) {
+    const sequence *s = r->sequence;
+    const uint64_t revision = sampler_revision(s->sampler);
+    const int first = segment->count - 1 - segment->drafts;
+    r->result.drafted_tokens += segment->drafts;
+    for (int at = first; !r->ended; at++) {
+        int32_t token = segment->drawn[at - first];
+        if (sampler_revision(s->sampler) != revision)
+            TRY(model_redraw(s->model, first_row + at, &token, err));
+        if (token < 0) break; /* the next step meets this again, and reports it */
+        segment->kept = at + 1;
+        segment->next = token;
+        const bool held = at + 1 < segment->count && token == segment->tokens[at + 1];
+        r->result.accepted_tokens += held;
+        TRY(take_token(r, token, first_row + at, err));
+        if (!held) break;
+    }
+    return SLUICE_OK;
+}
+
+void request_take(request *r, model_segment *segment, int first_row) {
     sluice_error err;
-    if (segment->status != SLUICE_OK) {
+    const int end = segment->start + segment->count;
+    if (segment->status != SLUICE_OK && segment->drafts > 0) {
+        segment->kept = 0; /* the fault may be a draft's, so the step is tried again without them */
+    } else if (segment->status != SLUICE_OK) {
         model_segment_error(segment, &err);
         request_fail(r, &err);
-        return;
+    } else if (!segment->sampling) {
+        segment->next = r->tokens.ids[end];
+    } else {
+        report_position(r, end);
+        if (take_tokens(r, segment, first_row, &err) != SLUICE_OK) request_fail(r, &err);
     }
-    r->sequence->length += segment->count;
-    if (!segment->sampling && reading_advance(&r->reading, r->sequence, r->tokens.ids, &err) != SLUICE_OK)
-        request_fail(r, &err);
-    if (!is_replying(r))
-        send_event(r, &(sluice_event){.kind = SLUICE_EVENT_PROMPT, .position = r->sequence->length});
-    const int last_row = first_row + segment->count - 1;
-    if (segment->sampling && !r->ended && take_token(r, segment->drawn, last_row, &err) != SLUICE_OK)
-        request_fail(r, &err);
+}
+
+void request_settle(request *r, const model_segment *segment) {
+    if (r->faulted) return;
+    sequence *s = r->sequence;
+    const bool prefill = !request_is_decoding(r);
+    s->length += segment->kept;
+    if (!prefill) return;
+    sluice_error err;
+    if (reading_advance(&r->reading, s, r->tokens.ids, &err) != SLUICE_OK) request_fail(r, &err);
+    report_position(r, s->length);
 }

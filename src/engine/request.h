@@ -3,7 +3,8 @@
  *
  *     queued -> reading its prompt -> replying -> ended -> closed, which sends SLUICE_EVENT_DONE
  *
- * It can end at any point, and then sends nothing more until it is closed. */
+ * It may be suspended, and is then queued again. It can end at any point, and then sends nothing more until
+ * it is closed. */
 #ifndef SLUICE_ENGINE_REQUEST_H
 #define SLUICE_ENGINE_REQUEST_H
 
@@ -21,7 +22,8 @@ typedef struct request {
     sluice_sampling sampling;
     sluice_logit_bias *biases;
     size_t bias_count;
-    sample_request draw;
+    int32_t step_tokens[DECODE_ROWS]; /* of its latest decode step, drafts included */
+    sample_request draws[1 + MAX_DRAFTS];
     float *logits; /* [vocab], if it asked for logprobs */
     int top_logprobs;
     const tokenizer *tok;
@@ -32,6 +34,7 @@ typedef struct request {
     bool ended;
     bool faulted; /* something failed, even if it had been cancelled before */
     sluice_result result;
+    int reported_position; /* of the prompt; negative until it has started */
     double started_at, first_token_at;
 } request;
 
@@ -44,17 +47,23 @@ void request_close(request *r);
 /* Gives it an empty sequence. */
 void request_start(request *r, sequence *s, const prefixes *shared);
 
-/* Whether its next step is a decode step: for the prompt's last token, or for the latest one drawn. */
+/* Empties its sequence, and gives it up. When it starts again it runs its tokens so far, and goes on. */
+void request_suspend(request *r);
+
+/* Whether its next step is a decode step: for the prompt's last token, or for the reply's. */
 bool request_is_decoding(const request *r);
 
-/* The most tokens that its next step can take. */
+/* The most tokens that its next step can take, drafts included. */
 int request_pending(const request *r);
 
 /* Describes a step over the first `count` of those. False if that failed, which ends the request. */
 bool request_segment(request *r, int count, model_segment *segment);
 
-/* Takes the results of that step, in which the segment began at `first_row`. */
-void request_advance(request *r, const model_segment *segment, int first_row);
+/* Takes the tokens that step drew, and tells the segment, which began at `first_row`, what to keep. */
+void request_take(request *r, model_segment *segment, int first_row);
+
+/* Follows model_settle(). */
+void request_settle(request *r, const model_segment *segment);
 
 /* These do not change the result of a request that has ended. */
 void request_fail(request *r, const sluice_error *cause);

@@ -11,8 +11,8 @@
 
 enum { TRACE_STEP_BYTES = TRACE_ROWS * TRACE_LAYERS * TRACE_PICKS };
 
-static const uint8_t *trace_picks(const routes *r, size_t step, int trace_layer) {
-    return r->trace + step * TRACE_STEP_BYTES + (size_t)trace_layer * TRACE_PICKS;
+static const uint8_t *trace_picks(const routes *r, size_t step, int row, int trace_layer) {
+    return r->trace + ((step * TRACE_ROWS + row) * TRACE_LAYERS + trace_layer) * TRACE_PICKS;
 }
 
 static sluice_status read_trace(routes *r, FILE *file, sluice_error *err) {
@@ -32,7 +32,7 @@ static sluice_status read_trace(routes *r, FILE *file, sluice_error *err) {
     return SLUICE_OK;
 }
 
-static sluice_status check_trace(const routes *r, sluice_error *err) {
+static sluice_status check_trace(const routes *r, int rows, sluice_error *err) {
     const model_config *c = r->config;
     int layers = 0;
     for (int i = 0; i < c->layers; i++) layers += c->layer[i].moe;
@@ -41,8 +41,9 @@ static sluice_status check_trace(const routes *r, sluice_error *err) {
                     "a trace has %d picks in %d layers, and this model needs %d in %d", TRACE_PICKS,
                     TRACE_LAYERS, c->experts_used, layers);
     for (size_t step = 0; step < r->trace_steps; step++)
-        for (int layer = 0; layer < layers; layer++) {
-            const uint8_t *picks = trace_picks(r, step, layer);
+        for (int at = 0; at < rows * layers; at++) {
+            const int layer = at % layers;
+            const uint8_t *picks = trace_picks(r, step, at / layers, layer);
             for (int i = 0; i < c->experts_used; i++) {
                 if (picks[i] >= c->experts)
                     return FAIL(err, SLUICE_E_FORMAT,
@@ -62,8 +63,14 @@ sluice_status routes_open(routes *r, const model_config *config, const char *tra
     FILE *file = fopen(trace_path, "rbe");
     sluice_status status = file ? read_trace(r, file, err) : FAIL(err, SLUICE_E_IO, "%s", strerror(errno));
     if (file) fclose(file);
-    if (status == SLUICE_OK) status = check_trace(r, err);
+    if (status == SLUICE_OK) status = check_trace(r, 1, err);
     if (status != SLUICE_OK) error_prefix(err, "cannot use the routes in %s", trace_path);
+    return status;
+}
+
+sluice_status routes_check_drafts(const routes *r, int drafts, sluice_error *err) {
+    const sluice_status status = r->trace ? check_trace(r, MIN_OF(1 + drafts, TRACE_ROWS), err) : SLUICE_OK;
+    if (status != SLUICE_OK) error_prefix(err, "cannot use the trace's rows for drafts");
     return status;
 }
 
@@ -81,20 +88,33 @@ static void pick_uniformly(routes *r, int32_t *picks) {
     }
 }
 
-void routes_next(routes *r, int rows, int32_t *picks) {
+static void pick_for_row(routes *r, int draft, size_t layer_stride, int32_t *picks) {
     const model_config *c = r->config;
-    for (int row = 0; row < rows; row++) {
-        int trace_layer = 0;
-        for (int layer = 0; layer < c->layers; layer++) {
-            if (!c->layer[layer].moe) continue;
-            int32_t *out = picks + ((size_t)layer * rows + row) * c->experts_used;
-            if (r->trace) {
-                const uint8_t *traced = trace_picks(r, r->next_step, trace_layer++);
-                for (int i = 0; i < c->experts_used; i++) out[i] = traced[i];
-            } else {
-                pick_uniformly(r, out);
-            }
+    for (int layer = 0, trace_layer = 0; layer < c->layers; layer++, picks += layer_stride) {
+        if (!c->layer[layer].moe) continue;
+        if (r->trace && draft < TRACE_ROWS) {
+            const uint8_t *traced = trace_picks(r, r->next_step, draft, trace_layer++);
+            for (int i = 0; i < c->experts_used; i++) picks[i] = traced[i];
+        } else {
+            pick_uniformly(r, picks);
         }
+    }
+}
+
+void routes_next_with_drafts(routes *r, int tokens, int drafts, int32_t *picks) {
+    const size_t used = (size_t)r->config->experts_used;
+    for (int token = 0; token < tokens; token++) {
+        for (int draft = 0; draft <= drafts; draft++, picks += used)
+            pick_for_row(r, draft, used * tokens * (1 + drafts), picks);
         if (++r->next_step == r->trace_steps) r->next_step = r->restart_step;
     }
+}
+
+void routes_next(routes *r, int rows, int32_t *picks) {
+    routes_next_with_drafts(r, rows, 0, picks);
+}
+
+const int32_t *routes_for_drafts(routes *r, int rows, int32_t *picks) {
+    for (size_t row = 0; row < (size_t)rows; row++) pick_uniformly(r, picks + row * r->config->experts_used);
+    return picks;
 }

@@ -24,4 +24,12 @@ void routes_close(routes *r);
 /* The picks of the next `rows` tokens, as model_batch.forced_picks. A trace starts again at its end. */
 void routes_next(routes *r, int rows, int32_t *picks);
 
+/* The same with `drafts` more rows after each token. Beyond a trace's rows, their picks are uniform. Opening
+ * checked only row 0 of a trace, so the check must come first. */
+sluice_status routes_check_drafts(const routes *r, int drafts, sluice_error *err);
+void routes_next_with_drafts(routes *r, int tokens, int drafts, int32_t *picks);
+
+/* Uniform picks for `rows` rows of the draft block, which no trace covers. Returns `picks`. */
+const int32_t *routes_for_drafts(routes *r, int rows, int32_t *picks);
+
 #endif

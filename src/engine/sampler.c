@@ -24,6 +24,7 @@ struct sampler {
     bool only_listed; /* otherwise the listed tokens are the banned ones */
     int32_t *listed;  /* [vocab] */
     size_t listed_count;
+    uint64_t revision;
 };
 
 static sluice_status check_range(const char *name, float value, float least, float most, sluice_error *err) {
@@ -99,8 +100,9 @@ static void send_changes(sampler *s, int32_t first, int32_t end) {
         lowest = MIN_OF(lowest, id);
         highest = id;
     }
-    if (lowest <= highest)
-        model_adjust(s->model, s->sequence, lowest, highest - lowest + 1, &s->sent[lowest]);
+    if (lowest > highest) return;
+    model_adjust(s->model, s->sequence, lowest, highest - lowest + 1, &s->sent[lowest]);
+    s->revision++;
 }
 
 void sampler_begin(sampler *s, const sluice_sampling *sampling, const sluice_logit_bias *biases,
@@ -134,6 +136,10 @@ void sampler_constrain(sampler *s, token_constraint constraint) {
         send_changes(s, s->listed[i], s->listed[i] + 1);
     }
     s->listed_count = count;
+}
+
+uint64_t sampler_revision(const sampler *s) {
+    return s->revision;
 }
 
 sample_request sampler_draw(const sampler *s, int position) {

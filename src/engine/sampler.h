@@ -28,6 +28,9 @@ void sampler_count(sampler *s, int32_t token);
 /* Holds until the next call. */
 void sampler_constrain(sampler *s, token_constraint constraint);
 
+/* Grows whenever the two calls above change what would be drawn. */
+uint64_t sampler_revision(const sampler *s);
+
 /* How to draw the token at `position`. Its seed depends on nothing but the reply's seed and the position. */
 sample_request sampler_draw(const sampler *s, int position);
 

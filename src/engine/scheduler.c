@@ -1,31 +1,48 @@
-/* scheduler.c - decides which requests share each step.
+/* scheduler.c - requests join and leave.
  *
- * A step is of one kind: a prompt's last token and the drawn tokens always go through decode steps, and the
- * rest of it through prefill steps. Within a kind a row's bits do not depend on the other rows, so a reply
- * depends neither on its company nor on where its prompt was cut or resumed.
+ * Running requests share the cache's pages, which hold at least one whole context. A request waits in the
+ * queue until there are pages for its prompt. If replies then outgrow them, the youngest goes back to the
+ * queue, and later runs its tokens again. So the oldest always goes on, and no page is ever lacking.
  *
  * Callbacks may submit and cancel. So cancelling only marks a request, submitting only appends to the
  * queue, and a request is taken out of every list before it is closed. */
-#include "engine/engine.h"
-
 #include "base/arith.h"
+#include "engine/engine.h"
 #include "engine/sized.h"
 
-/* The most rows of a prefill step that keeps a reply waiting. Longer steps are more efficient. */
-enum { SHARED_PREFILL_ROWS = 1024 };
+/* A reply's tokens are about this far apart while a prompt is read. */
+#define SHARED_TURN_SECONDS 0.1
+/* With no reply waiting, pausing serves only to notice that a request has come or gone. */
+#define LONE_TURN_SECONDS 1.0
+
+/* Tokens that a request may gain: in one turn, drafts included; and before it would be sent back. */
+enum { TURN_TOKENS = 2 * (1 + MAX_DRAFTS), ADMISSION_TOKENS = 256 };
 
 /* How long a step with nothing else to do waits for the cache directory, and so may delay a new request. */
 enum { IDLE_SAVE_WAIT_MS = 2 };
 
-typedef struct {
-    int count;
-    request *request[SLUICE_MAX_PARALLEL];
-} request_list;
+void scheduler_open(sluice_engine *e) {
+    scheduler *s = &e->scheduler;
+    const int asked = e->options.draft;
+    s->admission_tokens = ADMISSION_TOKENS;
+    s->shared_turn_seconds = SHARED_TURN_SECONDS;
+    s->lone_turn_seconds = LONE_TURN_SECONDS;
+    s->drafter = (drafter){.most = !model_can_draft(e->model) ? 0
+                                   : asked > 0                ? asked
+                                                              : MAX_DRAFTS,
+                           .automatic = asked == SLUICE_DRAFT_AUTO};
+}
 
 static void queue_push(request_queue *queue, request *r) {
     r->next = NULL;
     *(queue->last ? &queue->last->next : &queue->first) = r;
     queue->last = r;
+}
+
+static void queue_push_front(request_queue *queue, request *r) {
+    r->next = queue->first;
+    queue->first = r;
+    if (!queue->last) queue->last = r;
 }
 
 static request *queue_pop(request_queue *queue) {
@@ -75,20 +92,69 @@ void sluice_cancel(sluice_engine *engine, uint64_t id) {
     if (r) request_cancel(r);
 }
 
+static int pages_for(const request *r, int more_tokens) {
+    const int most = r->result.prompt_tokens + r->max_tokens;
+    return CEIL_DIV(MIN_OF((int)r->tokens.count + more_tokens, most), PAGE_TOKENS);
+}
+
+/* Negative if they are short. What the prefix cache holds is as good as free, but for the page that it needs
+ * while a sequence resumes. */
+static int pages_left(const sluice_engine *e, int more_tokens) {
+    int left = e->pages.count - (e->prefixes.cache != NULL);
+    for (int i = 0; i < e->info.parallel; i++)
+        if (e->scheduler.running[i]) left -= pages_for(e->scheduler.running[i], more_tokens);
+    return left;
+}
+
 static void admit_queued(sluice_engine *e) {
     scheduler *s = &e->scheduler;
+    const int more_tokens = TURN_TOKENS + s->admission_tokens;
     for (int i = 0; i < e->info.parallel && s->queue.first; i++) {
         if (s->running[i]) continue;
+        if (pages_for(s->queue.first, more_tokens) > pages_left(e, more_tokens)) return;
         s->running[i] = queue_pop(&s->queue);
         request_start(s->running[i], &e->sequences[i], &e->prefixes);
     }
 }
 
+/* Returns whether the replies now have room. None leaves during a paused step, which may be using its pages.
+ */
+static bool make_room(sluice_engine *e) {
+    scheduler *s = &e->scheduler;
+    while (pages_left(e, TURN_TOKENS) < 0) {
+        request **youngest = NULL;
+        for (request **r = s->running; r < s->running + e->info.parallel; r++)
+            if (*r && (!youngest || (*r)->id > (*youngest)->id)) youngest = r;
+        if (!youngest || s->prompts.batch.paused) return false;
+        request_suspend(*youngest);
+        queue_push_front(&s->queue, *youngest);
+        *youngest = NULL;
+    }
+    return true;
+}
+
+static bool is_in_paused_step(const scheduler *s, const request *r) {
+    for (int i = 0; s->prompts.batch.paused && i < s->prompts.batch.segments; i++)
+        if (s->prompts.owner[i] == r) return true;
+    return false;
+}
+
+/* A paused step goes on while anyone wants it. Otherwise its sequences, half way through it, are emptied. */
+static void abandon_unwanted_step(scheduler *s) {
+    request_step *paused = &s->prompts;
+    if (!paused->batch.paused) return;
+    for (int i = 0; i < paused->batch.segments; i++)
+        if (!paused->owner[i]->ended) return;
+    for (int i = 0; i < paused->batch.segments; i++) sequence_truncate(paused->owner[i]->sequence, 0);
+    paused->batch.paused = false;
+}
+
 static void close_ended(sluice_engine *e) {
     scheduler *s = &e->scheduler;
     request_queue ended = {0}, waiting = {0};
+    abandon_unwanted_step(s);
     for (int i = 0; i < e->info.parallel; i++) {
-        if (!s->running[i] || !s->running[i]->ended) continue;
+        if (!s->running[i] || !s->running[i]->ended || is_in_paused_step(s, s->running[i])) continue;
         queue_push(&ended, s->running[i]);
         s->running[i] = NULL;
     }
@@ -112,80 +178,10 @@ sluice_status scheduler_lend(sluice_engine *e, sequence **out, sluice_error *err
     return SLUICE_OK;
 }
 
-/* ---- Steps */
-
-static uint64_t by_last_step(const request *r) {
-    return r->last_step;
-}
-
-static uint64_t by_pending(const request *r) {
-    return (uint64_t)request_pending(r);
-}
-
-static void sort_requests(request_list *list, uint64_t key(const request *)) {
-    for (int i = 1; i < list->count; i++) {
-        request *r = list->request[i];
-        int at = i;
-        for (; at > 0 && key(list->request[at - 1]) > key(r); at--) list->request[at] = list->request[at - 1];
-        list->request[at] = r;
-    }
-}
-
-/* The requests that want a step of one kind. If one step cannot sample for them all, those that have
- * waited longest. */
-static request_list ready_requests(const sluice_engine *e, bool replying) {
-    request_list list = {0};
-    for (int i = 0; i < e->info.parallel; i++) {
-        request *r = e->scheduler.running[i];
-        if (r && !r->ended && request_is_decoding(r) == replying) list.request[list.count++] = r;
-    }
-    sort_requests(&list, by_last_step);
-    list.count = MIN_OF(list.count, DECODE_ROWS);
-    return list;
-}
-
-/* Shares `rows` evenly, so that a short prompt is not held up by a long one. The shortest are served
- * first, and what they leave goes to the others. */
-static void run_step(sluice_engine *e, request_list *ready, bool decode, int rows) {
-    model_segment segments[DECODE_ROWS];
-    request *owners[DECODE_ROWS];
-    int count = 0;
-    e->scheduler.steps++;
-    sort_requests(ready, by_pending);
-    for (int i = 0; i < ready->count; i++) {
-        request *r = ready->request[i];
-        const int share = MIN_OF(request_pending(r), rows / (ready->count - i));
-        if (share == 0 || !request_segment(r, share, &segments[count])) continue;
-        owners[count++] = r;
-        r->last_step = e->scheduler.steps;
-        rows -= share;
-    }
-    if (count == 0) return;
-
-    sluice_error err;
-    model_batch batch = {.decode = decode, .segments = count, .segment = segments};
-    const sluice_status status = model_step(e->model, &batch, &err);
-    for (int i = 0, row = 0; i < count; row += segments[i++].count) {
-        if (status == SLUICE_OK)
-            request_advance(owners[i], &segments[i], row);
-        else
-            request_fail(owners[i], &err);
-    }
-}
-
 bool sluice_engine_step(sluice_engine *engine) {
-    scheduler *s = &engine->scheduler;
     close_ended(engine);
     admit_queued(engine);
-    request_list prompts = ready_requests(engine, false), replies = ready_requests(engine, true);
-    if (prompts.count > 0 && (s->prompts_turn || replies.count == 0)) {
-        const int rows = engine->plan.limits.step_rows;
-        run_step(engine, &prompts, false, replies.count > 0 ? MIN_OF(rows, SHARED_PREFILL_ROWS) : rows);
-        s->prompts_turn = false;
-    } else {
-        run_step(engine, &replies, true, DECODE_ROWS);
-        s->prompts_turn = true;
-    }
+    scheduler_take_turn(engine, make_room(engine));
     close_ended(engine);
     const bool busy = has_requests(engine);
     prefix_disk *disk = engine->prefixes.disk;

@@ -49,19 +49,23 @@ sluice_status sequence_resume(sequence *s, const int32_t *pages, int length, slu
     return status;
 }
 
-sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, model_segment *segment,
-                               sluice_error *err) {
+sluice_status sequence_reserve(sequence *s, int count, sluice_error *err) {
     assert(count > 0 && count <= s->context - s->length);
     while (s->page_count < CEIL_DIV(s->length + count, PAGE_TOKENS)) TRY(add_fresh_page(s, err));
+    return SLUICE_OK;
+}
+
+sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, model_segment *segment,
+                               sluice_error *err) {
+    TRY(sequence_reserve(s, count, err));
     *segment = (model_segment){.sequence = s->number, .start = s->length, .count = count, .tokens = tokens};
     return SLUICE_OK;
 }
 
 sluice_status sequence_run(sequence *s, model_batch batch, const int32_t *tokens, int count,
-                           const sample_request *sampling, sluice_error *err) {
+                           sluice_error *err) {
     model_segment segment;
     TRY(sequence_segment(s, tokens, count, &segment, err));
-    segment.sampling = sampling;
     batch.segments = 1;
     batch.segment = &segment;
     TRY(model_step(s->model, &batch, err));
@@ -73,5 +77,6 @@ sluice_status sequence_run(sequence *s, model_batch batch, const int32_t *tokens
 void sequence_truncate(sequence *s, int length) {
     assert(length <= s->length);
     while (s->page_count > CEIL_DIV(length, PAGE_TOKENS)) page_release(s->pool, s->pages[--s->page_count]);
+    s->draft_count = 0;
     s->length = length;
 }

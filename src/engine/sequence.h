@@ -14,6 +14,8 @@ typedef struct {
     int32_t *pages; /* [page_count], with room for a context */
     int page_count;
     sampler *sampler;
+    int32_t drafts[MAX_DRAFTS]; /* guesses at what follows its next token */
+    int draft_count;
 } sequence;
 
 /* Takes a sequence whose first four fields are set. Closing is safe after a failure, and on {0}. */
@@ -24,14 +26,17 @@ void sequence_close(sequence *s);
  * the one that it will write to. The caller loads the state. */
 sluice_status sequence_resume(sequence *s, const int32_t *pages, int length, sluice_error *err);
 
-/* Maps pages for the next `count` tokens, which must fit the context, and describes the segment. */
+/* Maps pages for the next `count` tokens, which must fit the context. */
+sluice_status sequence_reserve(sequence *s, int count, sluice_error *err);
+
+/* Does that, and describes the segment. */
 sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, model_segment *segment,
                                sluice_error *err);
 
-/* Runs the next `count` tokens in a step of their own. `batch` gives the kind of step and any forced picks.
- */
+/* Runs the next `count` tokens in a step of their own, for their logits: the step is not settled. `batch`
+ * gives its kind. */
 sluice_status sequence_run(sequence *s, model_batch batch, const int32_t *tokens, int count,
-                           const sample_request *sampling, sluice_error *err);
+                           sluice_error *err);
 
 /* Releases the pages past `length`. Recurrent state cannot be cut back, so unless `length` is 0 the caller
  * loads the state that was saved there. */

@@ -1,5 +1,6 @@
 /* A layer is a mixer (KDA, or sparse MLA) and then a feed-forward (dense, or a mixture of experts).
- * Before each stands a residual operation, which also adds in the result of the one before. */
+ * Before each stands a residual operation, which also adds in the result of the one before.
+ * The draft block is one more layer, always with a plain residual. */
 #include "model/forward.h"
 
 /* One layer's part of the model. */
@@ -11,8 +12,12 @@ typedef struct {
     const layer_memory *memory;
 } layer;
 
+static layer layer_at(const forward_pass *f, int index) {
+    return (layer){f, index, &f->config->layer[index], f->weights->layer[index], &f->memory->layer[index]};
+}
+
 static void begin(const forward_pass *f, stage next) {
-    profiler_mark(f->profile, f->be, next);
+    if (f->profile) profiler_mark(f->profile, f->be, next);
     if (f->watch) watch_stage(f->watch, next);
 }
 
@@ -43,13 +48,17 @@ typedef struct {
     bool branch, experts;
 } result;
 
+static int streams_of(const layer *l) {
+    return l->index < l->pass->config->layers ? l->pass->config->streams : 1;
+}
+
 /* `hc` is the three mHC tensors of the coming sublayer, or NULL. */
-static void residual(const forward_pass *f, result last, const matrix *norm, const matrix *hc) {
+static void residual(const forward_pass *f, int streams, result last, const matrix *norm, const matrix *hc) {
     const model_config *c = f->config;
     const activations *a = f->a;
     residual_op op = {
         .hidden = c->hidden,
-        .streams = c->streams,
+        .streams = streams,
         .residual = a->residual,
         .gates = a->gates,
         .picks = last.experts ? c->experts_used : 0,
@@ -67,39 +76,48 @@ static void residual(const forward_pass *f, result last, const matrix *norm, con
     f->be->call->residual(f->be, &f->step, &op);
 }
 
-static void kda(const forward_pass *f, const layer *l) {
-    const activations *a = f->a;
+static void recur(const forward_pass *f, const layer *l, const kda_inputs *in) {
     const matrix *w = l->w;
-    PROJECT(f, STAGE_KDA_IN, product(a->kda.qkv[0], w[T_KDA_Q], a->x),
-            product(a->kda.qkv[1], w[T_KDA_K], a->x), product(a->kda.qkv[2], w[T_KDA_V], a->x),
-            product(a->kda.decay_low, w[T_KDA_DECAY_A], a->x),
-            product(a->kda.gate_low, w[T_KDA_GATE_A], a->x), product(a->kda.beta, w[T_KDA_BETA], a->x));
-    PROJECT(f, STAGE_KDA_GATES, product(a->kda.decay, w[T_KDA_DECAY_B], a->kda.decay_low),
-            product(a->kda.gate, w[T_KDA_GATE_B], a->kda.gate_low));
-
     const kda_op op = {
         .heads = f->config->kda_heads,
-        .qkv = {a->kda.qkv[0], a->kda.qkv[1], a->kda.qkv[2]},
+        .qkv = {in->qkv[0], in->qkv[1], in->qkv[2]},
         .conv = {w[T_KDA_Q_CONV].data, w[T_KDA_K_CONV].data, w[T_KDA_V_CONV].data},
-        .decay = a->kda.decay,
+        .decay = in->decay,
         .decay_bias = w[T_KDA_DECAY_BIAS].data,
         .decay_rate = w[T_KDA_DECAY_RATE].data,
         .decay_floor = f->config->kda_decay_floor,
-        .beta = a->kda.beta,
-        .gate = a->kda.gate,
+        .beta = in->beta,
+        .gate = f->a->kda.gate,
         .norm = w[T_KDA_NORM].data,
         .norm_eps = f->config->norm_eps,
         .state = l->memory->kda,
         .state_stride_bytes = f->memory->state_bytes,
-        .out = a->kda.out,
+        .out = f->a->kda.out,
     };
     begin(f, STAGE_KDA);
     f->be->call->kda(f->be, &f->step, &op);
+}
+
+static void kda(const forward_pass *f, const layer *l) {
+    const activations *a = f->a;
+    const matrix *w = l->w;
+    const kda_inputs *in = f->step.decode && l->memory->log.beta ? &l->memory->log : &a->kda.in;
+    PROJECT(f, STAGE_KDA_IN, product(in->qkv[0], w[T_KDA_Q], a->x), product(in->qkv[1], w[T_KDA_K], a->x),
+            product(in->qkv[2], w[T_KDA_V], a->x), product(a->kda.decay_low, w[T_KDA_DECAY_A], a->x),
+            product(a->kda.gate_low, w[T_KDA_GATE_A], a->x), product(in->beta, w[T_KDA_BETA], a->x));
+    PROJECT(f, STAGE_KDA_GATES, product(in->decay, w[T_KDA_DECAY_B], a->kda.decay_low),
+            product(a->kda.gate, w[T_KDA_GATE_B], a->kda.gate_low));
+    recur(f, l, in);
     PROJECT(f, STAGE_MIXER_OUT, product(a->branch, w[T_KDA_OUT], a->kda.out));
 }
 
 static void append_to_caches(const forward_pass *f, const layer *l) {
     const activations *a = f->a;
+    const matrix *w = l->w;
+    PROJECT(f, STAGE_MLA_IN, product(a->mla.index_weights, w[T_INDEX_WEIGHTS], a->x),
+            product(a->mla.q_low, w[T_MLA_Q_A], a->x), product(a->mla.kv, w[T_MLA_KV_A], a->x),
+            product(a->mla.index_key, w[T_INDEX_K], a->x),
+            product(a->mla.pool_gate, w[T_INDEX_POOL_GATE], a->x));
     const append_op op = {
         .q_rank = f->config->q_rank,
         .q = a->mla.q_low,
@@ -141,14 +159,10 @@ static void mla(const forward_pass *f, const layer *l) {
     const model_config *c = f->config;
     const activations *a = f->a;
     const matrix *w = l->w;
-    PROJECT(f, STAGE_MLA_IN, product(a->mla.index_weights, w[T_INDEX_WEIGHTS], a->x),
-            product(a->mla.q_low, w[T_MLA_Q_A], a->x), product(a->mla.kv, w[T_MLA_KV_A], a->x),
-            product(a->mla.index_key, w[T_INDEX_K], a->x),
-            product(a->mla.pool_gate, w[T_INDEX_POOL_GATE], a->x));
     append_to_caches(f, l);
     PROJECT(f, STAGE_QUERY, product(a->mla.q, w[T_MLA_Q_B], a->mla.q_low),
             product(a->mla.index_q, w[T_INDEX_Q], a->mla.q_low));
-    if (l->config->mixer == MIXER_MLA) select_tokens(f, l);
+    if (l->config->mixer == MIXER_MLA && !f->selected_for) select_tokens(f, l);
     PROJECT(f, STAGE_ABSORB, product_by_head(a->mla.latent, w[T_MLA_K_B], a->mla.q, c->heads, QK_DIM));
 
     const attend_op op = {
@@ -160,8 +174,10 @@ static void mla(const forward_pass *f, const layer *l) {
         .top_tokens = c->index_top_tokens,
         .selection = a->selection,
     };
+    step selected = f->step;
+    if (f->selected_for) selected.row = f->selected_for;
     begin(f, STAGE_ATTEND);
-    f->be->call->attend(f->be, &f->step, &op);
+    f->be->call->attend(f->be, &selected, &op);
     PROJECT(f, STAGE_VALUES, product_by_head(a->mla.q, w[T_MLA_V_B], a->mla.latent, c->heads, LATENT_DIM));
     PROJECT(f, STAGE_MIXER_OUT, product(a->branch, w[T_MLA_OUT], a->mla.q));
 }
@@ -206,11 +222,17 @@ static sluice_status run_experts(const forward_pass *f, const layer *l, sluice_e
     return SLUICE_OK;
 }
 
-/* What the layers before `index` leave. */
-static result result_before(const forward_pass *f, int index) {
-    if (index == 0) return (result){0};
-    return (result){.branch = f->weights->layer[index - 1][T_FFN_DOWN].data != NULL,
-                    .experts = f->config->layer[index - 1].moe};
+static result result_of(const layer *l) {
+    return (result){.branch = l->w[T_FFN_DOWN].data != NULL, .experts = l->config->moe};
+}
+
+static void begin_layer(const forward_pass *f, const layer *l) {
+    result last = {.branch = l->index == f->config->layers}; /* from join() */
+    if (l->index > 0 && !last.branch) {
+        const layer before = layer_at(f, l->index - 1);
+        last = result_of(&before);
+    }
+    residual(f, streams_of(l), last, &l->w[T_MIXER_NORM], &l->w[T_MIXER_HC_FN]);
 }
 
 /* A layer as far as its router: all that does not depend on where the experts are. */
@@ -218,23 +240,23 @@ static void mix_and_route(void *context) {
     const layer *l = context;
     const forward_pass *f = l->pass;
     const activations *a = f->a;
-    residual(f, result_before(f, l->index), &l->w[T_MIXER_NORM], &l->w[T_MIXER_HC_FN]);
+    begin_layer(f, l);
     (l->config->mixer == MIXER_KDA ? kda : mla)(f, l);
-    residual(f, (result){.branch = true}, &l->w[T_FFN_NORM], &l->w[T_FFN_HC_FN]);
+    residual(f, streams_of(l), (result){.branch = true}, &l->w[T_FFN_NORM], &l->w[T_FFN_HC_FN]);
     PROJECT(f, STAGE_FFN_IN, product(a->ffn.router_logits, l->w[T_ROUTER], a->x),
             product(a->ffn.gate, l->w[T_FFN_GATE], a->x), product(a->ffn.up, l->w[T_FFN_UP], a->x));
     if (l->config->moe) route(f, l);
-    if (f->profile->on) f->profile->marks_at_router[l->index] = f->profile->marks;
+    if (f->profile) f->profile->marks_at_router[l->index] = f->profile->marks;
 }
 
 /* A mixture's shared expert is a dense feed-forward. Its second half comes between the router and the
  * routed experts, so that their weights can be on the way while it runs. */
 static sluice_status run_layer(const forward_pass *f, int index, sluice_error *err) {
-    layer l = {f, index, &f->config->layer[index], f->weights->layer[index], &f->memory->layer[index]};
+    layer l = layer_at(f, index);
     if (f->watch) watch_layer(f->watch, index);
     if (f->layer_keys) {
         f->be->call->replay(f->be, f->layer_keys + index, mix_and_route, &l);
-        f->profile->marks = f->profile->marks_at_router[index];
+        if (f->profile) f->profile->marks = f->profile->marks_at_router[index];
     } else {
         mix_and_route(&l);
     }
@@ -247,16 +269,73 @@ static sluice_status run_layer(const forward_pass *f, int index, sluice_error *e
     return l.config->moe ? run_experts(f, &l, err) : SLUICE_OK;
 }
 
-sluice_status forward_trunk(const forward_pass *f, sluice_error *err) {
-    const model_config *c = f->config;
-    const embed_op embed = {f->weights->global[T_EMBEDDING], c->streams, f->a->residual};
+static void embed(const forward_pass *f, int streams) {
+    const embed_op op = {f->weights->global[T_EMBEDDING], streams, f->a->residual};
     begin(f, STAGE_EMBED);
-    f->be->call->embed(f->be, &f->step, &embed);
-    for (int i = 0; i < c->layers; i++) TRY(run_layer(f, i, err));
+    f->be->call->embed(f->be, &f->step, &op);
+}
+
+static void end_after(const forward_pass *f, int index, const matrix *norm) {
+    const layer last = layer_at(f, index);
     if (f->watch) watch_layer(f->watch, NO_LAYER);
-    residual(f, result_before(f, c->layers), &f->weights->global[T_OUTPUT_NORM], NULL);
+    residual(f, streams_of(&last), result_of(&last), norm, NULL);
+}
+
+sluice_status forward_trunk(const forward_pass *f, int first, int end, sluice_error *err) {
+    if (first == 0) embed(f, f->config->streams);
+    for (int i = first; i < end; i++) TRY(run_layer(f, i, err));
+    if (end == f->config->layers) end_after(f, end - 1, &f->weights->global[T_OUTPUT_NORM]);
     return SLUICE_OK;
 }
+
+void forward_recurrences(const forward_pass *f) {
+    for (int i = 0; i < f->config->layers; i++) {
+        const layer l = layer_at(f, i);
+        if (l.config->mixer == MIXER_KDA) recur(f, &l, &l.memory->log);
+    }
+}
+
+/* ---- The draft block */
+
+/* RMSNorm is a residual operation that adds nothing. */
+static void normalize(const forward_pass *f, float *to, float *from, const matrix *norm) {
+    activations a = {.residual = from, .x = to};
+    forward_pass plain = *f;
+    plain.a = &a;
+    residual(&plain, 1, (result){0}, norm, NULL);
+}
+
+/* The block's input is one matrix times [embedding, hidden]. Its halves are applied apart, and the layer's
+ * first residual operation adds them. */
+static void join(const forward_pass *f, const layer *l, float *hidden) {
+    const activations *a = f->a;
+    matrix left = l->w[T_MTP_PROJECTION], right = left;
+    right.rows = left.rows /= 2;
+    right.data = (const uint8_t *)left.data + left.rows * quant_bytes(left.type, left.cols);
+
+    embed(f, 1);
+    normalize(f, a->join.embedding, a->residual, &l->w[T_MTP_EMBEDDING_NORM]);
+    normalize(f, a->join.hidden, hidden, &l->w[T_MTP_HIDDEN_NORM]);
+    PROJECT(f, STAGE_JOIN, product(a->residual, left, a->join.embedding),
+            product(a->branch, right, a->join.hidden));
+}
+
+sluice_status forward_draft(const forward_pass *f, float *hidden, sluice_error *err) {
+    const layer l = layer_at(f, f->config->layers);
+    join(f, &l, hidden);
+    TRY(run_layer(f, l.index, err));
+    end_after(f, l.index, &l.w[T_MTP_OUTPUT_NORM]);
+    return SLUICE_OK;
+}
+
+void forward_draft_cache(const forward_pass *f, float *hidden) {
+    const layer l = layer_at(f, f->config->layers);
+    join(f, &l, hidden);
+    begin_layer(f, &l);
+    append_to_caches(f, &l);
+}
+
+/* ---- From hidden states to tokens */
 
 /* The head always rounds as in decode, so a hidden state has the same logits in any step. */
 void forward_head(const forward_pass *f, int first_row, int rows) {

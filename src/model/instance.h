@@ -15,7 +15,9 @@ struct model {
     void *device_memory; /* everything below that lies on the device */
     model_weights weights;
     model_memory memory;
-    activations activations; /* for any step; with a store, for decode steps, and others borrow theirs */
+    /* For steps of up to DECODE_ROWS, and for longer ones, which can thus pause. With a store, the second
+     * is borrowed from it. */
+    activations short_step, long_step;
     profiler profile;
 
     expert_store *store; /* NULL if the experts are resident */
@@ -24,7 +26,9 @@ struct model {
     host_block host_step; /* a step_block, and its twin on the device */
     uint8_t *device_step;
     int latest_rows;
-    activations latest; /* those of the latest step */
+    activations latest;      /* those of the latest step */
+    step_block latest_block; /* on the device */
+    bool has_logits;         /* of all its rows */
     float rope_frequency[ROPE_DIMS / 2];
 
     /* Entries [stale_from, stale_to) of the device's page table are behind the host's. */

@@ -11,7 +11,7 @@ static void lay_out_pages(model_memory *memory, const model_config *config, cons
                           arena *pages) {
     const quant_type type = limits->exact ? QUANT_F32 : QUANT_F16;
     const uint64_t slots = (uint64_t)limits->pages * PAGE_TOKENS;
-    for (int i = 0; i < config->layers; i++) {
+    for (int i = 0; i < loaded_layers(config, limits); i++) {
         layer_memory *layer = &memory->layer[i];
         if (config->layer[i].mixer == MIXER_KDA) continue;
         void *latents = arena_take(pages, quant_bytes(type, slots * (LATENT_DIM + config->rope_dims)));
@@ -22,13 +22,32 @@ static void lay_out_pages(model_memory *memory, const model_config *config, cons
     }
 }
 
-static void lay_out_state(model_memory *memory, const model_config *config, arena *state) {
-    for (int i = 0; i < config->layers; i++) {
-        const mixer_kind mixer = config->layer[i].mixer;
-        if (mixer == MIXER_KDA) memory->layer[i].kda = ARENA_ARRAY(state, kda_head_state, config->kda_heads);
-        if (mixer == MIXER_MLA && config->index_pool > 1)
+static void lay_out_state(model_memory *memory, const model_config *config, int layers, arena *state) {
+    for (int i = 0; i < layers; i++)
+        if (config->layer[i].mixer == MIXER_KDA)
+            memory->layer[i].kda = ARENA_ARRAY(state, kda_head_state, config->kda_heads);
+    memory->recurrent_bytes = (int64_t)state->used_bytes;
+    for (int i = 0; i < layers; i++)
+        if (config->layer[i].mixer == MIXER_MLA && config->index_pool > 1)
             memory->layer[i].ring = ARENA_ARRAY(state, index_ring, 1);
-    }
+}
+
+static float *floats(arena *memory, int64_t count) {
+    return ARENA_ARRAY(memory, float, count);
+}
+
+static void lay_out_kda_inputs(kda_inputs *in, const model_config *c, int64_t rows, arena *memory) {
+    for (size_t i = 0; i < COUNT_OF(in->qkv); i++) in->qkv[i] = floats(memory, rows * c->kda_heads * KDA_DIM);
+    in->decay = floats(memory, rows * c->kda_heads * KDA_DIM);
+    in->beta = floats(memory, rows * c->kda_heads);
+}
+
+static void lay_out_drafts(model_memory *memory, const model_config *config, int sequences, arena *states) {
+    for (int i = 0; i < config->layers; i++)
+        if (config->layer[i].mixer == MIXER_KDA)
+            lay_out_kda_inputs(&memory->layer[i].log, config, DECODE_ROWS, states);
+    memory->undo = arena_take(states, memory->recurrent_bytes * MIN_OF(sequences, MAX_DRAFTING));
+    memory->draft_x = floats(states, (int64_t)DECODE_ROWS * config->hidden);
 }
 
 void memory_lay_out(model_memory *memory, const model_config *config, const model_limits *limits,
@@ -37,16 +56,14 @@ void memory_lay_out(model_memory *memory, const model_config *config, const mode
     lay_out_pages(memory, config, limits, pages);
 
     arena first = {arena_take(states, 0), 0};
-    lay_out_state(memory, config, &first);
+    lay_out_state(memory, config, loaded_layers(config, limits), &first);
     memory->state_bytes = (int64_t)first.used_bytes;
     memory->states = arena_take(states, first.used_bytes * limits->sequences);
     memory->adjustments = ARENA_ARRAY(states, token_adjustment, (int64_t)limits->sequences * config->vocab);
     memory->page_table =
         ARENA_ARRAY(states, int32_t, (int64_t)limits->sequences * memory->pages_per_sequence);
-}
-
-static float *floats(arena *memory, int64_t count) {
-    return ARENA_ARRAY(memory, float, count);
+    if (loaded_layers(config, limits) > config->layers)
+        lay_out_drafts(memory, config, limits->sequences, states);
 }
 
 static int widest_ffn(const model_config *config) {
@@ -73,12 +90,11 @@ static uint64_t scratch_bytes(const model_config *c, const model_limits *limits,
 }
 
 static void lay_out_kda(activations *a, const model_config *c, int64_t rows, arena *memory) {
-    float **wide[] = {&a->kda.qkv[0], &a->kda.qkv[1], &a->kda.qkv[2],
-                      &a->kda.decay,  &a->kda.gate,   &a->kda.out};
-    for (size_t i = 0; i < COUNT_OF(wide); i++) *wide[i] = floats(memory, rows * c->kda_heads * KDA_DIM);
+    lay_out_kda_inputs(&a->kda.in, c, rows, memory);
+    a->kda.gate = floats(memory, rows * c->kda_heads * KDA_DIM);
+    a->kda.out = floats(memory, rows * c->kda_heads * KDA_DIM);
     a->kda.decay_low = floats(memory, KDA_DIM * rows);
     a->kda.gate_low = floats(memory, KDA_DIM * rows);
-    a->kda.beta = floats(memory, c->kda_heads * rows);
 }
 
 static void lay_out_mla(activations *a, const model_config *c, int64_t rows, arena *memory) {
@@ -111,11 +127,14 @@ void activations_lay_out(activations *a, const model_config *c, const model_limi
     a->selection =
         ARENA_ARRAY(memory, int32_t, rows * most_selected_tokens(c->index_pool, c->index_top_tokens));
 
-    arena kda = *memory, mla = *memory, ffn = *memory;
+    arena kda = *memory, mla = *memory, ffn = *memory, join = *memory;
     lay_out_kda(a, c, rows, &kda);
     lay_out_mla(a, c, rows, &mla);
     lay_out_ffn(a, c, rows, &ffn);
-    memory->used_bytes = MAX_OF(kda.used_bytes, MAX_OF(mla.used_bytes, ffn.used_bytes));
+    a->join.embedding = floats(&join, rows * c->hidden);
+    a->join.hidden = floats(&join, rows * c->hidden);
+    memory->used_bytes =
+        MAX_OF(MAX_OF(kda.used_bytes, mla.used_bytes), MAX_OF(ffn.used_bytes, join.used_bytes));
 
     a->logits = floats(memory, (int64_t)DECODE_ROWS * c->vocab);
     a->scratch_bytes = scratch_bytes(c, limits, (int)rows);
@@ -130,11 +149,13 @@ void step_block_lay_out(step_block *block, const model_config *config, int rows,
     block->requests = ARENA_ARRAY(memory, sample_request, rows);
     block->segment = ARENA_ARRAY(memory, step_segment, rows);
     block->row = ARENA_ARRAY(memory, step_row, rows);
+    block->kept = ARENA_ARRAY(memory, step_segment, DECODE_ROWS);
+    block->anchor = ARENA_ARRAY(memory, step_row, DECODE_ROWS);
     if (config->rope_dims > 0)
         block->rotations = ARENA_ARRAY(memory, rotation, (int64_t)rows * ROPE_DIMS / 2);
     if (forced)
         block->forced_picks =
-            ARENA_ARRAY(memory, int32_t, (int64_t)config->layers * rows * config->experts_used);
+            ARENA_ARRAY(memory, int32_t, (int64_t)(config->layers + 1) * rows * config->experts_used);
 }
 
 uint64_t step_block_bytes(const model_config *config, const model_limits *limits) {

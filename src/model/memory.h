@@ -6,12 +6,19 @@
 #include "base/arena.h"
 #include "model/plan.h"
 
+/* All that KDA's recurrence takes from the rows of a step. */
+typedef struct {
+    float *qkv[3], *decay; /* [kda_heads][KDA_DIM] */
+    float *beta;           /* [kda_heads] */
+} kda_inputs;
+
 /* What one layer remembers. Only the fields of its kind of mixer are set. */
 typedef struct {
     latent_cache latents;
     index_cache keys;
     index_ring *ring;    /* of sequence 0 */
     kda_head_state *kda; /* of sequence 0 */
+    kda_inputs log;      /* with drafts: of the latest decode step, so that part of it can be run again */
 } layer_memory;
 
 /* Pages grow with the tokens; a sequence's state is one block of fixed size. */
@@ -19,6 +26,9 @@ typedef struct {
     layer_memory layer[MAX_LAYERS];
     uint8_t *states; /* [sequences][state_bytes] */
     int64_t state_bytes;
+    int64_t recurrent_bytes; /* the start of a state: KDA's, which cannot be cut back */
+    uint8_t *undo;           /* [sequences that check drafts][recurrent_bytes]: as it was before the step */
+    float *draft_x;          /* [DECODE_ROWS][hidden]: the draft block's `x`, which spares the trunk's */
     token_adjustment *adjustments; /* [sequences][vocab] */
     int32_t *page_table;           /* [sequences][pages_per_sequence] */
     int pages_per_sequence;
@@ -36,11 +46,11 @@ typedef struct {
     float *branch;      /* [hidden]: a sublayer's result */
     int32_t *selection; /* [most_selected_tokens()] */
 
-    /* These three share memory, as only one sublayer runs at a time. */
+    /* These four share memory, as only one sublayer runs at a time. */
     struct {
-        float *qkv[3], *decay, *gate, *out; /* [kda_heads][KDA_DIM] */
-        float *decay_low, *gate_low;        /* [KDA_DIM] */
-        float *beta;                        /* [kda_heads] */
+        kda_inputs in;
+        float *gate, *out;           /* [kda_heads][KDA_DIM] */
+        float *decay_low, *gate_low; /* [KDA_DIM] */
     } kda;
     struct {
         float *q_low;                 /* [q_rank] */
@@ -58,6 +68,9 @@ typedef struct {
         float *pick_weights;  /* [experts_used] */
         float *expert_out;    /* [experts_used][hidden] */
     } ffn;
+    struct {
+        float *embedding, *hidden; /* [hidden]: the draft block's two inputs, normalised */
+    } join;
 
     float *logits; /* [DECODE_ROWS][vocab] in all */
     void *scratch;
@@ -76,8 +89,10 @@ typedef struct {
     sample_request *requests; /* [draws] */
     step_segment *segment;
     step_row *row;
+    step_segment *kept; /* decode's: the parts of segments to run again, after drafts that failed */
+    step_row *anchor;   /* decode's: the rows of the first round of drafts */
     rotation *rotations;
-    int32_t *forced_picks; /* [layers][rows][experts_used], or NULL */
+    int32_t *forced_picks; /* [layers, and a draft block][rows][experts_used], or NULL */
 } step_block;
 
 /* There is room for as many segments and draws as rows. */

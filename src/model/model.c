@@ -8,10 +8,12 @@
 #include "model/instance.h"
 
 static void lay_out(model *m, arena *all) {
-    weights_lay_out(&m->weights, m->source, all, m->plan.streamed ? NULL : all);
+    weights_lay_out(&m->weights, m->source, loaded_layers(m->config, &m->limits), all,
+                    m->plan.streamed ? NULL : all);
     memory_lay_out(&m->memory, m->config, &m->limits, all, all);
-    activations_lay_out(&m->activations, m->config, &m->limits,
-                        m->plan.streamed ? DECODE_ROWS : m->limits.step_rows, all);
+    activations_lay_out(&m->short_step, m->config, &m->limits, DECODE_ROWS, all);
+    if (!m->plan.streamed)
+        activations_lay_out(&m->long_step, m->config, &m->limits, m->limits.step_rows, all);
     m->device_step = arena_take(all, step_block_bytes(m->config, &m->limits));
     m->profile.times_ns = ARENA_ARRAY(all, uint64_t, MAX_STAMPS);
 }

@@ -33,16 +33,21 @@ typedef struct {
     int sequence;
     int start;             /* 0 begins the sequence anew; otherwise the number of tokens that it holds */
     const int32_t *tokens; /* valid ids */
-    /* How to draw the token after this segment's last one; NULL to draw none. The model sets
+    /* [1 + drafts]: how to draw a token after each of the last so many; NULL to draw none. The model sets
      * `adjustments` to the sequence's own. */
     const sample_request *sampling;
-    int count; /* of `tokens` */
+    int count;  /* of `tokens` */
+    int drafts; /* the last so many can be taken back. Decode only, and in at most MAX_DRAFTING segments. */
 
-    /* Results. After a fault the sequence's state, and its pages from `start` on, are unusable;
-     * other sequences are unharmed. */
-    int32_t drawn;
-    sluice_status status; /* SLUICE_OK, or what model_segment_error() describes */
+    /* Results. After a fault the sequence's state, and its pages from `start` on, are unusable, unless
+     * it had drafts and keeps nothing. Other sequences are unharmed. */
+    int32_t drawn[1 + MAX_DRAFTS]; /* after a draft, perhaps a SAMPLE_ value */
+    sluice_status status;          /* SLUICE_OK, or what model_segment_error() describes */
     int32_t faults;
+
+    /* For model_settle(). */
+    int kept;     /* of `tokens`. The step sets it to all; with drafts, the caller may lower it. */
+    int32_t next; /* the token that follows those */
 } model_segment;
 
 typedef struct {
@@ -52,6 +57,15 @@ typedef struct {
     /* For benchmarks: [trunk layers][rows][experts_used] picks that replace the router's, or NULL.
      * Entries of dense layers are ignored. */
     const int32_t *forced_picks;
+    bool device_only; /* the CPU computes no expert, so the bits repeat */
+
+    /* A step of more than DECODE_ROWS rows pauses after `pause_after` layers, unless that is 0. Passing the
+     * same batch again goes on from there. In between, only decode steps of other sequences may run, and they
+     * must set `interlude`. */
+    int pause_after;
+    int done_layers; /* a result, and 0 at first */
+    bool paused;     /* a result */
+    bool interlude;
 } model_batch;
 
 /* Runs the batch and waits for it. An error means that no segment's state can be used. */
@@ -64,8 +78,37 @@ sluice_status model_segment_error(const model_segment *segment, sluice_error *er
  * The store must not have been filled or measured since. */
 sluice_status model_logits(model *m, int first_row, int count, float *logits, sluice_error *err);
 
+/* Draws again for a row of the latest decode step, under the adjustments as they are now. */
+sluice_status model_redraw(model *m, int row, int32_t *token, sluice_error *err);
+
 /* Sets `count` of a sequence's sampling adjustments, from token `first` on. They start as no change. */
 void model_adjust(model *m, int sequence, int32_t first, int count, const token_adjustment *adjustments);
+
+/* ---- Drafts. The draft block's row for a position joins the trunk's result there with the next token, and
+ * guesses the token after that. A wrong guess costs only time. */
+
+bool model_can_draft(const model *m);
+
+/* Follows a step at once, though after model_logits() and model_redraw(). Takes back the tokens that were
+ * not kept, and puts the others in the draft block's cache. Does nothing if the model cannot draft. */
+sluice_status model_settle(model *m, const model_batch *batch, sluice_error *err);
+
+typedef struct {
+    int sequence;
+    int position, row; /* of its last kept token: in the sequence, and in the decode step just settled */
+    int32_t token;     /* in: the latest that is known or guessed. Out: a guess at the next, or negative. */
+    sample_request sampling;
+} model_guess;
+
+typedef struct {
+    int round; /* 0, 1 and so on, with the same guesses; the page of `position + round` must be mapped */
+    int count; /* at most MAX_DRAFTING */
+    model_guess *guess;
+    const int32_t *forced_picks; /* for benchmarks: [count][experts_used], or NULL */
+} model_drafts;
+
+/* Runs one round, which is then the latest step. An error leaves the sequences usable. */
+sluice_status model_draft(model *m, model_drafts *drafts, sluice_error *err);
 
 /* ---- Sequence memory. A sequence of n tokens is its state after n tokens and its first
  * ceil(n / PAGE_TOKENS) pages. Pages may be shared as long as no step writes positions in them. */

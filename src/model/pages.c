@@ -14,7 +14,7 @@ enum { MAX_PIECES = 2 * MAX_LAYERS };
 
 static int list_pieces(const model *m, page_piece pieces[MAX_PIECES]) {
     int count = 0;
-    for (const layer_memory *l = m->memory.layer; l < m->memory.layer + m->config->layers; l++) {
+    for (const layer_memory *l = m->memory.layer; l < m->memory.layer + m->weights.layers; l++) {
         if (l->latents.data)
             pieces[count++] =
                 (page_piece){l->latents.data,

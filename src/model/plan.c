@@ -14,6 +14,7 @@ enum {
     LEAST_RESIDENT_ROWS = 512, /* shorter steps are a smaller loss than streaming, down to here */
     MAX_STEP_ROWS = 32768,
     MAX_SEQUENCES = 1024,
+    POOL_PER_SPARE_BYTE = 3, /* spare pages leave streamed experts at least three quarters of their room */
     PINNED_PER_MAPPING_BYTE =
         512 /* a GPU's page tables may take 8 bytes of VRAM for each 4 KiB that is pinned */
 };
@@ -63,11 +64,13 @@ static sluice_status fill_defaults(model_limits *limits, const model_config *con
         return FAIL(err, SLUICE_E_ARGUMENT, "%d sequences at once were asked for; use 1 to %d",
                     limits->sequences, MAX_SEQUENCES);
     const int64_t all_tokens = (int64_t)limits->sequences * ROUND_UP((int64_t)limits->context, PAGE_TOKENS);
-    if (all_tokens + (int64_t)limits->spare_pages * PAGE_TOKENS > INT32_MAX)
+    const int64_t pages = limits->pages ? limits->pages : all_tokens / PAGE_TOKENS;
+    if ((pages + limits->spare_pages) * PAGE_TOKENS > INT32_MAX)
         return FAIL(err, SLUICE_E_ARGUMENT,
                     "%d sequences of %d tokens are more than the cache can number; ask for fewer",
                     limits->sequences, limits->context);
-    if (limits->pages == 0) limits->pages = (int)(all_tokens / PAGE_TOKENS);
+    limits->pages = (int)pages;
+    limits->drafts &= config->mtp_layers > 0;
     if (limits->exact && gpu) return FAIL(err, SLUICE_E_ARGUMENT, "exact arithmetic runs on the CPU only");
     return SLUICE_OK;
 }
@@ -136,16 +139,16 @@ static void count_bytes(model_plan *plan, const model_source *source) {
     const model_limits *limits = &plan->limits;
     arena dense = {0}, experts = {0}, pages = {0}, states = {0};
     model_memory memory;
-    weights_lay_out(NULL, source, &dense, plan->streamed ? NULL : &experts);
+    weights_lay_out(NULL, source, loaded_layers(config, limits), &dense, plan->streamed ? NULL : &experts);
     memory_lay_out(&memory, config, limits, &pages, &states);
     const uint64_t step_bytes = step_block_bytes(config, limits);
     plan->dense_bytes = dense.used_bytes;
     plan->expert_bytes = experts.used_bytes;
     plan->cache_bytes = pages.used_bytes;
     plan->state_bytes = states.used_bytes;
-    plan->activation_bytes =
-        activation_bytes(config, limits, plan->streamed ? DECODE_ROWS : limits->step_rows) + step_bytes +
-        ROUND_UP(MAX_STAMPS * sizeof(uint64_t), ARENA_ALIGNMENT);
+    plan->activation_bytes = activation_bytes(config, limits, DECODE_ROWS) + step_bytes +
+                             ROUND_UP(MAX_STAMPS * sizeof(uint64_t), ARENA_ALIGNMENT);
+    if (!plan->streamed) plan->activation_bytes += activation_bytes(config, limits, limits->step_rows);
     plan->buffer_bytes =
         step_bytes + (uint64_t)limits->sequences * memory.pages_per_sequence * sizeof(int32_t);
     if (!plan->streamed) return;
@@ -180,10 +183,11 @@ static bool fit_resident(model_plan *plan, const model_source *source, const mod
 
 /* ---- Streamed */
 
-static sluice_status describe_experts(expert_layout *layout, const model_source *source, sluice_error *err) {
+static sluice_status describe_experts(model_plan *plan, const model_source *source, sluice_error *err) {
     const model_config *c = &source->config;
+    expert_layout *layout = &plan->layout;
     *layout = (expert_layout){.experts = c->experts, .used = c->experts_used};
-    for (int i = 0; i < c->layers; i++)
+    for (int i = 0; i < loaded_layers(c, &plan->limits); i++)
         TRY(layout_add_layer(layout, &source->catalog.layer[i][T_EXPERTS_GATE], err));
     return SLUICE_OK;
 }
@@ -277,7 +281,7 @@ static sluice_status check_fit(const model_plan *plan, sluice_error *err) {
 
 static sluice_status plan_streamed(model_plan *plan, const model_source *source, const model_limits *asked,
                                    sluice_error *err) {
-    TRY(describe_experts(&plan->layout, source, err));
+    TRY(describe_experts(plan, source, err));
     plan->streamed = true;
     if (!plan->unified) {
         const slot_counts all = slots_for_all(&plan->layout);
@@ -287,7 +291,11 @@ static sluice_status plan_streamed(model_plan *plan, const model_source *source,
     for (plan->limits.spare_pages = asked->spare_pages;; plan->limits.spare_pages /= 2) {
         plan->limits.pages = asked->pages + plan->limits.spare_pages;
         size_pool(plan, source, asked);
-        if (fits(plan) || plan->limits.spare_pages == 0) break;
+        const uint64_t spare_bytes = plan->cache_bytes / plan->limits.pages * plan->limits.spare_pages;
+        const uint64_t pool_room_bytes = plan->expert_bytes + device_bytes_left(plan);
+        if (plan->limits.spare_pages == 0 ||
+            (fits(plan) && spare_bytes <= pool_room_bytes / POOL_PER_SPARE_BYTE))
+            break;
     }
     TRY(check_fit(plan, err));
 
@@ -310,8 +318,8 @@ static bool has_experts(const model_config *config) {
     return false;
 }
 
-sluice_status plan_for(model_plan *plan, const model_source *source, const model_limits *limits,
-                       const plan_machine *machine, sluice_error *err) {
+static sluice_status plan_as_asked(model_plan *plan, const model_source *source, const model_limits *limits,
+                                   const plan_machine *machine, sluice_error *err) {
     *plan = (model_plan){.limits = *limits};
     TRY(fill_defaults(&plan->limits, &source->config, machine->is_gpu, err));
     set_budgets(plan, machine);
@@ -332,4 +340,22 @@ sluice_status plan_for(model_plan *plan, const model_source *source, const model
         "the experts need %.2f GiB, and %.2f GiB is available to them; drop --no-ssd-streaming, or raise "
         "--expert-cache",
         in_gib(plan->expert_bytes), in_gib(asked.expert_cache_bytes));
+}
+
+/* Lower is faster. */
+static int slowest_tier(const model_plan *plan, sluice_status status) {
+    return status != SLUICE_OK ? 3 : plan->streamed + plan->needs_disk;
+}
+
+sluice_status plan_for(model_plan *plan, const model_source *source, const model_limits *limits,
+                       const plan_machine *machine, sluice_error *err) {
+    const sluice_status status = plan_as_asked(plan, source, limits, machine, err);
+    const int with_drafts = slowest_tier(plan, status);
+    if (with_drafts == 0 || !limits->drafts || !limits->drafts_optional) return status;
+
+    model_limits without = *limits;
+    without.drafts = false;
+    const sluice_status plain = plan_as_asked(plan, source, &without, machine, err);
+    if (status != SLUICE_OK || slowest_tier(plan, plain) < with_drafts) return plain;
+    return plan_as_asked(plan, source, limits, machine, err);
 }

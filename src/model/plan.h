@@ -10,15 +10,25 @@
 #include "experts/store.h"
 #include "model/source.h"
 
+enum {
+    /* A ring must keep an open pool's three keys while a token and its drafts are written after them. */
+    MAX_DRAFTS = RING_TOKENS - INDEX_POOL,
+    /* Sequences that check drafts in one step. Beyond a few, a step's time is mostly experts, which drafts
+     * do not save. */
+    MAX_DRAFTING = 4
+};
+
 /* What a model is opened for. Zeros choose defaults. */
 typedef struct {
-    int context;     /* tokens in one sequence */
-    int sequences;   /* sequences that hold state at once */
-    int pages;       /* cache pages that they share; by default, a full context for each */
-    int spare_pages; /* added to those as far as they fit, and never at the price of being resident */
-    int step_rows;   /* the most rows in a prefill step */
-    bool exact;      /* keep the caches in f32; the CPU only */
-    int threads;     /* for loading */
+    int context;          /* tokens in one sequence */
+    int sequences;        /* sequences that hold state at once */
+    int pages;            /* cache pages that they share; by default, a full context for each */
+    int spare_pages;      /* added to those as far as they fit, and never at the price of being resident */
+    int step_rows;        /* the most rows in a prefill step */
+    bool exact;           /* keep the caches in f32; the CPU only */
+    int threads;          /* for loading */
+    bool drafts;          /* load the draft block, if the file has one */
+    bool drafts_optional; /* ... unless that pushes experts to a slower tier */
 
     uint64_t vram_bytes, ram_bytes; /* caps on all that the process uses */
     uint64_t unified_bytes;         /* treat the two as one memory of this size */
@@ -27,6 +37,11 @@ typedef struct {
     sluice_streaming streaming;
     bool cpu_experts; /* the CPU may compute experts that lie in RAM */
 } model_limits;
+
+/* The layers that are loaded: the trunk's, and then perhaps the draft block. */
+static inline int loaded_layers(const model_config *config, const model_limits *limits) {
+    return config->layers + (limits->drafts ? config->mtp_layers : 0);
+}
 
 typedef struct {
     bool is_gpu;

@@ -13,7 +13,7 @@ static const char *const stage_names[STAGES] = {
     [STAGE_SELECT] = "index select",    [STAGE_ATTEND] = "attention",        [STAGE_VALUES] = "MLA values",
     [STAGE_MIXER_OUT] = "mixer output", [STAGE_FFN_IN] = "dense gate, up",   [STAGE_ROUTE] = "routing",
     [STAGE_FFN_OUT] = "dense down",     [STAGE_EXPERTS] = "routed experts",  [STAGE_HEAD] = "output head",
-    [STAGE_SAMPLE] = "sampling",
+    [STAGE_SAMPLE] = "sampling",        [STAGE_JOIN] = "draft input",
 };
 
 const char *profiler_stage_name(stage s) {
@@ -33,7 +33,7 @@ void profiler_begin_step(profiler *p, backend *be) {
 
 /* A step without the head ends at the mark where the head would begin, so the end is not listed. */
 void profiler_mark(profiler *p, backend *be, stage next) {
-    if (!p->on || p->marks == MAX_STAMPS) return;
+    if (p->marks == MAX_STAMPS) return;
     if (next != STAGE_END) p->stage_of[p->marks] = (uint8_t)next;
     be->call->stamp(be, p->times_ns + p->marks++);
 }

@@ -23,6 +23,7 @@ typedef enum {
     STAGE_ROUTE,
     STAGE_FFN_OUT,
     STAGE_EXPERTS,
+    STAGE_JOIN,
     STAGE_HEAD,
     STAGE_SAMPLE,
     STAGES,

@@ -58,11 +58,21 @@ static sluice_status read_piece(const uploader *up, const upload *u, uint64_t of
     return SLUICE_OK;
 }
 
+/* `at` counts the tensor's bytes in the file's order, as they are after any widening. */
+static void send_bytes(backend *be, const upload *u, uint64_t at, const uint8_t *from, uint64_t bytes) {
+    const uint64_t half = u->half_row_bytes;
+    for (uint64_t done = 0, count; done < bytes; done += count, at += count) {
+        const uint64_t to = half ? (at / half % 2 * u->tensor->ne[1] + at / half / 2) * half + at % half : at;
+        count = half ? MIN_OF(bytes - done, half - at % half) : bytes;
+        be->call->copy(be, QUEUE_TRANSFER, (uint8_t *)u->to + to, from + done, count);
+    }
+}
+
 static sluice_status send_piece(uploader *up, reader *r, const upload *u, uint64_t piece, sluice_error *err) {
     backend *be = up->be;
     const uint64_t offset = piece * piece_bytes(u), bytes = MIN_OF(piece_bytes(u), u->tensor->bytes - offset);
     atomic_fetch_add(&up->done_bytes, bytes);
-    if (!be->info.is_gpu && !u->widen)
+    if (!be->info.is_gpu && !u->widen && !u->half_row_bytes)
         return read_piece(up, u, offset, (uint8_t *)u->to + offset, bytes, err);
 
     r->turn ^= 1;
@@ -75,10 +85,10 @@ static sluice_status send_piece(uploader *up, reader *r, const upload *u, uint64
         float *values = (float *)(buffer + BUFFER_BYTES / 2);
         quant_decode(type, buffer, values, count);
         for (int64_t i = 0; u->map && i < count; i++) values[i] = u->map(values[i]);
-        be->call->copy(be, QUEUE_TRANSFER, (float *)u->to + piece * WIDENED_WEIGHTS, values,
-                       count * sizeof(float));
+        send_bytes(be, u, piece * WIDENED_WEIGHTS * sizeof(float), (const uint8_t *)values,
+                   count * sizeof(float));
     } else {
-        be->call->copy(be, QUEUE_TRANSFER, (uint8_t *)u->to + offset, buffer, bytes);
+        send_bytes(be, u, offset, buffer, bytes);
     }
     be->call->signal(be, QUEUE_TRANSFER, r->copied[r->turn]);
     return SLUICE_OK;

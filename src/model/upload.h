@@ -10,6 +10,8 @@ typedef struct {
     void *to;
     bool widen;          /* decode to F32 */
     float (*map)(float); /* applied to each widened value, or NULL */
+    uint64_t
+        half_row_bytes; /* unless 0, the first halves of all rows go first, and the second halves after */
 } upload;
 
 /* Returns once everything has arrived. */

@@ -67,15 +67,15 @@ static void name_failed_stage(watch *w) {
     error_prefix(&w->failure, "layer %d, %s", w->stage_layer, profiler_stage_name(w->stage));
 }
 
-void watch_begin_step(watch *w, const model_batch *batch, int rows) {
+void watch_begin_step(watch *w, const char *kind, const model_batch *batch, int rows) {
     w->batch = batch;
     w->stage = STAGE_END;
     w->failure.status = SLUICE_OK;
     watch_layer(w, NO_LAYER);
     if (!w->hooks.trace) return;
     char line[128];
-    snprintf(line, sizeof line, "trace: %s step of %d rows, from position %d",
-             batch->decode ? "decode" : "prefill", rows, batch->segment[0].start);
+    snprintf(line, sizeof line, "trace: %s step of %d rows, from position %d", kind, rows,
+             batch->segment[0].start);
     w->hooks.log(w->hooks.user, line);
 }
 
@@ -188,8 +188,8 @@ sluice_status watch_experts(watch *w, int layer, const step *s, const experts_op
 /* Those that were converted as they loaded cannot be compared; they are few and small. */
 static sluice_status verify_dense(watch *w, const gguf_tensor *tensor, tensor_role role,
                                   const matrix *weights, sluice_error *err) {
-    if (!tensor || is_expert_role(role) || role == T_KDA_DECAY_RATE || weights->type != tensor->type)
-        return SLUICE_OK;
+    const bool rearranged = role == T_KDA_DECAY_RATE || role == T_MTP_PROJECTION;
+    if (!tensor || is_expert_role(role) || rearranged || weights->type != tensor->type) return SLUICE_OK;
     const sluice_status status = compare(w, tensor, 0, weights->data, tensor->bytes, err);
     if (status != SLUICE_OK) error_prefix(err, "%s (%s)", tensor->name, quant_name(tensor->type));
     return status;
@@ -200,7 +200,7 @@ static sluice_status verify_all_dense(watch *w, sluice_error *err) {
     const model_weights *weights = &w->m->weights;
     for (int role = 0; role < FIRST_LAYER_ROLE; role++)
         TRY(verify_dense(w, catalog->global[role], role, &weights->global[role], err));
-    for (int layer = 0; layer < w->m->config->layers; layer++)
+    for (int layer = 0; layer < weights->layers; layer++)
         for (int role = FIRST_LAYER_ROLE; role < TENSOR_ROLES; role++)
             TRY(verify_dense(w, catalog->layer[layer][role], role, &weights->layer[layer][role], err));
     return SLUICE_OK;

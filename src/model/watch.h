@@ -15,7 +15,7 @@ sluice_status watch_open(watch **out, model *m, const model_hooks *hooks, sluice
 void watch_close(watch *w);
 
 /* `batch` must last until watch_end_step(), which returns what the device reported in between. */
-void watch_begin_step(watch *w, const model_batch *batch, int rows);
+void watch_begin_step(watch *w, const char *kind, const model_batch *batch, int rows);
 void watch_layer(watch *w, int layer);
 void watch_stage(watch *w, stage next);
 sluice_status watch_end_step(watch *w, sluice_error *err);

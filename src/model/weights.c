@@ -6,8 +6,10 @@
 #include "base/arith.h"
 #include "model/upload.h"
 
-static bool is_widened(tensor_role role) {
+static bool is_widened(const gguf_tensor *tensor, tensor_role role) {
     switch (role) {
+    case T_MTP_PROJECTION:
+        return tensor->ne[0] / 2 % quant_block_weights(tensor->type) != 0; /* to be halved */
     case T_OUTPUT_NORM:
     case T_MIXER_NORM:
     case T_MIXER_HC_FN:
@@ -44,30 +46,32 @@ static uint64_t row_count(const gguf_tensor *tensor) {
 
 uint64_t weight_bytes(const gguf_tensor *tensor, tensor_role role) {
     if (!tensor) return 0;
-    return is_widened(role) ? tensor->ne[0] * row_count(tensor) * sizeof(float) : tensor->bytes;
+    return is_widened(tensor, role) ? tensor->ne[0] * row_count(tensor) * sizeof(float) : tensor->bytes;
 }
 
 static matrix place(const gguf_tensor *tensor, tensor_role role, arena *memory) {
     if (!tensor) return (matrix){0};
+    const int parts = role == T_MTP_PROJECTION ? 2 : 1;
     return (matrix){.data = memory ? arena_take(memory, weight_bytes(tensor, role)) : NULL,
-                    .type = is_widened(role) ? QUANT_F32 : tensor->type,
-                    .rows = (int)row_count(tensor),
-                    .cols = (int)tensor->ne[0]};
+                    .type = is_widened(tensor, role) ? QUANT_F32 : tensor->type,
+                    .rows = (int)row_count(tensor) * parts,
+                    .cols = (int)tensor->ne[0] / parts};
 }
 
-void weights_lay_out(model_weights *weights, const model_source *source, arena *dense, arena *experts) {
-    const model_config *config = &source->config;
+void weights_lay_out(model_weights *weights, const model_source *source, int layers, arena *dense,
+                     arena *experts) {
+    if (weights) weights->layers = layers;
     for (int role = 0; role < FIRST_LAYER_ROLE; role++) {
         const matrix w = place(source->catalog.global[role], role, dense);
         if (weights) weights->global[role] = w;
     }
-    for (int layer = 0; layer < config->layers; layer++)
+    for (int layer = 0; layer < layers; layer++)
         for (int role = FIRST_LAYER_ROLE; role < TENSOR_ROLES; role++) {
             const matrix w =
                 place(source->catalog.layer[layer][role], role, is_expert_role(role) ? experts : dense);
             if (weights) weights->layer[layer][role] = w;
         }
-    const int64_t entries = (int64_t)config->layers * config->experts;
+    const int64_t entries = (int64_t)layers * source->config.experts;
     expert_address *table = experts ? ARENA_ARRAY(dense, expert_address, entries) : NULL;
     if (weights) weights->expert_table = table;
 }
@@ -77,15 +81,16 @@ static float negated(float value) {
 }
 
 static upload upload_of(const gguf_tensor *tensor, tensor_role role, const matrix *w, model_dialect dialect) {
-    upload u = {.tensor = tensor, .to = (void *)w->data, .widen = is_widened(role)};
+    upload u = {.tensor = tensor, .to = (void *)w->data, .widen = is_widened(tensor, role)};
     if (role == T_KDA_DECAY_RATE) u.map = dialect == DIALECT_FLASH_DS4 ? expf : negated;
+    if (role == T_MTP_PROJECTION) u.half_row_bytes = quant_bytes(w->type, w->cols);
     return u;
 }
 
 static sluice_status fill_expert_table(const model_weights *weights, const model_config *config, backend *be,
                                        sluice_error *err) {
     expert_address row[MAX_EXPERTS];
-    for (int64_t layer = 0; layer < config->layers; layer++) {
+    for (int64_t layer = 0; layer < weights->layers; layer++) {
         if (!config->layer[layer].moe) continue;
         for (int part = 0; part < EXPERT_PARTS; part++) {
             const matrix *stack = &weights->layer[layer][T_EXPERTS_GATE + part];
@@ -104,14 +109,14 @@ static sluice_status fill_expert_table(const model_weights *weights, const model
 sluice_status weights_load(const model_weights *weights, const model_source *source, backend *be,
                            const load_options *options, sluice_error *err) {
     const model_config *config = &source->config;
-    upload *list = calloc((size_t)(config->layers + 1) * TENSOR_ROLES, sizeof *list);
+    upload *list = calloc((size_t)(weights->layers + 1) * TENSOR_ROLES, sizeof *list);
     if (!list)
         return FAIL(err, SLUICE_E_MEMORY, "out of memory for the list of %d layers' tensors", config->layers);
     int count = 0;
     for (int role = 0; role < FIRST_LAYER_ROLE; role++)
         list[count++] =
             upload_of(source->catalog.global[role], role, &weights->global[role], config->dialect);
-    for (int layer = 0; layer < config->layers; layer++)
+    for (int layer = 0; layer < weights->layers; layer++)
         for (int role = FIRST_LAYER_ROLE; role < TENSOR_ROLES; role++) {
             const gguf_tensor *tensor = source->catalog.layer[layer][role];
             if (weights->layer[layer][role].data)

@@ -8,7 +8,7 @@
 #include "base/arith.h"
 #include "base/random.h"
 #include "base/utf8.h"
-#include "gguf/gguf.h"
+#include "engine/engine.h"
 #include "support/harness.h"
 
 /* The tiny models' ids: padding comes last. */
@@ -48,10 +48,12 @@ static inline rig rig_open_with(test_path path, sluice_engine_options options) {
     sluice_error err;
     rig r;
     options.size = sizeof options;
-    options.device = SLUICE_DEVICE_CPU;
+    if (options.device == SLUICE_DEVICE_AUTO) options.device = SLUICE_DEVICE_CPU;
     options.threads = 1;
     ASSERT_OK(sluice_model_open(&r.model, path.text, &err));
     ASSERT_OK(sluice_engine_open(&r.engine, r.model, &options, &err));
+    /* Prompts pause only where a test asks for it, however slow the machine. */
+    r.engine->scheduler.shared_turn_seconds = r.engine->scheduler.lone_turn_seconds = 1e6;
     return r;
 }
 

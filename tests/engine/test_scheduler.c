@@ -1,6 +1,5 @@
 #include <stdlib.h>
 
-#include "engine/engine.h"
 #include "engine/fixture.h"
 
 static uint64_t submit(rig r, record *heard, const sluice_prompt *prompt, sluice_sampling sampling,
@@ -49,14 +48,15 @@ START_TEST(a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt) {
     sluice_prompt *brief = random_prompt(r, 3, 1), *lengthy = random_prompt(r, LONG, 2);
     const sluice_sampling greedy = sampling_at(0, 0);
     record talking = {0}, slow = {0}, late = {0};
+    r.engine->scheduler.shared_turn_seconds = 0; /* a layer at a time */
     submit(r, &talking, brief, greedy, 8);
     while (talking.count == 0) sluice_engine_step(r.engine);
     submit(r, &slow, lengthy, greedy, 2);
     submit(r, &late, brief, greedy, 8);
     for (int i = 0; i < 4; i++) sluice_engine_step(r.engine);
-    ck_assert(slow.prompt_read > 0 && slow.prompt_read < LONG);
-    ck_assert_int_eq(talking.count, 3);
-    ck_assert_int_eq(late.count, 2);
+    ck_assert(slow.prompt_read == 0 && talking.count >= 3);
+    while (late.count == 0) sluice_engine_step(r.engine);
+    ck_assert(slow.prompt_read > 0 && slow.prompt_read < LONG / 2);
 
     drain(r);
     const record alone = answer(r, lengthy, greedy, 2);

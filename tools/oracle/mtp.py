@@ -38,6 +38,25 @@ class MtpBlock(nn.Module):
         x = x + self.mlp(self.post_attention_layernorm(x))
         return self.shared_head_norm(x)
 
+    def go_on(self, states: Tensor, next_embeddings: Tensor, more_embeddings: Tensor) -> Tensor:
+        """Later drafts, one for each row of `more_embeddings`.
+
+        Each joins the block's own latest result with its embedding, at the next position, and attends to
+        the tokens that the last of the given rows selected.
+        """
+        given = states.shape[1]
+
+        def share_selection(_module: nn.Module, _inputs: object, selection: Tensor) -> Tensor:
+            return selection[:, torch.arange(selection.shape[1]).clamp(max=given - 1)]
+
+        with self.self_attn.indexer.register_forward_hook(share_selection):
+            result: Tensor = self(states, next_embeddings)
+            for embedding in more_embeddings.split(1, dim=1):
+                states = torch.cat([states, result[:, -1:]], dim=1)
+                next_embeddings = torch.cat([next_embeddings, embedding], dim=1)
+                result = self(states, next_embeddings)
+        return result[:, given:]
+
     def _attend(self, x: Tensor, cache: DynamicCache | None) -> Tensor:
         batch, rows, _ = x.shape
         if self.rotary is None:

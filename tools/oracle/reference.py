@@ -107,3 +107,12 @@ class Reference(nn.Module):
         with torch.no_grad():
             logits: Floats = self.head(self.draft_states(self.states(ids[:, :-1]), ids[:, 1:]))[0].numpy()
         return logits
+
+    def later_draft_logits(self, tokens: list[int], guesses: list[int]) -> Floats:
+        """The rows that would follow those of draft_logits(), if the block had guessed these tokens."""
+        assert self.mtp is not None
+        ids, embed = torch.tensor([tokens]), self.trunk.embed_tokens
+        with torch.no_grad():
+            states = self.mtp.go_on(self.states(ids[:, :-1]), embed(ids[:, 1:]), embed(torch.tensor([guesses])))
+            logits: Floats = self.head(states)[0].numpy()
+        return logits

@@ -1,0 +1,43 @@
+/* drafter.h - speculation: guessing a few tokens ahead, so that the next decode step can check them all.
+ *
+ *     decode step | settle | guess, guess, guess | decode step over a token and its drafts | settle | ...
+ *                          |<------------------------- one cycle ------------------------------->|
+ *
+ * A draft holds if it is the very token that the step draws there, and a draw depends only on the logits, the
+ * seed and the position. So a reply is the same with drafts as without, at any temperature. The draft block
+ * draws with the same noise, and so agrees with the trunk about as often as their distributions allow.
+ * Engine thread only. */
+#ifndef SLUICE_ENGINE_DRAFTER_H
+#define SLUICE_ENGINE_DRAFTER_H
+
+#include "engine/draft_policy.h"
+#include "engine/routes.h"
+#include "engine/sequence.h"
+
+/* Starts with its first three fields set. */
+typedef struct {
+    int most;       /* 0 for no drafts */
+    bool automatic; /* otherwise always the most */
+    routes *routes; /* for benchmarks: where the draft block's picks come from, or NULL */
+    draft_policy policy;
+
+    /* The cycle that has begun. */
+    int users, depth;
+    double seconds;
+} drafter;
+
+typedef struct {
+    sequence *sequence;
+    int row;       /* of its last token, in the step */
+    int32_t token; /* drawn there */
+    int room;      /* the most drafts that it can use */
+} draft_candidate;
+
+/* Follows model_settle(), and gives each candidate's sequence its drafts, if any. It cannot fail: whatever
+ * goes wrong only leaves fewer drafts. */
+void drafter_guess(drafter *d, const draft_candidate *candidates, int count);
+
+/* Reports a decode step, and the time that it and model_settle() took. */
+void drafter_learn(drafter *d, const model_batch *batch, double seconds);
+
+#endif

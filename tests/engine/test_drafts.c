@@ -1,0 +1,246 @@
+/* Speculation: the draft block against PyTorch, and replies that drafts do not change. */
+#include <math.h>
+
+#include "engine/draft_fixture.h"
+
+/* ---- The draft block */
+
+enum { REFERENCE_ROWS = 24, LATER_ROUNDS = 3, MOST_VOCAB = 512 };
+
+static int read_tokens(int index, int32_t tokens[MOST_TOKENS]) {
+    static char text[MOST_TEXT];
+    FILE *file = fopen(case_path(index, "tokens.txt").text, "r");
+    ck_assert(file && fgets(text, sizeof text, file) && fclose(file) == 0);
+    int count = 0;
+    for (char *at = text; *at != '\n';) tokens[count++] = (int32_t)strtol(at, &at, 10);
+    return count;
+}
+
+/* The values are what ends a .npy file. */
+static void read_rows(int index, const char *name, float *rows, size_t count) {
+    FILE *file = fopen(case_path(index, name).text, "rb");
+    ck_assert(file && fseek(file, -(long)(count * sizeof *rows), SEEK_END) == 0);
+    ck_assert(fread(rows, sizeof *rows, count, file) == count && fclose(file) == 0);
+}
+
+/* Runs `count` tokens, and then `drafts` wrong ones that it takes back. */
+static void feed(sequence *s, const int32_t *tokens, int count, int drafts) {
+    sluice_error err;
+    int32_t rows[MOST_TOKENS] = {0};
+    memcpy(rows, tokens + s->length, count * sizeof *rows);
+    model_segment segment;
+    ASSERT_OK(sequence_segment(s, rows, count + drafts, &segment, &err));
+    segment.drafts = drafts;
+    model_batch batch = {.decode = count == 1, .segments = 1, .segment = &segment};
+    ASSERT_OK(model_step(s->model, &batch, &err));
+    segment.kept = count;
+    segment.next = tokens[s->length += count];
+    ASSERT_OK(model_settle(s->model, &batch, &err));
+}
+
+static double draft_error(sequence *s, int round, int32_t token, const float *expected, int vocab) {
+    sluice_error err;
+    float logits[MOST_VOCAB];
+    model_guess guess = {.position = s->length - 1, .token = token, .sampling = {.top_p = 1}};
+    ASSERT_OK(sequence_reserve(s, MAX_DRAFTS, &err));
+    ASSERT_OK(model_draft(s->model, &(model_drafts){.round = round, .count = 1, .guess = &guess}, &err));
+    ASSERT_OK(model_logits(s->model, 0, 1, logits, &err));
+    double difference = 0, size = 0;
+    for (int id = 0; id < vocab; id++) {
+        ck_assert(logits[id] <= logits[guess.token]);
+        difference += pow(logits[id] - expected[id], 2);
+        size += pow(expected[id], 2);
+    }
+    return sqrt(difference / size);
+}
+
+/* The bounds are those of the trunk's logits: the worst row's if exact, and otherwise the median's. */
+START_TEST(the_draft_block_agrees_with_pytorch) {
+    const int index = _i / 2;
+    const rig r = rig_for_case(index, _i % 2, (sluice_engine_options){.context = 192, .exact = !on_gpu()});
+    const int64_t vocab = sluice_model_describe(r.model)->vocab;
+    static float first[REFERENCE_ROWS * MOST_VOCAB], later[LATER_ROUNDS * MOST_VOCAB];
+    int32_t tokens[MOST_TOKENS] = {0};
+    const int count = read_tokens(index, tokens);
+    read_rows(index, "mtp_logits.npy", first, REFERENCE_ROWS * vocab);
+    read_rows(index, "mtp_later_logits.npy", later, LATER_ROUNDS * vocab);
+
+    sequence *s = r.engine->sequences;
+    feed(s, tokens, 41, 0);
+    feed(s, tokens, count - 1 - REFERENCE_ROWS - 41, 0);
+    const double bound = on_gpu() ? 0.05 : 2e-4;
+    int first_beyond = 0, later_beyond = 0;
+    for (int row = 0; row < REFERENCE_ROWS; row++) {
+        feed(s, tokens, 1, row % (MAX_DRAFTS + 1));
+        first_beyond += !(draft_error(s, 0, tokens[s->length], first + row * vocab, (int)vocab) < bound);
+    }
+    for (int round = 0; round < LATER_ROUNDS; round++)
+        later_beyond +=
+            !(draft_error(s, round + 1, tokens[round], later + round * vocab, (int)vocab) < bound);
+    ck_assert_int_le(first_beyond, on_gpu() ? REFERENCE_ROWS / 2 : 0);
+    ck_assert_int_le(later_beyond, on_gpu() ? LATER_ROUNDS / 2 : 0);
+    rig_close(r);
+}
+END_TEST
+
+/* ---- Taking back */
+
+static record answer_with_planted(rig r, const sluice_prompt *prompt, sluice_sampling sampling,
+                                  const record *truth, int plain_steps, int wrong_at) {
+    record heard = {0};
+    submit_scored(r, &heard, prompt, sampling, truth->count);
+    while (sluice_engine_step(r.engine)) {
+        request *running = r.engine->scheduler.running[0];
+        if (heard.count <= plain_steps) running->sequence->draft_count = 0;
+        plant_drafts(running, truth, wrong_at);
+    }
+    return heard;
+}
+
+/* Known fault 14. The replies cross a page's end, and each run of drafts starts at every place in a pool. */
+START_TEST(a_draft_may_fail_at_any_position) {
+    enum { PROMPT = PAGE_TOKENS - 7, REPLY = 16 };
+    const int index = _i / 2;
+    sluice_engine_options options = {
+        .context = PROMPT + REPLY, .draft = SLUICE_DRAFT_OFF, .prefix_cache = true};
+    const sluice_sampling greedy = sampling_at(0, 0);
+    rig r = rig_for_case(index, false, options);
+    sluice_prompt *prompt = random_prompt(r, PROMPT, 1);
+    const record truth = answer_scored(r, prompt, greedy, REPLY);
+    ck_assert_int_eq(truth.count, REPLY);
+    sluice_prompt_free(prompt);
+    rig_close(r);
+
+    options.draft = MAX_DRAFTS;
+    r = rig_for_case(index, _i % 2, options);
+    prompt = random_prompt(r, PROMPT, 1);
+    for (int depth = 1, run = 0; depth <= MAX_DRAFTS; depth++)
+        for (int wrong_at = 0; wrong_at <= depth; wrong_at++)
+            for (int plain_steps = 0; plain_steps < INDEX_POOL; plain_steps++) {
+                if (on_emulator() && run++ % 23 != 5 + _i) continue;
+                r.engine->scheduler.drafter.most = depth;
+                const record heard = answer_with_planted(r, prompt, greedy, &truth, plain_steps, wrong_at);
+                const sluice_result *result = &heard.result;
+                ck_assert_msg(same_bits(&heard, &truth), "%d drafts, wrong at %d, after %d", depth, wrong_at,
+                              plain_steps);
+                ck_assert_int_gt(result->drafted_tokens, 0);
+                ck_assert((result->accepted_tokens > 0) == (wrong_at > 0));
+                ck_assert((result->accepted_tokens == result->drafted_tokens) == (wrong_at == depth));
+            }
+    sluice_prompt_free(prompt);
+    rig_close(r);
+}
+END_TEST
+
+START_TEST(penalties_count_the_drafts_that_held) {
+    enum { REPLY = 12 };
+    const rig r = rig_for_case(_i, false, (sluice_engine_options){.context = 64, .draft = MAX_DRAFTS});
+    sluice_prompt *prompt = random_prompt(r, 5, 2);
+    sluice_sampling sampling = sampling_at(0.7f, 3);
+    sampling.frequency_penalty = -1;
+    sampling.presence_penalty = -2;
+    r.engine->scheduler.drafter.most = 0;
+    const record truth = answer_scored(r, prompt, sampling, REPLY);
+    r.engine->scheduler.drafter.most = MAX_DRAFTS;
+    const record heard = answer_with_planted(r, prompt, sampling, &truth, 0, MAX_DRAFTS);
+    ck_assert(same_bits(&heard, &truth));
+    ck_assert_int_eq(heard.result.accepted_tokens, heard.result.drafted_tokens);
+
+    const record unpenalised = answer_scored(r, prompt, sampling_at(0.7f, 3), REPLY);
+    ck_assert(!same_tokens(&unpenalised, &truth));
+    sluice_prompt_free(prompt);
+    rig_close(r);
+}
+END_TEST
+
+START_TEST(a_nan_in_a_rejected_draft_harms_nothing) {
+    enum { POISONED = 7, REPLY = 6 };
+    const test_path path = write_tiny(_i);
+    poison_embedding(path, POISONED);
+    const rig r = rig_open_with(path, (sluice_engine_options){.context = 64, .draft = 2});
+    sluice_prompt *prompt = prompt_of(r, (int32_t[]){1, 2, 3}, 3);
+    const record truth = answer_scored(r, prompt, sampling_at(0, 0), REPLY);
+    record heard = {0};
+    submit_scored(r, &heard, prompt, sampling_at(0, 0), REPLY);
+    while (sluice_engine_step(r.engine)) r.engine->sequences[0].drafts[0] = POISONED;
+    ck_assert(truth.result.drafted_tokens > 0 && heard.result.drafted_tokens == 0 &&
+              same_bits(&heard, &truth));
+    sluice_prompt_free(prompt);
+    rig_close(r);
+}
+END_TEST
+
+/* ---- Sampling */
+
+enum { CHOICES = 3, DRAWN = 3, OUTCOMES = CHOICES * CHOICES * CHOICES, FIRST_CHOICE = 40, OPENING = 2 };
+#define TEMPERATURE 2.0f
+
+typedef struct {
+    int32_t tokens[OPENING + DRAWN];
+    double chance;
+} outcome;
+
+static bool multiply_chance(void *user, int position, const float *logits) {
+    outcome *o = user;
+    if (position < OPENING - 1 || position >= OPENING - 1 + DRAWN) return true;
+    double total = 0;
+    for (int i = 0; i < CHOICES; i++) total += exp((double)logits[FIRST_CHOICE + i] / TEMPERATURE);
+    o->chance *= exp((double)logits[o->tokens[position + 1]] / TEMPERATURE) / total;
+    return true;
+}
+
+/* Biases leave three tokens, so that the random draft block is often right. */
+START_TEST(replies_with_drafts_follow_the_models_distribution) {
+    enum { REPLIES = 1200 };
+    sluice_error err;
+    const rig r = rig_for_case(0, false, (sluice_engine_options){.context = 64, .draft = 2});
+    sluice_prompt *prompt = prompt_of(r, (int32_t[]){1, 2}, OPENING);
+    const sluice_logit_bias biases[] = {
+        {FIRST_CHOICE, 100}, {FIRST_CHOICE + 1, 100}, {FIRST_CHOICE + 2, 100}};
+    int times[OUTCOMES] = {0}, drafted = 0, accepted = 0;
+    for (int seed = 0; seed < REPLIES; seed++) {
+        static record heard;
+        heard = (record){0};
+        const sluice_sampling sampling = sampling_at(TEMPERATURE, seed);
+        sluice_request options = request_for(&heard, prompt, &sampling, DRAWN + 1);
+        options.logit_biases = biases;
+        options.logit_bias_count = CHOICES;
+        ASSERT_OK(sluice_generate(r.engine, &options, &err));
+        int which = 0;
+        for (int i = 0; i < DRAWN; i++) which = which * CHOICES + heard.tokens[i] - FIRST_CHOICE;
+        ck_assert(which >= 0 && which < OUTCOMES);
+        times[which]++;
+        drafted += heard.result.drafted_tokens;
+        accepted += heard.result.accepted_tokens;
+    }
+    ck_assert(accepted > drafted / 4 && accepted < drafted / 10 * 9);
+
+    double chi_square = 0;
+    for (int which = 0; which < OUTCOMES; which++) {
+        outcome o = {{1, 2, FIRST_CHOICE + which / CHOICES / CHOICES,
+                      FIRST_CHOICE + which / CHOICES % CHOICES, FIRST_CHOICE + which % CHOICES},
+                     1};
+        sluice_prompt *whole = prompt_of(r, o.tokens, OPENING + DRAWN);
+        ASSERT_OK(sluice_logits(r.engine, whole, 1, multiply_chance, &o, &err));
+        chi_square += pow(times[which] - REPLIES * o.chance, 2) / (REPLIES * o.chance);
+        sluice_prompt_free(whole);
+    }
+    ck_assert_double_lt(chi_square, 54); /* 1 in 1,000, with 26 degrees of freedom */
+    sluice_prompt_free(prompt);
+    rig_close(r);
+}
+END_TEST
+
+Suite *test_suite(void) {
+    Suite *suite = suite_create("drafts");
+    TCase *tests = tcase_create("drafts");
+    tcase_set_timeout(tests, 900);
+    tcase_add_loop_test(tests, the_draft_block_agrees_with_pytorch, on_emulator(),
+                        on_emulator() ? 3 : 2 * COUNT_OF(CASES));
+    tcase_add_loop_test(tests, a_draft_may_fail_at_any_position, 0, on_emulator() ? 2 : 2 * FAMILIES);
+    tcase_add_loop_test(tests, penalties_count_the_drafts_that_held, 0, on_emulator() ? 1 : FAMILIES);
+    if (!on_gpu()) tcase_add_loop_test(tests, a_nan_in_a_rejected_draft_harms_nothing, 0, FAMILIES);
+    if (!on_emulator()) tcase_add_test(tests, replies_with_drafts_follow_the_models_distribution);
+    suite_add_tcase(suite, tests);
+    return suite;
+}
