@@ -46,7 +46,7 @@ set_property(SOURCE ${arithmetic_sources} APPEND PROPERTY COMPILE_OPTIONS ${SLUI
 file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
 add_library(sluice_server STATIC ${server_sources})
 target_link_libraries(sluice_server PUBLIC sluice_core ${EVENT})
-include(cmake/page.cmake OPTIONAL)
+include(cmake/page.cmake)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(FILTER program_sources EXCLUDE REGEX "/main\\.c$") # so that tests can link the rest
@@ -62,7 +62,7 @@ if(EDIT MATCHES "\\.a$") # an archive does not bring what it needs
   endforeach()
 endif()
 target_link_libraries(sluice_cli PUBLIC ${EDIT})
-include(cmake/hub.cmake OPTIONAL)
+include(cmake/hub.cmake)
 add_executable(sluice src/cli/main.c)
 target_link_libraries(sluice PRIVATE sluice_cli sluice_core sluice_gpu)
 set_source_files_properties(src/engine/model_file.c PROPERTIES COMPILE_DEFINITIONS SLUICE_VERSION="${PROJECT_VERSION}")

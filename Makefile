@@ -87,6 +87,7 @@ soak:
 	    SLUICE_BUILD_DIR=$$folder SLUICE_SOAK_REQUESTS=2000 $(PYTHON) -m pytest tests/server/test_soak.py; \
 	done
 
+# For each target. With "ci", a short run from fixed seeds.
 FUZZ_SECONDS ?= 600
 fuzz:
 	@tools/install-packages.sh $(FUZZ_PACKAGES)
@@ -139,4 +140,4 @@ $(LINTERS)/installed: tools/requirements-lint.txt
 	@touch $@
 
 clean:
-	rm -rf $(BUILD) $(addprefix $(BUILD)-,package arm64 address thread)
+	rm -rf $(BUILD) $(addprefix $(BUILD)-,package cpu arm64 fuzz address thread)

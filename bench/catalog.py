@@ -26,6 +26,7 @@ class Run:
     decode: int = 128
     repeats: int = 5
     traced: bool = False  # picks come from a routing trace, and are otherwise uniform
+    options: tuple[str, ...] = ()
 
 
 TRACE_WARM_STEPS = 1431  # the trace's training requests; the others are timed
@@ -45,34 +46,51 @@ def from_disk(name: str, title: str, like: str, budgets: tuple[str, ...], traced
     return Run(name, title, Model(like, fold=4, on_disk=True), budgets, decode=32, repeats=3, traced=traced)
 
 
+def varied(run: Run, name: str, title: str, *options: str, traced: bool = False) -> Run:
+    """Decode alone, at depth 0."""
+    named = replace(run, name=f"{run.name}-{name}", title=f"{run.title}, {title}", options=options)
+    return replace(named, prefill=(0,), depths=(0,), traced=traced or run.traced)
+
+
+def with_and_without_lane(run: Run) -> tuple[Run, Run]:
+    return run, varied(run, "no-lane", "no CPU lane", "--cpu-experts", "off")
+
+
+RESIDENT = resident_flash("flash", "Flash")
+ON_24G = Run("flash-24g", "Flash, 24 GiB VRAM + RAM", FLASH, VRAM_24G + NO_DISK)
+IN_RAM = Run("glm52-ram", "GLM-5.2 IQ2_XXS, VRAM + RAM", GLM52, NO_DISK)
+THREE_TIERS = (*VRAM_24G, "--ram", "48G")
+
 # Neighbours with the same model share one file.
 RUNS = (
-    resident_flash("flash", "Flash"),
+    RESIDENT,
     Run("flash-256k", "Flash", FLASH, depths=(262144,)),
-    Run("flash-24g", "Flash, 24 GiB VRAM + RAM", FLASH, VRAM_24G + NO_DISK),
-    Run(
-        "flash-24g-trace",
-        "Flash, 24 GiB VRAM + RAM (a projection)",
-        FLASH,
-        VRAM_24G + NO_DISK,
-        (0,),
-        traced=True,
-    ),
+    varied(RESIDENT, "4-users", "4 users", "--parallel", "4"),
+    varied(RESIDENT, "16-users", "16 users", "--parallel", "16"),
+    varied(RESIDENT, "drafts", "3 drafts", "--draft", "3"),
+    varied(RESIDENT, "drafts-trace", "3 drafts (a projection)", "--draft", "3", traced=True),
+    varied(RESIDENT, "auto", "automatic drafts", "--draft", "auto"),
+    *with_and_without_lane(ON_24G),
+    *with_and_without_lane(varied(ON_24G, "trace", "a projection", traced=True)),
+    varied(ON_24G, "auto", "automatic drafts", "--draft", "auto"),
     Run("glm52-48", "GLM-5.2 IQ2_XXS, 48 layers", replace(GLM52, layers=48), depths=(0, 32768)),
-    Run("glm52-ram", "GLM-5.2 IQ2_XXS, VRAM + RAM", GLM52, NO_DISK),
-    Run("glm52-ram-trace", "GLM-5.2 IQ2_XXS, VRAM + RAM", GLM52, NO_DISK, traced=True),
-    from_disk(
-        "flash-disk", "Flash, 24 GiB VRAM + 48 GiB RAM + disk", FLASH.like, (*VRAM_24G, "--ram", "48G"), False
+    *with_and_without_lane(IN_RAM),
+    *with_and_without_lane(replace(IN_RAM, name="glm52-ram-trace", prefill=(0,), traced=True)),
+    *with_and_without_lane(
+        from_disk("flash-disk", "Flash, 24 GiB VRAM + 48 GiB RAM + disk", FLASH.like, THREE_TIERS, False)
     ),
     from_disk("glm52-unified", "GLM-5.2 IQ2_XXS, 121 GiB unified + disk", GLM52.like, UNIFIED, True),
     from_disk("glm52-q2k-unified", "GLM-5.2 Q2_K, 121 GiB unified + disk", "GLM-5.2-Q2_K", UNIFIED, True),
 )
 
 # These take a moment on any device, and try out the script. They run only when named.
-TINY = Model("tiny-flash")
+TINY = Run("tiny", "Tiny Flash", Model("tiny-flash"), prefill=(17, 32), depths=(0, 32), decode=2, repeats=1)
 TRIALS = (
-    Run("tiny", "Tiny Flash", TINY, prefill=(17, 32), depths=(0, 32), decode=2, repeats=1),
-    Run("tiny-streamed", "Tiny Flash, streamed", TINY, ("--ssd-streaming",), (32,), decode=2, repeats=1),
+    TINY,
+    Run(
+        "tiny-streamed", "Tiny Flash, streamed", TINY.model, ("--ssd-streaming",), (32,), decode=2, repeats=1
+    ),
+    varied(TINY, "drafts", "2 users, 2 drafts", "--parallel", "2", "--draft", "2"),
 )
 
 PEER = "llama.cpp"

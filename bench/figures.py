@@ -67,7 +67,7 @@ def synth_arguments(model: Model, file: str) -> list[str]:
 
 
 def bench_arguments(run: Run, options: argparse.Namespace, file: str, trace: str) -> list[str]:
-    arguments = ["bench", "-m", file, "--device", options.device, *(run.budgets or ())]
+    arguments = ["bench", "-m", file, "--device", options.device, *(run.budgets or ()), *run.options]
     arguments += ["-p", ",".join(map(str, run.prefill)), "-n", str(run.decode)]
     arguments += ["-d", ",".join(map(str, run.depths)), "-r", str(options.repeats or run.repeats)]
     arguments += ["--routes", trace, "--warm", str(TRACE_WARM_STEPS)] if run.traced else []
@@ -92,9 +92,9 @@ def check_placement(run: Run, outcome: Json) -> None:
 
 def measure(run: Run, options: argparse.Namespace, file: str) -> Json:
     if run.budgets is None:  # learn that it would stream before waiting for it to do so
-        context = str(max(run.depths) + max(run.prefill))
-        plan = call(options, ["plan", "-m", file, "--device", options.device, "-c", context, "--json"])
-        check_placement(run, json.loads(plan))
+        context = str(max(run.depths) + max(*run.prefill, run.decode))
+        plan = ["plan", "-m", file, "--device", options.device, "-c", context, *run.options, "--json"]
+        check_placement(run, json.loads(call(options, plan)))
     outcome = json.loads(call(options, bench_arguments(run, options, file, str(options.routes))))
     check_placement(run, outcome)
     commands = synth_arguments(run.model, "MODEL"), bench_arguments(run, options, "MODEL", "TRACE")

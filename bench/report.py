@@ -88,6 +88,16 @@ def streamed_row(f: Figure) -> dict[str, str]:
     return speed_row(f) | {"Found in VRAM / RAM / disk": shares}
 
 
+def cycle_row(f: Figure) -> dict[str, str]:
+    return {
+        "Model": f.entry["title"],
+        "Picks": speed_row(f)["Picks"],
+        "Plain, tok/s": speed(f.row["plain_tok_s"]),
+        "With no draft accepted": speed(f["tok_s"]),
+        "A cycle, in plain steps": f"**{f.row['cycle_steps']:.2f}**",
+    }
+
+
 def peer_row(f: Figure, peer: PeerFigure, tok_s: float) -> dict[str, str]:
     return {
         "Model": f.entry["title"],
@@ -129,10 +139,11 @@ def tables(entries: Sequence[Json], profiled_runs: Sequence[str]) -> str:
         own = [entry for entry in entries if entry["card"] == card]
         figures = list(figures_of(own))
         blocks.append(f"## {card}")
-        blocks += table(
-            "### Resident", 3, [speed_row(f) for f in figures if not f.entry["bench"]["streamed"]]
-        )
-        blocks += table("### Streamed", 3, [streamed_row(f) for f in figures if f.entry["bench"]["streamed"]])
+        cycles = [f for f in figures if f.kind == "decode" and "cycle_steps" in f.row]
+        plain = [f for f in figures if f not in cycles]
+        blocks += table("### Resident", 3, [speed_row(f) for f in plain if not f.entry["bench"]["streamed"]])
+        blocks += table("### Streamed", 3, [streamed_row(f) for f in plain if f.entry["bench"]["streamed"]])
+        blocks += table("### Drafts", 2, [cycle_row(f) for f in cycles])
         peer_title = (
             f"### Beside {PEER}\n\nIn tok/s. {PEER} {PEER_VERSION} was measured in a separate run, on an "
             f"{PEER_CARD} on {PEER_DATE}, with\n`{PEER_COMMAND}`.\n† It was {PEER_PATCH}."

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Measures a running `sluice serve` from a client's side: decode speed, and the wait for a cached turn.
+"""Measures a running `sluice serve` from a client's side: decode speed, the wait for a cached turn, and,
+if it runs two requests at once, how far apart one user's tokens come while another's prompt is read.
 
-    sluice serve -m model.gguf -c 36864 &
+    sluice serve -m model.gguf -c 36864 --parallel 2 &
     bench/serve.py http://127.0.0.1:8080
 
 It starts nothing, and talks only to a loopback address. SLUICE_API_KEY is sent if it is set.
@@ -18,7 +19,11 @@ import statistics
 import string
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -26,13 +31,14 @@ Json = dict[str, Any]
 
 # In a byte-level vocabulary, ids 0 to 93 are the characters from ! to ~.
 LETTER_BIAS = {ord(letter) - ord("!"): 100 for letter in string.ascii_letters}
+WARM_UP_TOKENS = 32
 
 
 @dataclass
 class Timing:
-    sent: float
-    arrivals: list[float]  # of each token
-    usage: Json
+    sent: float = 0
+    arrivals: list[float] = field(default_factory=list)  # of each token
+    usage: Json = field(default_factory=dict)
 
 
 class Client:
@@ -44,34 +50,45 @@ class Client:
         key = os.environ.get("SLUICE_API_KEY")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    def post(self, path: str, data: bytes) -> http.client.HTTPResponse:
+    def send(self, path: str, data: bytes | None = None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection(self.host, self.port)
-        connection.request("POST", path, data, {"Connection": "close", **self.headers})
+        connection.request("POST" if data else "GET", path, data, {"Connection": "close", **self.headers})
         response = connection.getresponse()
         if response.status != 200:
             sys.exit(f"{path} answered {response.status}: {response.read().decode()}")
         return response
 
     def count(self, messages: list[Json]) -> int:
-        response = self.post("/v1/messages/count_tokens", json.dumps({"messages": messages}).encode())
+        response = self.send("/v1/messages/count_tokens", json.dumps({"messages": messages}).encode())
         return int(json.load(response)["input_tokens"])
 
-    def time_reply(self, messages: list[Json], tokens: int) -> Timing:
+    def runs_two_at_once(self) -> bool:
+        return b"\nsluice_parallel_requests 1\n" not in self.send("/metrics").read()
+
+    def stream(self, messages: list[Json], tokens: int | None, timing: Timing) -> Generator[None, None, None]:
+        """Pauses after each token. With no count of tokens, the reply may fill the context."""
         body = {"messages": messages, "max_tokens": tokens, "logit_bias": LETTER_BIAS}
         options = {"reasoning_effort": "none", "stream": True, "stream_options": {"include_usage": True}}
         data = json.dumps(body | options).encode()
-        timing = Timing(time.perf_counter(), [], {})
-        for line in self.post("/v1/chat/completions", data):
-            now = time.perf_counter()
-            if not line.startswith(b"data: {"):
-                continue
-            event = json.loads(line.removeprefix(b"data: "))
-            if "error" in event:
-                sys.exit(event["error"]["message"])
-            if "usage" in event:
-                timing.usage = event["usage"]
-            elif event["choices"][0]["delta"].get("content"):
-                timing.arrivals.append(now)
+        timing.sent = time.perf_counter()
+        with self.send("/v1/chat/completions", data) as response:
+            for line in response:
+                now = time.perf_counter()
+                if not line.startswith(b"data: {"):
+                    continue
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    sys.exit(event["error"]["message"])
+                if "usage" in event:
+                    timing.usage = event["usage"]
+                elif event["choices"][0]["delta"].get("content"):
+                    timing.arrivals.append(now)
+                    yield
+
+    def time_reply(self, messages: list[Json], tokens: int) -> Timing:
+        timing = Timing()
+        for _ in self.stream(messages, tokens, timing):
+            pass
         if len(timing.arrivals) != tokens:
             sys.exit(f"{len(timing.arrivals)} of {tokens} tokens arrived: is the context (-c) large enough?")
         return timing
@@ -131,6 +148,24 @@ def measure_cached_turn(client: Client, prefix: int, new: int, repeats: int) -> 
     }
 
 
+def measure_gaps(client: Client, prompt_tokens: int) -> Json:
+    """One user's reply, from before another sends a new prompt until that has been read."""
+    prompt, reply = grown(client, [], prompt_tokens), Timing()
+    tokens = client.stream([{"role": "user", "content": "Go."}], None, reply)
+    with closing(tokens), ThreadPoolExecutor(1) as other:
+        for _ in zip(range(WARM_UP_TOKENS), tokens, strict=False):
+            pass
+        read = other.submit(client.time_reply, prompt, 1)
+        if not any(read.done() for _ in tokens):
+            sys.exit("the reply ended before the prompt was read: is the context (-c) large enough?")
+    gaps = [later - earlier for earlier, later in pairwise(reply.arrivals[WARM_UP_TOKENS - 1 :])]
+    return {
+        "longest_gap_ms": 1000 * max(gaps),
+        "tokens_meanwhile": len(gaps),
+        "shared_first_token_ms": 1000 * (read.result().arrivals[0] - read.result().sent),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -155,6 +190,12 @@ def main() -> None:
         " for {new_tokens} new tokens after {cached_tokens} cached ones\n"
         "uncached     {uncached_first_token_ms:.1f} ms, for that prefix"
     )
+    if client.runs_two_at_once():
+        figures |= measure_gaps(client, options.prefix)
+        report += (
+            "\nshared       {shared_first_token_ms:.1f} ms, while another user got {tokens_meanwhile} "
+            "tokens, at most {longest_gap_ms:.1f} ms apart"
+        )
     print(json.dumps(figures) if options.json else report.format(**figures))
 
 

@@ -186,6 +186,7 @@ static bool read_typed(editor *e, sluice_text *message, sluice_error *err) {
     for (bool again = true; again;) {
         int count;
         was_continued = 0;
+        el_set(e->line, EL_PREP_TERM, 1); /* or a key that is typed just as the prompt appears can be lost */
         mark_pastes(e, true);
         line = el_gets(e->line, &count);
         mark_pastes(e, false);

@@ -88,6 +88,11 @@ static void print_plan(const sluice_model_info *model, const sluice_memory_plan 
     printf("device   %s%s\n", p->device_name, p->imagined ? ", as the options describe it" : "");
     printf("context  %d tokens", p->context);
     if (p->parallel > 1) printf(", for each of %d requests", p->parallel);
+    if (p->cache_tokens < (int64_t)p->context * p->parallel)
+        printf(", which share room for %d", p->cache_tokens);
+    if (model->draft_layers > 0)
+        printf("\ndrafts   %s", p->drafts ? "the draft block is counted; the speeds assume no gain from it"
+                                          : "the draft block is left out");
     printf("\n\n%-24s %12s", "", p->unified ? "memory" : "VRAM");
     if (!p->unified) printf(" %12s", "RAM");
     putchar('\n');
@@ -131,6 +136,8 @@ static void put_plan(const sluice_model_info *model, const sluice_memory_plan *p
     put_bool(root, "streamed", p->streamed);
     put_count(root, "context", p->context);
     put_count(root, "parallel", p->parallel);
+    put_count(root, "cache_tokens", p->cache_tokens);
+    put_bool(root, "drafts", p->drafts);
     put_count(root, "step_tokens", p->step_tokens);
 
     const plan_table t = tabulate(p);

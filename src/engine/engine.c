@@ -178,6 +178,7 @@ const sluice_engine_info *sluice_engine_describe(sluice_engine *engine) {
     engine->info.snapshots = cache && cache->state_bytes ? cache->capacity : 0;
     engine->info.snapshots_used = cache && cache->state_bytes ? cache->count : 0;
     engine->info.cache_ram_bytes = engine->prefixes.ram_bytes;
+    if (engine->info.streamed) engine->info.cpu_bytes_per_second = store_cpu_rate(model_store(engine->model));
     return &engine->info;
 }
 

@@ -94,12 +94,14 @@ double split_seconds(const split_costs *costs, const split_layer *layer, split c
 /* ---- Choosing */
 
 /* What the CPU computes is not cached, so a choice also pays for the later misses that it causes. */
-static split cheapest(const split_costs *costs, const split_layer *layer) {
+static split cheapest(const splitter *s, const split_layer *layer) {
+    const split_costs *costs = &s->costs;
+    const double miss_seconds = s->is_fixed ? 0 : layer->expert_bytes * costs->link_seconds_per_byte;
     split best = {.linked = layer->count};
     split_work work = all_linked(layer);
     double least = work_seconds(costs, work), later = 0;
     for (int linked = layer->count - 1; linked >= 0; linked--) {
-        later += layer->miss[linked].reuse * layer->expert_bytes * costs->link_seconds_per_byte;
+        later += layer->miss[linked].reuse * miss_seconds;
         for (int cut = 1; cut <= CUT_STEPS && layer->miss[linked].rows == 1; cut++) {
             const double seconds = work_seconds(costs, with_cut(work, layer, cut)) + later;
             if (seconds < least) least = seconds, best = (split){.linked = linked, .cut = cut};
@@ -112,13 +114,13 @@ static split cheapest(const split_costs *costs, const split_layer *layer) {
 }
 
 split splitter_choose(const splitter *s, const split_layer *layer) {
-    if (s->is_fixed) return cheapest(&s->costs, layer);
+    if (s->is_fixed) return cheapest(s, layer);
     const bool can_time = !layer->reads_disk;
     if (s->link_samples < FIRST_LINK_SAMPLES || (can_time && s->layers_since_link_alone >= LINK_ALONE_PERIOD))
         return (split){.linked = layer->count, .times_link = can_time};
     if (s->account_seconds <= 0) return (split){.linked = layer->count};
 
-    split choice = s->cpu_samples > 0 ? cheapest(&s->costs, layer) : (split){.linked = layer->count};
+    split choice = s->cpu_samples > 0 ? cheapest(s, layer) : (split){.linked = layer->count};
     if (choice.linked == layer->count && s->layers_since_cpu >= TRIAL_PERIOD)
         choice = (split){.linked = layer->count - 1, .is_trial = true};
     const bool both_run = choice.linked < layer->count && (choice.linked > 0 || choice.cut > 0);

@@ -53,7 +53,7 @@ typedef struct {
 
 typedef struct {
     split_costs costs;
-    bool is_fixed; /* it measures nothing */
+    bool is_fixed; /* it measures nothing, and gives the CPU half whatever that costs later */
     int link_samples, cpu_samples, drag_samples;
     unsigned layers, layers_since_link_alone, layers_since_cpu;
     double account_seconds;

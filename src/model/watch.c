@@ -45,12 +45,16 @@ static void report_stage(const watch *w, double seconds) {
     const int length = snprintf(line, sizeof line, "trace: layer %3s  %-15s %9.3f ms %10.3f MB in %s", layer,
                                 profiler_stage_name(w->stage), 1e3 * seconds, w->stage_bytes / 1e6, device);
     const sluice_traffic now = traffic_now(w), *before = &w->traffic_before;
+    char cpu[64] = "";
+    if (now.cpu_runs > before->cpu_runs)
+        snprintf(cpu, sizeof cpu, "; %" PRIu64 " by the CPU (%.3f MB)", now.cpu_runs - before->cpu_runs,
+                 (double)(now.cpu_bytes - before->cpu_bytes) / 1e6);
     if (w->stage == STAGE_EXPERTS && w->m->store)
         snprintf(line + length, sizeof line - length,
-                 "; %" PRIu64 " there, %" PRIu64 " from RAM (%.3f MB), %" PRIu64 " from disk (%.3f MB)",
+                 "; %" PRIu64 " there, %" PRIu64 " from RAM (%.3f MB), %" PRIu64 " from disk (%.3f MB)%s",
                  now.device_hits - before->device_hits, now.ram_hits - before->ram_hits,
                  (double)(now.ram_bytes - before->ram_bytes) / 1e6, now.disk_reads - before->disk_reads,
-                 (double)(now.disk_bytes - before->disk_bytes) / 1e6);
+                 (double)(now.disk_bytes - before->disk_bytes) / 1e6, cpu);
     w->hooks.log(w->hooks.user, line);
 }
 

@@ -73,12 +73,14 @@ static const char *describe_end(const sluice_result *result) {
 }
 
 static void log_result(const exchange *x, const sluice_result *r) {
-    char speed[48] = "", line[sizeof r->error.message + 256];
+    char speed[48] = "", drafts[64] = "", line[sizeof r->error.message + 256];
     if (r->reply_tokens > 1 && r->reply_seconds > 0) /* the first token comes with the prompt */
         snprintf(speed, sizeof speed, " at %.1f tok/s", (r->reply_tokens - 1) / r->reply_seconds);
-    snprintf(line, sizeof line, "%s: prompt %d tokens, %d cached, in %.2f s; reply %d tokens%s; %s",
+    if (r->drafted_tokens > 0)
+        snprintf(drafts, sizeof drafts, "; drafts %d of %d accepted", r->accepted_tokens, r->drafted_tokens);
+    snprintf(line, sizeof line, "%s: prompt %d tokens, %d cached, in %.2f s; reply %d tokens%s%s; %s",
              x->task.api->name, r->prompt_tokens, r->cached_tokens, r->prompt_seconds, r->reply_tokens, speed,
-             describe_end(r));
+             drafts, describe_end(r));
     x->service->options.on_log(line);
 }
 

@@ -14,6 +14,8 @@ void metrics_count(metrics *m, const sluice_result *result, double queued_second
     m->cached_tokens += result->cached_tokens;
     m->reply_tokens += result->reply_tokens;
     m->reasoning_tokens += result->reasoning_tokens;
+    m->drafted_tokens += result->drafted_tokens;
+    m->accepted_tokens += result->accepted_tokens;
     m->prompt_seconds += result->prompt_seconds;
     m->reply_seconds += result->reply_seconds;
 
@@ -89,6 +91,7 @@ static void put_experts(buffer *out, const sluice_traffic *t) {
     put_header(out, "counter", bytes, "Their bytes that were moved to the device.");
     put_sample(out, bytes, "{tier=\"ram\"}", (double)t->ram_bytes);
     put_sample(out, bytes, "{tier=\"disk\"}", (double)t->disk_bytes);
+    put_counter(out, "expert_cpu_picks_total", (double)t->cpu_runs, "Those in RAM that the CPU computed.");
 }
 
 void metrics_write(const metrics *m, const sluice_engine_info *engine, const sluice_traffic *experts,
@@ -100,6 +103,8 @@ void metrics_write(const metrics *m, const sluice_engine_info *engine, const slu
                 "Those that the prefix cache supplied.");
     put_counter(out, "reply_tokens_total", (double)m->reply_tokens, "Tokens drawn.");
     put_counter(out, "reasoning_tokens_total", (double)m->reasoning_tokens, "Those that were reasoning.");
+    put_counter(out, "drafted_tokens_total", (double)m->drafted_tokens, "Drafts that were checked.");
+    put_counter(out, "accepted_tokens_total", (double)m->accepted_tokens, "Those that held.");
     put_counter(out, "prompt_seconds_total", m->prompt_seconds, "Time from the queue to first tokens.");
     put_counter(out, "reply_seconds_total", m->reply_seconds, "Time from first tokens to last ones.");
     put_waits(out, m);

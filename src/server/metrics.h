@@ -19,6 +19,7 @@ typedef struct {
     int running, waiting;
     uint64_t requests[OUTCOME_COUNT];
     uint64_t prompt_tokens, cached_tokens, reply_tokens, reasoning_tokens;
+    uint64_t drafted_tokens, accepted_tokens;
     double prompt_seconds, reply_seconds;
 
     /* From a request's arrival to its first token. */

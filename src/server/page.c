@@ -70,6 +70,8 @@ static void emit_engine(buffer *out, service *s, const sluice_engine_info *e) {
     emit(out, "{'device':%s,'context':%d,'running':%d,'waiting':%d,'picks':[%zu,%zu,%zu]", e->device_name,
          e->context, s->metrics.running, s->metrics.waiting, (size_t)t.device_hits, (size_t)t.ram_hits,
          (size_t)t.disk_reads);
+    emit(out, ",'drafted':%zu,'accepted':%zu", (size_t)s->metrics.drafted_tokens,
+         (size_t)s->metrics.accepted_tokens);
     emit_flag(out, "unified", e->plan->unified);
     emit_flag(out, "streamed", e->streamed);
     emit(out, ",'memory':");

@@ -168,6 +168,8 @@ static void take_traffic(sluice_traffic *sum, const sluice_traffic **part) {
     sum->ram_bytes += (*part)->ram_bytes;
     sum->disk_bytes += (*part)->disk_bytes;
     sum->demoted_bytes += (*part)->demoted_bytes;
+    sum->cpu_runs += (*part)->cpu_runs;
+    sum->cpu_bytes += (*part)->cpu_bytes;
     *part = NULL;
 }
 

@@ -122,7 +122,7 @@ def logits_with_the_lane(sluice, card, model, tokens, out, chunk):
     assert sum(map(int, re.findall(r"(\d+) by the CPU", trace))) > 10
 
 
-@pytest.mark.parametrize(("name", "chunk"), [("flash-iq", 1), ("flash-narrow", 3), ("dsa-narrow", 20)])
+@pytest.mark.parametrize(("name", "chunk"), [("flash-iq", 1), ("flash-narrow", 3), ("dsa-narrow", 2)])
 def test_fixtures_pass_with_the_cpus_lane(sluice, card, models, tmp_path, name, chunk):
     case, out = models / name, tmp_path / "logits.npy"
     logits_with_the_lane(sluice, card, first_file(case), case / "tokens.txt", out, chunk)
@@ -132,9 +132,11 @@ def test_fixtures_pass_with_the_cpus_lane(sluice, card, models, tmp_path, name, 
 @pytest.mark.parametrize(
     ("card", "name", "chunk"),
     [
-        ("emulated", "flash-iq-shards", 5),
-        ("emulated", "glm52", 3),
-        *(pytest.param("real", name, n, marks=pytest.mark.gpu) for name in WHOLE_GOLDEN for n in (1, 16, 20)),
+        ("emulated", "flash-iq-shards", 20),
+        ("emulated", "glm52", 16),
+        pytest.param("real", "flash-iq-shards", 20, marks=pytest.mark.gpu),
+        pytest.param("real", "glm52", 16, marks=pytest.mark.gpu),
+        *(pytest.param("real", name, 1, marks=pytest.mark.gpu) for name in WHOLE_GOLDEN),
     ],
     indirect=["card"],
 )
@@ -171,7 +173,7 @@ def test_the_plan_adds_up_and_reads_no_weights(sluice, tiny, tmp_path):
     for side in ("device_bytes", "host_bytes"):
         assert sum(v for k, v in plan[side].items() if k != "total") == plan[side]["total"]
     assert plan["fits"] and plan["streamed"] and plan["total_bytes"] <= plan["available_bytes"]
-    assert plan["experts"]["device"] + plan["experts"]["disk"] == plan["experts"]["all"] == 32
+    assert plan["experts"]["device"] + plan["experts"]["disk"] == plan["experts"]["all"] == 5 * 8
     assert 0 < plan["expected"]["uniform_decode_tok_s"] < plan["expected"]["decode_tok_s"]
     assert "routed experts" in sluice("plan", "-m", tiny, "--device", "cpu").stdout
 

@@ -45,14 +45,14 @@ START_TEST(greedy_tokens_are_the_best_after_penalties) {
         p.sampling.repeat_penalty = penalties[i][0];
         p.sampling.presence_penalty = penalties[i][1];
         p.sampling.frequency_penalty = penalties[i][2];
-        const record reply = answer(r, prompt, p.sampling, TOKENS);
-        ck_assert(same_tokens(&reply, &plain) == (i == 0));
+        const record got = answer(r, prompt, p.sampling, TOKENS);
+        ck_assert(same_tokens(&got, &plain) == (i == 0));
 
-        p.reply = &reply;
-        memcpy(ids + PROMPT, reply.tokens, reply.count * sizeof *ids);
-        sluice_prompt *whole = prompt_of(r, ids, PROMPT + reply.count);
+        p.reply = &got;
+        memcpy(ids + PROMPT, got.tokens, got.count * sizeof *ids);
+        sluice_prompt *whole = prompt_of(r, ids, PROMPT + got.count);
         ASSERT_OK(sluice_logits(r.engine, whole, 1, check_best, &p, &err));
-        ck_assert_int_eq(p.checked, reply.count);
+        ck_assert_int_eq(p.checked, got.count);
         sluice_prompt_free(whole);
     }
     sluice_prompt_free(prompt);
@@ -99,18 +99,18 @@ START_TEST(logprobs_are_the_models_own_whatever_the_bias) {
     sluice_logit_bias bias = {FORCED, 100};
     sluice_prompt *prompts[COUNT_OF(tops)];
     odds heard[COUNT_OF(tops)] = {0};
-    sluice_request request = {.size = sizeof request,
-                              .sampling = &sampling,
-                              .max_tokens = 1,
-                              .on_event = note_odds,
-                              .logprobs = true,
-                              .logit_biases = &bias};
+    sluice_request asked = {.size = sizeof asked,
+                            .sampling = &sampling,
+                            .max_tokens = 1,
+                            .on_event = note_odds,
+                            .logprobs = true,
+                            .logit_biases = &bias};
     for (size_t i = 0; i < COUNT_OF(tops); i++) {
-        request.prompt = prompts[i] = random_prompt(r, 3, i);
-        request.user = &heard[i];
-        request.top_logprobs = tops[i];
-        request.logit_bias_count = i != 1;
-        ASSERT_OK(sluice_submit(r.engine, &request, NULL, &err));
+        asked.prompt = prompts[i] = random_prompt(r, 3, i);
+        asked.user = &heard[i];
+        asked.top_logprobs = tops[i];
+        asked.logit_bias_count = i != 1;
+        ASSERT_OK(sluice_submit(r.engine, &asked, NULL, &err));
     }
     ck_assert_int_eq(sluice_engine_describe(r.engine)->requests_waiting, COUNT_OF(tops));
     sluice_engine_step(r.engine);
@@ -119,12 +119,12 @@ START_TEST(logprobs_are_the_models_own_whatever_the_bias) {
     ck_assert_int_ne(answer(r, prompts[0], sampling, 1).tokens[0], FORCED);
 
     bias.bias = NAN;
-    ASSERT_FAILS(sluice_submit(r.engine, &request, NULL, &err), SLUICE_E_ARGUMENT, "a logit bias is");
+    ASSERT_FAILS(sluice_submit(r.engine, &asked, NULL, &err), SLUICE_E_ARGUMENT, "a logit bias is");
     bias = (sluice_logit_bias){VOCAB, 1};
-    ASSERT_FAILS(sluice_submit(r.engine, &request, NULL, &err), SLUICE_E_ARGUMENT, "names token 1024");
-    request.logit_bias_count = 0;
-    request.top_logprobs++;
-    ASSERT_FAILS(sluice_submit(r.engine, &request, NULL, &err), SLUICE_E_ARGUMENT, "use 0 to 20");
+    ASSERT_FAILS(sluice_submit(r.engine, &asked, NULL, &err), SLUICE_E_ARGUMENT, "names token 1024");
+    asked.logit_bias_count = 0;
+    asked.top_logprobs++;
+    ASSERT_FAILS(sluice_submit(r.engine, &asked, NULL, &err), SLUICE_E_ARGUMENT, "use 0 to 20");
 
     for (size_t i = 0; i < COUNT_OF(tops); i++) {
         ck_assert((heard[i].event.token == FORCED) == (i != 1));
@@ -153,8 +153,8 @@ START_TEST(the_seed_decides_and_each_filter_can_leave_only_the_best) {
     narrow[1].top_p = 0;
     narrow[2].min_p = 1;
     for (size_t i = 0; i < COUNT_OF(narrow); i++) {
-        const record reply = answer(r, prompt, narrow[i], 8);
-        ck_assert(same_tokens(&reply, &greedy));
+        const record got = answer(r, prompt, narrow[i], 8);
+        ck_assert(same_tokens(&got, &greedy));
     }
     sluice_prompt_free(prompt);
     rig_close(r);
@@ -168,11 +168,11 @@ START_TEST(draws_are_fresh_and_never_padding) {
     bool seen[VOCAB] = {false};
     int draws = 0, distinct = 0;
     for (uint64_t seed = 0; draws < 300; seed++) {
-        const record reply = answer(r, prompt, sampling_at(100, seed), 50);
-        for (int i = 0; i < reply.count; i++, draws++) {
-            ck_assert_int_lt(reply.tokens[i], FIRST_PADDING);
-            distinct += !seen[reply.tokens[i]];
-            seen[reply.tokens[i]] = true;
+        const record got = answer(r, prompt, sampling_at(100, seed), 50);
+        for (int i = 0; i < got.count; i++, draws++) {
+            ck_assert_int_lt(got.tokens[i], FIRST_PADDING);
+            distinct += !seen[got.tokens[i]];
+            seen[got.tokens[i]] = true;
         }
     }
     ck_assert_int_gt(distinct, 230);
@@ -198,10 +198,10 @@ START_TEST(a_reply_ends_at_its_limit_or_a_stop_string) {
     ck_assert(*letters);
     const sluice_text stops[] = {{"never said", 10}, {letters, 4}};
     record cut = {0};
-    sluice_request request = request_for(&cut, prompt, &greedy, 0);
-    request.stops = stops;
-    request.stop_count = COUNT_OF(stops);
-    ASSERT_OK(sluice_generate(r.engine, &request, &err));
+    sluice_request asked = request_for(&cut, prompt, &greedy, 0);
+    asked.stops = stops;
+    asked.stop_count = COUNT_OF(stops);
+    ASSERT_OK(sluice_generate(r.engine, &asked, &err));
     ck_assert(cut.result.end == SLUICE_END_STOP && cut.result.stop_index == 1);
     ck_assert_uint_eq(strlen(cut.text), letters - whole.text);
     ck_assert_mem_eq(cut.text, whole.text, strlen(cut.text));
@@ -233,17 +233,17 @@ START_TEST(constraints_steer_a_reply_and_end_with_it) {
     ck_assert(*before.reasoning && !*before.text);
 
     record capped = {0};
-    sluice_request request = request_for(&capped, thinking, &greedy, 12);
-    request.max_reasoning_tokens = 3;
-    ASSERT_OK(sluice_generate(r.engine, &request, &err));
+    sluice_request asked = request_for(&capped, thinking, &greedy, 12);
+    asked.max_reasoning_tokens = 3;
+    ASSERT_OK(sluice_generate(r.engine, &asked, &err));
     ck_assert(*capped.text && capped.result.reasoning_tokens >= 3 && capped.result.reasoning_tokens <= 4);
 
     sluice_prompt *tooled = chat_prompt_of(r, SLUICE_EFFORT_OFF, "[{\"name\":\"now\"},{\"name\":\"look\"}]");
     record called = {0};
-    request = request_for(&called, tooled, &greedy, 8);
-    request.tool_choice = SLUICE_TOOLS_NAMED;
-    request.tool_name = "look";
-    ASSERT_OK(sluice_generate(r.engine, &request, &err));
+    asked = request_for(&called, tooled, &greedy, 8);
+    asked.tool_choice = SLUICE_TOOLS_NAMED;
+    asked.tool_name = "look";
+    ASSERT_OK(sluice_generate(r.engine, &asked, &err));
     ck_assert_str_eq(called.called, "look");
 
     const record after = answer(r, thinking, greedy, 12);
@@ -291,24 +291,24 @@ START_TEST(a_bad_request_is_refused_with_no_events) {
                  "1024 at position 1");
     ck_assert_ptr_null(none);
 
-    record reply = {0};
+    record got = {0};
     sluice_sampling sampling = sampling_at(1, 0);
-    const sluice_request usual = request_for(&reply, good, &sampling, 2);
-    sluice_request request;
+    const sluice_request usual = request_for(&got, good, &sampling, 2);
+    sluice_request asked;
 #define REFUSED(change, code, text)                                                                          \
-    request = usual, sampling = sampling_at(1, 0), (change);                                                 \
-    ASSERT_FAILS(sluice_generate(r.engine, &request, &err), code, text)
-    REFUSED(request.prompt = full, SLUICE_E_CONTEXT, "16 tokens, and a context of 16");
-    REFUSED(request.prompt = empty, SLUICE_E_ARGUMENT, "empty");
-    REFUSED(request.prompt = NULL, SLUICE_E_ARGUMENT, "empty");
-    REFUSED(request.prompt = foreign, SLUICE_E_ARGUMENT, "another model");
-    REFUSED(request.max_tokens = -1, SLUICE_E_ARGUMENT, "-1 tokens");
-    REFUSED(request.size = 0, SLUICE_E_ARGUMENT, "size of 0");
-    REFUSED(request.size += 8, SLUICE_E_ARGUMENT, "as new as the header");
+    asked = usual, sampling = sampling_at(1, 0), (change);                                                   \
+    ASSERT_FAILS(sluice_generate(r.engine, &asked, &err), code, text)
+    REFUSED(asked.prompt = full, SLUICE_E_CONTEXT, "16 tokens, and a context of 16");
+    REFUSED(asked.prompt = empty, SLUICE_E_ARGUMENT, "empty");
+    REFUSED(asked.prompt = NULL, SLUICE_E_ARGUMENT, "empty");
+    REFUSED(asked.prompt = foreign, SLUICE_E_ARGUMENT, "another model");
+    REFUSED(asked.max_tokens = -1, SLUICE_E_ARGUMENT, "-1 tokens");
+    REFUSED(asked.size = 0, SLUICE_E_ARGUMENT, "size of 0");
+    REFUSED(asked.size += 8, SLUICE_E_ARGUMENT, "as new as the header");
     REFUSED(sampling.temperature = NAN, SLUICE_E_ARGUMENT, "temperature");
     REFUSED(sampling.top_p = 1.5f, SLUICE_E_ARGUMENT, "top-p is 1.5");
     REFUSED(sampling.repeat_penalty = 0, SLUICE_E_ARGUMENT, "repeat penalty");
-    ck_assert(!reply.done && !sluice_engine_step(r.engine));
+    ck_assert(!got.done && !sluice_engine_step(r.engine));
     ck_assert_int_eq(answer(r, good, sampling_at(0, 0), 2).count, 2);
 
     sluice_prompt *prompts[] = {good, full, empty, foreign};

@@ -70,6 +70,28 @@ START_TEST(a_trace_gives_row_0_to_the_expert_layers_and_starts_again) {
 }
 END_TEST
 
+START_TEST(drafts_take_the_traces_other_rows) {
+    enum { DRAFTS = 2 };
+    sluice_error err;
+    routes r;
+    trace t = make_trace();
+    for (int step = 0; step < STEPS; step++)
+        for (int at = 0; at < DRAFTS * 2 * USED; at++)
+            t.pick[step][1 + at / (2 * USED)][at / USED % 2][at % USED] = (uint8_t)((step + at) % EXPERTS);
+    ASSERT_OK(open_trace(&r, &t, sizeof t, &err));
+    ASSERT_FAILS(routes_check_drafts(&r, DRAFTS + 1, &err), SLUICE_E_FORMAT, "picks expert 255");
+    ASSERT_OK(routes_check_drafts(&r, DRAFTS, &err));
+    int32_t picks[LAYERS][STEPS][1 + DRAFTS][USED];
+    routes_next_with_drafts(&r, STEPS, DRAFTS, &picks[0][0][0][0]);
+    for (int layer = 1; layer < LAYERS; layer++)
+        for (int step = 0; step < STEPS; step++)
+            for (int row = 0; row <= DRAFTS; row++)
+                for (int i = 0; i < USED; i++)
+                    ck_assert_int_eq(picks[layer][step][row][i], t.pick[step][row][layer - 1][i]);
+    routes_close(&r);
+}
+END_TEST
+
 START_TEST(a_bad_trace_is_refused) {
     sluice_error err;
     routes r;
@@ -88,6 +110,7 @@ Suite *test_suite(void) {
     TCase *tests = tcase_create("routes");
     tcase_add_test(tests, uniform_picks_are_distinct_and_even);
     tcase_add_test(tests, a_trace_gives_row_0_to_the_expert_layers_and_starts_again);
+    tcase_add_test(tests, drafts_take_the_traces_other_rows);
     tcase_add_test(tests, a_bad_trace_is_refused);
     suite_add_tcase(suite, tests);
     return suite;

@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
 # Runs every test that needs a GPU:  tests/gpu/run.sh [BUILD_DIR]
-# It builds nothing. To test on another machine, copy this tree with BUILD_DIR/sluice and
-# BUILD_DIR/tests/ops_gpu; that machine needs the driver, and Python with pytest and numpy.
+# It builds nothing. To test on another machine, copy this tree with BUILD_DIR/sluice and the three
+# programs below; that machine needs the driver, and Python with pytest and numpy.
 set -euo pipefail
 build=$(realpath "${1:-build}")
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}
 
 "$build/tests/ops_gpu"
+for program in engine_drafts engine_batching; do
+    SLUICE_SOURCE_DIR=$PWD SLUICE_TEST_DEVICE=cuda "$build/tests/$program"
+done
 SLUICE_BUILD_DIR=$build "$python" -m pytest -m gpu tests/cli tests/server
 
 if ! command -v compute-sanitizer >/dev/null; then

@@ -104,6 +104,36 @@ START_TEST(spare_pages_and_long_steps_give_way_to_residence) {
 }
 END_TEST
 
+START_TEST(optional_drafts_never_push_experts_to_a_slower_tier) {
+    const plan_machine h200 = discrete(140 * GIB, 128 * GIB);
+    model_limits limits = {.drafts = true, .drafts_optional = true};
+    ASSERT_OK(make(FLASH, limits, h200));
+    ck_assert(plan.limits.drafts && !plan.streamed);
+
+    ASSERT_OK(make(FLASH, (model_limits){0}, h200));
+    limits.vram_bytes = plan_device_bytes(&plan) + plan.driver_bytes;
+    ASSERT_OK(make(FLASH, limits, h200));
+    ck_assert(!plan.limits.drafts && !plan.streamed);
+    limits.drafts_optional = false;
+    ASSERT_OK(make(FLASH, limits, h200));
+    ck_assert(plan.limits.drafts && plan.streamed);
+
+    limits = (model_limits){.drafts = true, .drafts_optional = true, .vram_bytes = 24 * GIB};
+    ASSERT_OK(make(FLASH, limits, h200));
+    ck_assert(plan.limits.drafts && plan.streamed && !plan.needs_disk);
+}
+END_TEST
+
+START_TEST(many_users_share_pages_and_leave_the_experts_room) {
+    const model_limits limits = {.context = 131072, .sequences = 16, .pages = 2048, .spare_pages = 15 * 2048};
+    ASSERT_OK(make(FLASH, limits, discrete(140 * GIB, 128 * GIB)));
+    ck_assert(!plan.streamed && plan.limits.pages == 16 * 2048);
+    ASSERT_OK(make(FLASH, limits, discrete(24 * GIB, 128 * GIB)));
+    ck_assert(plan.limits.pages > 2048 && plan.limits.pages < 4 * 2048);
+    ck_assert_uint_gt(plan.expert_bytes, 8 * GIB);
+}
+END_TEST
+
 /* Spread evenly over the orders of magnitude from 1/64 of `most`. */
 static uint64_t some_bytes(uint64_t *random, uint64_t most) {
     return (most / 2 + random_next(random) % (most / 2)) >> random_below(random, 6);
@@ -154,6 +184,8 @@ START_TEST(any_plan_keeps_every_limit_and_more_memory_never_hurts) {
         model_limits limits = {.context = 1 + (int)some_bytes(&random, model == TINY ? 4000 : 200000),
                                .sequences = 1 + (int)random_below(&random, 3),
                                .spare_pages = (int)maybe_bytes(&random, 4096),
+                               .drafts = i % 3 > 0,
+                               .drafts_optional = i % 3 > 1,
                                .vram_bytes = maybe_bytes(&random, 256 * GIB),
                                .ram_bytes = maybe_bytes(&random, 256 * GIB),
                                .unified_bytes = maybe_bytes(&random, 256 * GIB),
@@ -190,6 +222,8 @@ Suite *test_suite(void) {
     tcase_add_test(cases, a_small_pc_is_not_refused);
     tcase_add_test(cases, the_smallest_cache_is_the_one_that_the_refusal_names);
     tcase_add_test(cases, spare_pages_and_long_steps_give_way_to_residence);
+    tcase_add_test(cases, optional_drafts_never_push_experts_to_a_slower_tier);
+    tcase_add_test(cases, many_users_share_pages_and_leave_the_experts_room);
     tcase_add_test(cases, any_plan_keeps_every_limit_and_more_memory_never_hurts);
     suite_add_tcase(suite, cases);
     return suite;

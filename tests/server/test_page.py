@@ -302,6 +302,7 @@ def test_the_map_follows_the_engine(visit, serve):
 
     wait_until(followed)
     assert re.fullmatch(r"[\d.,]+ tok/s", page.text("#prefill"))
+    assert re.fullmatch(r"[\d.]+%|–", page.text("#drafts"))
     assert "Dense weights" in page.text("#memory")
 
 

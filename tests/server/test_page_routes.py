@@ -69,7 +69,7 @@ def test_the_tallies_leave_out_cached_tokens_and_first_tokens(serve):
 
 
 def test_the_memory_and_the_tiers_are_those_of_the_plan(serve, sluice, demo_path):
-    options = ["-c", 512, "--ram", "1G", "--expert-cache", "400K"]
+    options = ["-c", 512, "--ram", "1G", "--expert-cache", "400K", "--draft", 0]
     server = serve(*options)
     asked = sluice("plan", "-m", demo_path, "--device", "cpu", "-t", 1, "--prefix-cache", "--json", *options)
     plan = json.loads(asked.stdout)

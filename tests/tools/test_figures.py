@@ -19,15 +19,16 @@ def test_measures_merges_and_reports(repo, sluice_path, tmp_path):
     run = ("run", "--sluice", sluice_path, "--device", "cpu", "--folder", folder)
     assert "skipping glm52-unified" in figures(*run, "tiny", "tiny-streamed", "glm52-unified").stderr
     assert "no run called huge" in figures(*run, "huge", status=1).stderr
-    figures(*run, "tiny")
+    figures(*run, "tiny", "tiny-drafts")
     assert not list(folder.iterdir())
     stored = json.loads(results.read_text())
-    assert [entry["run"] for entry in stored["runs"]] == ["tiny", "tiny-streamed"]
+    assert [entry["run"] for entry in stored["runs"]] == ["tiny", "tiny-drafts", "tiny-streamed"]
     assert str(tmp_path) not in results.read_text()
 
     tables = figures("tables", "--stages", "tiny").stdout
     assert tables.count("| Tiny Flash | decode at depth 32 |") == 1
     assert "### Streamed" in tables and "### Stages: Tiny Flash, prefill 17" in tables
+    assert "### Drafts" in tables and tables.count("| Tiny Flash, 2 users, 2 drafts |") == 1
     assert "llama.cpp" not in tables
 
     def pretend(card):
@@ -40,7 +41,7 @@ def test_measures_merges_and_reports(repo, sluice_path, tmp_path):
     assert "H200" in figures("chart", "--out", picture, status=1).stderr
     assert not picture.exists()
     pretend("NVIDIA H200")
-    assert len(json.loads(results.read_text())["runs"]) == 4
+    assert len(json.loads(results.read_text())["runs"]) == 5
     assert figures("tables").stdout.count("| 141 | 70.7 | 2.00 |") == 1
     figures("chart", "--out", picture)
     *_, ours, theirs = (float(bar.get("width")) for bar in ElementTree.parse(picture).findall("{*}rect"))

@@ -113,6 +113,8 @@ class Reference(nn.Module):
         assert self.mtp is not None
         ids, embed = torch.tensor([tokens]), self.trunk.embed_tokens
         with torch.no_grad():
-            states = self.mtp.go_on(self.states(ids[:, :-1]), embed(ids[:, 1:]), embed(torch.tensor([guesses])))
+            states = self.mtp.go_on(
+                self.states(ids[:, :-1]), embed(ids[:, 1:]), embed(torch.tensor([guesses]))
+            )
             logits: Floats = self.head(states)[0].numpy()
         return logits

@@ -117,11 +117,12 @@ export function showPanel(status) {
   byId("no-engine").hidden = Boolean(status?.engine);
   if (!status?.engine) return;
 
-  const { running, waiting } = status.engine;
+  const { running, waiting, drafted, accepted } = status.engine;
   const before = previous?.started === status.started ? previous : null; // the server may have restarted
   previous = status;
   if (!before) begin(status);
   setText(byId("requests"), `${running} running${waiting ? `, ${waiting} waiting` : ""}`);
+  setText(byId("drafts"), percent(accepted, drafted));
   byId("speed").classList.toggle("idle", running === 0);
   byId("experts").hidden = !status.survey?.tiers;
   if (status.survey) showSpeed(status.survey, before?.survey);
