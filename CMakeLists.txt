@@ -33,9 +33,10 @@ find_dependency(EVENT event)
 find_dependency(URING uring)
 
 file(GLOB_RECURSE arithmetic_sources CONFIGURE_DEPENDS src/quant/*.c src/backend/cpu/*.c)
-file(GLOB library_sources CONFIGURE_DEPENDS src/base/*.c src/gguf/*.c src/text/*.c src/backend/*.c
-  src/experts/*.c src/model/*.c src/engine/*.c)
-add_library(sluice_core STATIC ${library_sources} ${arithmetic_sources})
+file(GLOB backend_sources CONFIGURE_DEPENDS src/backend/*.c)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.c src/gguf/*.c src/text/*.c src/experts/*.c
+  src/model/*.c src/engine/*.c)
+add_library(sluice_core STATIC ${library_sources} ${backend_sources} ${arithmetic_sources})
 target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} ${URING} Threads::Threads m)
 include(cmake/gpu.cmake)
@@ -43,7 +44,7 @@ include(cmake/gpu.cmake)
 set(SLUICE_ARITHMETIC_FLAGS "" CACHE STRING "More compiler flags for the CPU's operations and the block decoders")
 set_property(SOURCE ${arithmetic_sources} APPEND PROPERTY COMPILE_OPTIONS ${SLUICE_ARITHMETIC_FLAGS})
 
-file(GLOB server_sources CONFIGURE_DEPENDS src/server/*.c)
+file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/server/*.c)
 add_library(sluice_server STATIC ${server_sources})
 target_link_libraries(sluice_server PUBLIC sluice_core ${EVENT})
 include(cmake/page.cmake)

@@ -11,8 +11,8 @@
 
 #include "base/arith.h"
 #include "base/random.h"
+#include "engine/bench/routes.h"
 #include "engine/engine.h"
-#include "engine/routes.h"
 
 /* A short prompt, then decoded tokens; and on a GPU, a prompt long enough to run as a pass. The logits of
  * each one's last KEPT_ROWS are compared. */

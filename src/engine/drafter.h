@@ -10,8 +10,8 @@
 #ifndef SLUICE_ENGINE_DRAFTER_H
 #define SLUICE_ENGINE_DRAFTER_H
 
+#include "engine/bench/routes.h"
 #include "engine/draft_policy.h"
-#include "engine/routes.h"
 #include "engine/sequence.h"
 
 /* Starts with its first three fields set. */

@@ -7,7 +7,7 @@
 
 #include "base/arith.h"
 #include "base/clock.h"
-#include "engine/memory_rate.h"
+#include "engine/bench/memory_rate.h"
 #include "engine/sized.h"
 
 _Static_assert((int)SLUICE_MAX_DRAFTS == (int)MAX_DRAFTS, "sluice.h states the most drafts");

@@ -5,7 +5,7 @@
 #include "base/arith.h"
 #include "base/utf8.h"
 #include "engine/sampler.h"
-#include "model/synth.h"
+#include "model/synth/synth.h"
 
 /* A whole context is allocated at open, and few conversations fill the million tokens that a file allows. */
 enum { DEFAULT_CONTEXT = 32768, MAX_LABEL_BYTES = 200 };

@@ -8,7 +8,7 @@
 #ifndef SLUICE_ENGINE_REQUEST_H
 #define SLUICE_ENGINE_REQUEST_H
 
-#include "engine/reading.h"
+#include "engine/prefix/reading.h"
 
 typedef struct request {
     struct request *next; /* the scheduler's */

@@ -1,5 +1,5 @@
-/* synth.c - the public face of model/synth.h. */
-#include "model/synth.h"
+/* synth.c - the public face of model/synth/synth.h. */
+#include "model/synth/synth.h"
 
 #include <limits.h>
 

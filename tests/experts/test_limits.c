@@ -7,7 +7,7 @@
 
 #include "base/arith.h"
 #include "gguf/gguf.h"
-#include "model/synth.h"
+#include "model/synth/synth.h"
 #include "support/harness.h"
 #include "support/lazy_backend.h"
 

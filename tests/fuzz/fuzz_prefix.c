@@ -14,7 +14,7 @@
 
 enum { MOST_PIECES = 3, MOST_TOKENS = 2 * PIECE_TOKENS + PAGE_TOKENS, MOST_FILES = 6, ENTRIES = 2 };
 
-/* The format, as prefix_file.h gives it. */
+/* The format, as prefix/file.h gives it. */
 enum { START_AT = 12, COUNT_AT = 16, PARENT_AT = 40, CHECKSUM_AT = 56, HEADER_BYTES = 64 };
 
 typedef enum { SOUND, ALTERED, RESEALED, RENAMED, RESIZED, FOLDER, PIPE, LINK, DAMAGES } damage;

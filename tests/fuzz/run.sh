@@ -28,12 +28,12 @@ describe() {
     gguf) bytes=16384 runs=3000 sources="gguf/gguf.c gguf/shard.c gguf/value.c model/config.c model/catalog.c
         model/plan.c engine/model_file.c text/vocabulary.c" ;;
     tokenizer) bytes=512 runs=20000 sources="text/tokenizer.c text/bpe.c text/words.c base/utf8.c" ;;
-    request) bytes=4096 runs=5000 sources="server/chat_completions.c server/completions.c server/messages.c
-        server/responses.c server/openai.c server/conversation.c server/fields.c server/task.c server/answer.c
+    request) bytes=4096 runs=5000 sources="server/api/chat_completions.c server/api/completions.c server/api/messages.c
+        server/api/responses.c server/api/openai.c server/conversation.c server/fields.c server/task.c server/answer.c
         server/emit.c text/chat.c base/json.c" ;;
     reply) bytes=2048 runs=15000 sources="text/reply.c text/reply_constraint.c text/arguments.c text/tools.c
         text/stop.c" ;;
-    prefix) bytes=128 runs=1000 sources="engine/prefix_file.c engine/prefix_folder.c engine/prefix_disk.c" ;;
+    prefix) bytes=128 runs=1000 sources="engine/prefix/file.c engine/prefix/folder.c engine/prefix/disk.c" ;;
     *)
         echo "$0: there is no target called $1" >&2
         exit 2
@@ -53,7 +53,7 @@ build() {
 
 # The words that the sources compare with, with and without their quotes, and the vocabulary's control tokens.
 dictionary() {
-    (cd "$root/src" && grep -ohE '"[][A-Za-z0-9_.:$#|<>/-]{2,40}"' $sources model/synth_vocabulary.c) |
+    (cd "$root/src" && grep -ohE '"[][A-Za-z0-9_.:$#|<>/-]{2,40}"' $sources model/synth/vocabulary.c) |
         grep -v '\.h"' | sort -u | sed 'p; s/"\(.*\)"/"\\"\1\\""/'
 }
 

@@ -5,7 +5,7 @@
 #include "base/random.h"
 #include "gguf/files.h"
 #include "model/plan.h"
-#include "model/synth_plan.h"
+#include "model/synth/plan.h"
 
 enum { FLASH, GLM_IQ2, GLM_Q2K, TINY, MODELS };
 static model_source *source[MODELS];

@@ -12,7 +12,7 @@
 #include "experts/state.h"
 #include "gguf/files.h"
 #include "model/model.h"
-#include "model/synth.h"
+#include "model/synth/synth.h"
 #include "support/lazy_backend.h"
 #include "support/wrap.h"
 

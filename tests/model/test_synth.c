@@ -10,7 +10,7 @@
 #include "base/arith.h"
 #include "base/random.h"
 #include "gguf/files.h"
-#include "model/synth_plan.h"
+#include "model/synth/plan.h"
 #include "text/tokenizer.h"
 
 #define FLASH "GLM-5.3-Flash-UD-Q2_K_XL"

@@ -1,0 +1,97 @@
+/* cache.h - the beginnings of earlier prompts, kept so that a later prompt can start from one.
+ *
+ * An entry is a run of tokens from position 0, a hold on the pages that cover it and, if the model has
+ * recurrent state, a snapshot of that state after the last token. Recurrent state cannot be cut back, so
+ * such an entry serves only prompts that begin with all of it. Any other serves as far as the two agree.
+ *
+ *     pages     |  0  |  1  |  2  |  3  |  4  |
+ *     entry A   =========*                          * a snapshot
+ *     entry B   ======================*             A and B hold pages 0 and 1
+ *     sequence  ============================>       which made both, and is writing page 4
+ *
+ * Only the sequence that took a page writes to it, and only at its own end. So an entry can hold a page
+ * that is still being filled, and it is whoever resumes inside a page that copies it.
+ *
+ * Entries hold only what prefill steps computed. A prompt therefore gets the same bits with or without
+ * them. Entries give up their pages as soon as a sequence needs one. Engine thread only. */
+#ifndef SLUICE_ENGINE_PREFIX_CACHE_H
+#define SLUICE_ENGINE_PREFIX_CACHE_H
+
+#include "backend/host_block.h"
+#include "engine/sequence.h"
+
+enum { MAX_PREFIXES = 256, SNAPSHOT_NONE = -1 };
+
+typedef struct {
+    uint64_t id;
+    int length;
+    int32_t *tokens; /* [length] */
+    int32_t *pages;  /* that cover them */
+    int snapshot;    /* or SNAPSHOT_NONE */
+
+    uint64_t maker;   /* the request that computed its end, until that is over; otherwise 0 */
+    bool unsaved;     /* it belongs in the cache directory, and is not there yet */
+    bool landmark;    /* its conversation is likely to resume here; otherwise it is a spare */
+    uint64_t used_at; /* on the cache's clock */
+    int reach;        /* the length of the prompt that used it then */
+} prefix_entry;
+
+typedef struct {
+    model *model;
+    backend *backend;
+    page_pool *pool;
+
+    uint64_t state_bytes; /* 0 if entries need no snapshots */
+    host_block states;    /* [capacity][state_bytes] */
+    int lent_snapshot;    /* another thread is reading it, so it is not handed out; or SNAPSHOT_NONE */
+
+    prefix_entry entry[MAX_PREFIXES];
+    int count, capacity;
+    uint64_t clock; /* counts prompts */
+    uint64_t last_id;
+} prefix_cache;
+
+/* `capacity` is at most MAX_PREFIXES. Closing is safe after a failure. */
+sluice_status prefix_cache_open(prefix_cache **out, model *m, backend *be, page_pool *pool, int capacity,
+                                sluice_error *err);
+void prefix_cache_close(prefix_cache *c);
+
+/* ---- Resuming */
+
+typedef struct {
+    const prefix_entry *entry; /* NULL if `length` is 0; valid until the cache or the pool is next used */
+    int length;                /* the tokens that it can supply */
+    int known;                 /* the most that any entry has in common with the prompt */
+} prefix_match;
+
+prefix_match prefix_cache_match(const prefix_cache *c, const int32_t *tokens, int length);
+
+/* Gives an empty sequence what was matched, and counts a prompt. */
+sluice_status prefix_cache_restore(prefix_cache *c, prefix_match match, sequence *s, sluice_error *err);
+
+/* ---- Keeping */
+
+/* Keeps what `s` holds, which is the start of `tokens`. If there is no memory for that, it is not kept. */
+sluice_status prefix_cache_keep(prefix_cache *c, const sequence *s, const int32_t *tokens, uint64_t maker,
+                                sluice_error *err);
+
+/* Says where a conversation may resume, in ascending order; the last mark is the length of `tokens`. Of the
+ * entries that it begins with, the longest up to each mark is a landmark, and the others are spares. */
+void prefix_cache_mark(prefix_cache *c, const int32_t *tokens, const int *marks, int mark_count);
+
+/* One of these ends every request. The second drops whatever it computed after `resumed_at` tokens. */
+void prefix_cache_trust(prefix_cache *c, uint64_t maker);
+void prefix_cache_distrust(prefix_cache *c, uint64_t maker, int resumed_at);
+
+/* ---- Making an entry from another source: begin, fill in the pages and the snapshot, then add or abandon.
+ * In between, the cache may only lose entries. */
+
+/* False if there is no room. Every page starts as PAGE_NONE. */
+bool prefix_entry_begin(prefix_cache *c, prefix_entry *e, const int32_t *tokens, int length);
+void prefix_entry_add(prefix_cache *c, prefix_entry *e);
+void prefix_entry_abandon(prefix_cache *c, prefix_entry *e);
+
+/* NULL if it has no snapshot. */
+void *prefix_entry_state(const prefix_cache *c, const prefix_entry *e);
+
+#endif

@@ -1,0 +1,57 @@
+/* file.h - the stored form of one piece of a prefix: its name, and its bytes. Any thread.
+ *
+ * A prefix is cut into pieces of PIECE_TOKENS, of which the last may be shorter and holds any snapshot. A
+ * piece's key is the hash of its parent's key and its own tokens, and the first piece's parent is the model's
+ * fingerprint. So the pieces form a tree that conversations share, and a turn adds only what is new.
+ *
+ * Format 1, little-endian:
+ *
+ *      0  "SLUICEPX"           16  u32 tokens            32  u64 bytes of state
+ *      8  u32 format           20  u32 zero              40  the parent's key: u64 low, u64 high
+ *     12  u32 first position   24  u64 bytes of pages    56  u64 XXH3 of every other byte of the file
+ *     64  i32 tokens[], then the pages, then the state, both as model.h saves them */
+#ifndef SLUICE_ENGINE_PREFIX_FILE_H
+#define SLUICE_ENGINE_PREFIX_FILE_H
+
+#include "base/error.h"
+
+enum { PIECE_FORMAT = 1, PIECE_TOKENS = 512 };
+
+typedef struct {
+    uint64_t low, high;
+} piece_key;
+
+/* `size` is at most that of a piece's tokens. */
+piece_key piece_key_after(piece_key parent, const void *data, size_t size);
+
+typedef struct {
+    piece_key parent;
+    int start, count;
+    int32_t tokens[PIECE_TOKENS];
+    void *pages, *state;
+    uint64_t page_bytes, state_bytes; /* in all */
+} piece;
+
+uint64_t piece_file_bytes(const piece *p);
+
+/* "<first position>-<parent's key>-<key>.pages", in hexadecimal, or ".state" if it has a snapshot. */
+typedef struct {
+    char text[8 + 1 + 32 + 1 + 32 + sizeof ".pages"];
+} piece_name;
+
+enum { PIECE_SIBLING_CHARS = 8 + 1 + 32 }; /* that the names of one parent's children begin with */
+
+piece_name piece_name_of(const piece *p);
+bool is_piece_name(const char *name);
+bool piece_name_has_state(const piece_name *name);
+
+/* `name` serves only the messages. */
+sluice_status piece_write(int fd, const char *name, const piece *p, sluice_error *err);
+
+/* Reads all but the pages and the state, and checks the file's size. Nothing is vouched for yet. */
+sluice_status piece_read_head(int fd, const char *name, piece *p, sluice_error *err);
+
+/* Then reads those into the room that `p` points to, and checks the whole file's checksum. */
+sluice_status piece_read_body(int fd, const char *name, const piece *p, sluice_error *err);
+
+#endif

@@ -1,0 +1,33 @@
+/* openai.h - what OpenAI's three APIs have in common. */
+#ifndef SLUICE_SERVER_API_OPENAI_H
+#define SLUICE_SERVER_API_OPENAI_H
+
+#include "server/api.h"
+
+error_writer openai_write_error;
+
+/* Refuses any format but plain text. `key` names it to the client. */
+void openai_read_format(refusal *why, json_object *format, const char *key);
+
+/* "tool_choice" and "parallel_tool_calls". `name` is that of a chosen function, or NULL. */
+void openai_read_tool_choice(task *t, conversation *c, const char *name);
+
+/* An array of {token, logprob, bytes, top_logprobs}. */
+void openai_emit_scores(answer *a, size_t first, size_t count);
+
+/* ---- For completions, with and without chat */
+
+void openai_read_stream_options(task *t, refusal *why);
+const char *openai_finish_reason(const answer *a);
+
+/* Opens the object, and leaves it after a comma. */
+void openai_emit_head(answer *a, const char *id_prefix, const char *object);
+
+/* The member "usage". */
+void openai_emit_usage(answer *a);
+
+/* The counts, if they were asked for, and the closing [DONE]. */
+void openai_end_stream(answer *a, const char *id_prefix, const char *object);
+void openai_fail_stream(answer *a, const refusal *why);
+
+#endif
