@@ -303,15 +303,15 @@ void quant_unpack(quant_type type, const void *blocks, quant_group *out, int64_t
     assert(weights % quant_block_weights(type) == 0);
     switch (type) {
         QUANT_BLOCK_TYPES(UNPACK_CASE)
-    default: assert(!"plain numbers have no groups");
+    default: assert(false); /* plain numbers have no groups */
     }
 }
 
 static void decode_blocks(quant_type type, const uint8_t *blocks, float *restrict out, int64_t weights) {
     enum { PIECE = 1024 }; /* whole blocks of any format */
     const uint64_t piece_bytes = quant_bytes(type, PIECE);
+    quant_group groups[PIECE / QUANT_GROUP] = {0};
     for (; weights > 0; weights -= PIECE, blocks += piece_bytes) {
-        quant_group groups[PIECE / QUANT_GROUP];
         const int64_t count = MIN_OF(weights, PIECE);
         quant_unpack(type, blocks, groups, count);
         for (const quant_group *g = groups; g < groups + count / QUANT_GROUP; g++, out += QUANT_GROUP)

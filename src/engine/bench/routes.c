@@ -32,6 +32,20 @@ static sluice_status read_trace(routes *r, FILE *file, sluice_error *err) {
     return SLUICE_OK;
 }
 
+static sluice_status check_picks(const routes *r, size_t step, int row, int layer, sluice_error *err) {
+    const model_config *c = r->config;
+    const uint8_t *picks = trace_picks(r, step, row, layer);
+    for (int i = 0; i < c->experts_used; i++) {
+        if (picks[i] >= c->experts)
+            return FAIL(err, SLUICE_E_FORMAT, "step %zu picks expert %d, and this model has %d experts", step,
+                        picks[i], c->experts);
+        if (memchr(picks, picks[i], i))
+            return FAIL(err, SLUICE_E_FORMAT, "step %zu picks expert %d twice in layer %d", step, picks[i],
+                        layer);
+    }
+    return SLUICE_OK;
+}
+
 static sluice_status check_trace(const routes *r, int rows, sluice_error *err) {
     const model_config *c = r->config;
     int layers = 0;
@@ -41,19 +55,8 @@ static sluice_status check_trace(const routes *r, int rows, sluice_error *err) {
                     "a trace has %d picks in %d layers, and this model needs %d in %d", TRACE_PICKS,
                     TRACE_LAYERS, c->experts_used, layers);
     for (size_t step = 0; step < r->trace_steps; step++)
-        for (int at = 0; at < rows * layers; at++) {
-            const int layer = at % layers;
-            const uint8_t *picks = trace_picks(r, step, at / layers, layer);
-            for (int i = 0; i < c->experts_used; i++) {
-                if (picks[i] >= c->experts)
-                    return FAIL(err, SLUICE_E_FORMAT,
-                                "step %zu picks expert %d, and this model has %d experts", step, picks[i],
-                                c->experts);
-                if (memchr(picks, picks[i], i))
-                    return FAIL(err, SLUICE_E_FORMAT, "step %zu picks expert %d twice in layer %d", step,
-                                picks[i], layer);
-            }
-        }
+        for (int row = 0; row < rows; row++)
+            for (int layer = 0; layer < layers; layer++) TRY(check_picks(r, step, row, layer, err));
     return SLUICE_OK;
 }
 

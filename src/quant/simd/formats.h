@@ -181,7 +181,7 @@ INLINE groups unpack_IQ4_XS(const uint8_t *span, words g) {
 INLINE indices stored(const uint8_t *array, words g, words offset, uint32_t mask) {
     const words picks = (offset % 16 * 0x0101 + 0x0100) | IN_EACH_BYTE(ZERO_BYTE) << (mask > 255 ? 16 : 8);
     const words index = shuffle(own_word(array, g), picks);
-    return (indices){mask > 255 ? index & mask : index, array, offset, mask};
+    return (indices){mask > 255 ? index & mask : index, offset, array, mask};
 }
 
 INLINE indices assembled(words low_byte, words high_bits) {

@@ -37,9 +37,8 @@ typedef struct {
 /* A codebook index for each lane. Where a block stores it whole, it is also `mask` (of 8 to 16 bits) of the
  * number at `stored + offset`, with constant offsets: that suits an instruction set that has no gather. */
 typedef struct {
-    words index;
+    words index, offset;
     const uint8_t *stored;
-    words offset;
     uint32_t mask; /* 0 if it is not stored whole */
 } indices;
 
