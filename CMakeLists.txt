@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(sluice VERSION 0.1.0 LANGUAGES C)
 
 option(SLUICE_CUDA "Build the CUDA backend if nvcc is found" ON)
+option(SLUICE_HOPPER "Use the instructions that only an H100 or H200 has, when building for one" ON)
 option(SLUICE_TESTS "Build the tests" OFF)
 option(SLUICE_WERROR "Treat compiler warnings as errors" OFF)
 

@@ -27,6 +27,7 @@ class Run:
     repeats: int = 5
     traced: bool = False  # picks come from a routing trace, and are otherwise uniform
     options: tuple[str, ...] = ()
+    peer_depths: tuple[int, ...] = ()  # where llama.cpp can take a turn on the same file, unfolded
 
 
 TRACE_WARM_STEPS = 1431  # the trace's training requests; the others are timed
@@ -39,7 +40,8 @@ UNIFIED = ("--unified", "121G")
 
 
 def resident_flash(name: str, title: str, layers: int = 0) -> Run:
-    return Run(name, title, replace(FLASH, layers=layers), prefill=(512, 4096), depths=(0, 32768, 131072))
+    model, depths = replace(FLASH, layers=layers), (0, 32768, 131072)
+    return Run(name, title, model, prefill=(512, 4096), depths=depths, peer_depths=depths[:2])
 
 
 def from_disk(name: str, title: str, like: str, budgets: tuple[str, ...], traced: bool) -> Run:
@@ -49,7 +51,7 @@ def from_disk(name: str, title: str, like: str, budgets: tuple[str, ...], traced
 def varied(run: Run, name: str, title: str, *options: str, traced: bool = False) -> Run:
     """Decode alone, at depth 0."""
     named = replace(run, name=f"{run.name}-{name}", title=f"{run.title}, {title}", options=options)
-    return replace(named, prefill=(0,), depths=(0,), traced=traced or run.traced)
+    return replace(named, prefill=(0,), depths=(0,), peer_depths=(), traced=traced or run.traced)
 
 
 def with_and_without_lane(run: Run) -> tuple[Run, Run]:
@@ -86,7 +88,7 @@ RUNS = (
 # These take a moment on any device, and try out the script. They run only when named.
 TINY = Run("tiny", "Tiny Flash", Model("tiny-flash"), prefill=(17, 32), depths=(0, 32), decode=2, repeats=1)
 TRIALS = (
-    TINY,
+    replace(TINY, peer_depths=(0,)),
     Run(
         "tiny-streamed", "Tiny Flash, streamed", TINY.model, ("--ssd-streaming",), (32,), decode=2, repeats=1
     ),
@@ -97,7 +99,8 @@ PEER = "llama.cpp"
 PEER_VERSION = "v0.9.0"
 PEER_CARD = "H200"
 PEER_DATE = "2026-12-25"
-PEER_COMMAND = "llama-bench -m MODEL -ngl 99 -fa on -b 4096 -ub 4096 -t 16 -p 4096 -n 128"
+PEER_OPTIONS = ("-ngl", "99", "-fa", "on", "-b", "4096", "-ub", "4096")
+PEER_COMMAND = f"llama-bench -m MODEL {' '.join(PEER_OPTIONS)} -t 16 -p 4096 -n 128"
 
 
 @dataclass(frozen=True)

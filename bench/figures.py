@@ -2,6 +2,7 @@
 """Reproduces the published speeds, and makes their tables and chart.
 
     bench/figures.py run --folder /var/tmp --ram-folder /dev/shm [--routes TRACE] [NAME...]
+    bench/figures.py formats
     bench/figures.py tables
     bench/figures.py chart
 
@@ -13,15 +14,16 @@ import argparse
 import json
 import shlex
 import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from itertools import groupby
 from pathlib import Path
 
 from catalog import RUNS, TRACE_WARM_STEPS, TRIALS, Model, Run, resident_flash
+from others import FORMAT_ARGUMENTS, listed, measure_formats, measure_peer, output_of
 from report import Json, chart, figures_of, speed, tables
 
 REPO = Path(__file__).resolve().parent.parent
@@ -68,17 +70,23 @@ def synth_arguments(model: Model, file: str) -> list[str]:
 
 def bench_arguments(run: Run, options: argparse.Namespace, file: str, trace: str) -> list[str]:
     arguments = ["bench", "-m", file, "--device", options.device, *(run.budgets or ()), *run.options]
-    arguments += ["-p", ",".join(map(str, run.prefill)), "-n", str(run.decode)]
-    arguments += ["-d", ",".join(map(str, run.depths)), "-r", str(options.repeats or run.repeats)]
+    arguments += ["-p", listed(run.prefill), "-n", str(run.decode)]
+    arguments += ["-d", listed(run.depths), "-r", str(options.repeats or run.repeats)]
     arguments += ["--routes", trace, "--warm", str(TRACE_WARM_STEPS)] if run.traced else []
     return [*arguments, "--profile", "--json"]
 
 
 def call(options: argparse.Namespace, arguments: Sequence[str]) -> str:
-    done = subprocess.run([options.sluice, *arguments], stdout=subprocess.PIPE, encoding="utf-8", check=False)
-    if done.returncode != 0:
-        raise ValueError(f"sluice {arguments[0]} ended with status {done.returncode}")
-    return done.stdout
+    return output_of(options.sluice, arguments)
+
+
+def entry_for(options: argparse.Namespace, name: str, title: str, card: str) -> Json:
+    return {
+        "run": f"{name}-portable" if options.portable else name,
+        "title": f"{title}, portable kernels" if options.portable else title,
+        "card": card,
+        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+    }
 
 
 def check_placement(run: Run, outcome: Json) -> None:
@@ -98,15 +106,21 @@ def measure(run: Run, options: argparse.Namespace, file: str) -> Json:
     outcome = json.loads(call(options, bench_arguments(run, options, file, str(options.routes))))
     check_placement(run, outcome)
     commands = synth_arguments(run.model, "MODEL"), bench_arguments(run, options, "MODEL", "TRACE")
-    return {
-        "run": run.name,
-        "title": run.title,
-        "card": outcome["device_name"],
-        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+    return entry_for(options, run.name, run.title, outcome["device_name"]) | {
         "version": call(options, ["--version"]).strip(),
         "commands": [shlex.join(["sluice", *arguments]) for arguments in commands],
         "bench": outcome,
     }
+
+
+def record(run: Run, options: argparse.Namespace, file: str) -> None:
+    entry = measure(run, options, file)
+    store(options.results, [entry])
+    for figure in figures_of([entry]):
+        print(f"{run.name}, {figure.work}: {speed(figure['tok_s'])} tok/s", flush=True)
+    if options.llama_bench and run.peer_depths:
+        peer = measure_peer(options.llama_bench, run, file, options.repeats or run.repeats)
+        store(options.results, [entry | {"peer": peer}])
 
 
 def measure_model(model: Model, runs: Sequence[Run], options: argparse.Namespace) -> list[str]:
@@ -123,14 +137,10 @@ def measure_model(model: Model, runs: Sequence[Run], options: argparse.Namespace
         for run in runs:
             say(f"measuring {run.name}")
             try:
-                entry = measure(run, options, file)
+                record(run, options, file)
             except ValueError as error:
                 say(f"{run.name}: {error}")
                 failed.append(run.name)
-                continue
-            store(options.results, [entry])
-            for figure in figures_of([entry]):
-                print(f"{run.name}, {figure.work}: {speed(figure['tok_s'])} tok/s", flush=True)
         return failed
 
 
@@ -147,25 +157,39 @@ def choose_runs(options: argparse.Namespace) -> list[Run]:
         runs = [run for run in runs if not run.traced]
     if not runs:
         raise ValueError("nothing is left to run")
+    if options.llama_bench:  # it refuses tensors that share bytes
+        runs = [replace(r, model=replace(r.model, fold=0)) if r.peer_depths else r for r in runs]
     return runs
 
 
 # ---- Subcommands
 
 
-def run_command(options: argparse.Namespace) -> None:
-    runs = choose_runs(options)
-    for path in (options.sluice, options.folder, options.ram_folder, options.routes, options.results.parent):
+def check_paths(options: argparse.Namespace, *paths: Path | None) -> None:
+    for path in (*paths, options.results.parent):
         if path and not path.exists():
             raise ValueError(f"{path} does not exist")
     if options.results.exists():
         load(options.results)  # a damaged file is better found before the measuring than after
-    options.sluice = options.sluice.resolve()
+
+
+def run_command(options: argparse.Namespace) -> None:
+    runs = choose_runs(options)
+    check_paths(
+        options, options.sluice, options.llama_bench, options.folder, options.ram_folder, options.routes
+    )
     failed = []
     for model, sharing in groupby(runs, key=lambda run: run.model):
         failed += measure_model(model, list(sharing), options)
     if failed:
         raise ValueError(f"these runs failed: {', '.join(failed)}")
+
+
+def formats_command(options: argparse.Namespace) -> None:
+    check_paths(options, options.ops)
+    card, formats = measure_formats(options.ops)
+    outcome = {"commands": [shlex.join(["ops_gpu", *FORMAT_ARGUMENTS])], "formats": formats}
+    store(options.results, [entry_for(options, "formats", "Experts by format", card) | outcome])
 
 
 def merge_command(options: argparse.Namespace) -> None:
@@ -186,6 +210,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def program(text: str) -> Path:
+    return Path(text).resolve()
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -198,7 +226,12 @@ def parse_options() -> argparse.Namespace:
         sub.add_argument("--results", type=Path, default=default, help="by default, bench/results.json")
         return sub
 
-    sub = command("run", "measure, and add to the results")
+    def measuring_command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = command(name, summary)
+        sub.add_argument("--portable", action="store_true", help="the build has -DSLUICE_HOPPER=OFF")
+        return sub
+
+    sub = measuring_command("run", "measure, and add to the results")
     sub.set_defaults(action=run_command)
     names = ", ".join(run.name for run in RUNS)
     sub.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {names}. A trial: tiny")
@@ -210,7 +243,12 @@ def parse_options() -> argparse.Namespace:
     )
     sub.add_argument("--repeats", type=positive, metavar="N", help="by default 5, or 3 from disk")
     sub.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    sub.add_argument("--sluice", type=Path, default=REPO / "build" / "sluice", help="the program")
+    sub.add_argument("--sluice", type=program, default=REPO / "build" / "sluice", help="the program")
+    sub.add_argument("--llama-bench", type=program, help="also time this on resident Flash, then unfolded")
+
+    sub = measuring_command("formats", "time the experts' kernels in every block format")
+    sub.set_defaults(action=formats_command)
+    sub.add_argument("--ops", type=program, default=REPO / "build" / "tests" / "ops_gpu", help="the timer")
 
     sub = command("merge", "add another machine's results")
     sub.set_defaults(action=merge_command)

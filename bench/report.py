@@ -37,15 +37,20 @@ class Figure:
         return f"{what} at depth {self.row['depth']:,}" if self.row["depth"] else what
 
     @property
+    def key(self) -> tuple[int, int]:
+        """The prompt's tokens, or 0 for decode; and the depth."""
+        return 0 if self.kind == "decode" else self["tokens"], self.row["depth"]
+
+    @property
     def peer(self) -> PeerFigure | None:
         if PEER_CARD not in re.split(r"\W+", self.entry["card"]):
             return None
-        key = (self.entry["run"], 0 if self.kind == "decode" else self["tokens"], self.row["depth"])
+        key = (self.entry["run"], *self.key)
         return next((p for p in PEER_FIGURES if (p.run, p.prefill, p.depth) == key), None)
 
 
 def figures_of(entries: Iterable[Json]) -> Iterator[Figure]:
-    for entry in entries:
+    for entry in (entry for entry in entries if "bench" in entry):
         rows = entry["bench"].get("results", [entry["bench"]])
         # Every row of a depth repeats its decode figure.
         by_depth = {row["depth"]: row for row in rows if "decode_tok_s" in row}
@@ -109,6 +114,39 @@ def peer_row(f: Figure, peer: PeerFigure, tok_s: float) -> dict[str, str]:
     }
 
 
+def same_run_table(entry: Json) -> list[str]:
+    peer = entry["peer"]
+    theirs = {(figure["prefill"], figure["depth"]): figure["tok_s"] for figure in peer["figures"]}
+    rows = [
+        {
+            "Work": f.work,
+            "Sluice": speed(f["tok_s"]),
+            PEER: speed(theirs[f.key]),
+            "Ratio": f"{f['tok_s'] / theirs[f.key]:.2f}",
+        }
+        for f in figures_of([entry])
+        if f.key in theirs
+    ]
+    method = (
+        f"In tok/s. {PEER} is build {peer['build']}, and its figures are means, from\n`{peer['command']}`."
+    )
+    return table(f"### {entry['title']}: beside {PEER} on the same file\n\n{method}", 1, rows)
+
+
+def format_table(entry: Json) -> list[str]:
+    best = max(speeds["decode_gb_s"] for speeds in entry["formats"].values())
+    rows = [
+        {
+            "Format": name,
+            "Decode, GB/s": f"{speeds['decode_gb_s']:,.0f}",
+            "Of the best": f"{speeds['decode_gb_s'] / best:.0%}",
+            "Prefill, TFLOP/s": f"{speeds['prefill_tflop_s']:.0f}",
+        }
+        for name, speeds in entry["formats"].items()
+    ]
+    return table(f"### {entry['title']}", 1, rows)
+
+
 def stage_rows(f: Figure) -> list[dict[str, str]]:
     stages = [stage for stage in f["stages"] if stage["seconds"] > 0]
     step_seconds = sum(stage["seconds"] for stage in stages)
@@ -151,6 +189,9 @@ def tables(entries: Sequence[Json], profiled_runs: Sequence[str]) -> str:
         blocks += table(
             peer_title, 3, [peer_row(f, p, p.tok_s) for f in figures if (p := f.peer) and p.tok_s]
         )
+        for entry in own:
+            blocks += same_run_table(entry) if "peer" in entry else []
+            blocks += format_table(entry) if "formats" in entry else []
         for f in figures:
             if f.entry["run"] in profiled_runs:
                 blocks += table(f"### Stages: {f.entry['title']}, {f.work}", 1, stage_rows(f))

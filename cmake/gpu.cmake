@@ -47,7 +47,7 @@ target_link_libraries(sluice_gpu PUBLIC sluice_core)
 target_compile_options(sluice_gpu PRIVATE ${kernel_warnings})
 
 # Hopper's own instructions need a target of their own, which no other GPU can run.
-if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+if(SLUICE_HOPPER AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
   add_library(sluice_hopper OBJECT src/backend/cuda/hopper/matmul.cu)
   set_target_properties(sluice_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_include_directories(sluice_hopper PRIVATE include src)
