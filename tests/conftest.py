@@ -1,6 +1,7 @@
 """Fixtures for all Python tests: where things are, and how to run the program."""
 
 import os
+import signal
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,9 @@ import pytest
 
 REPO = Path(__file__).resolve().parent.parent
 HANG_SECONDS = 300
+
+# A run in the background ignores Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,6 @@ import fcntl
 import os
 import re
 import select
-import signal
 import subprocess
 import termios
 
@@ -37,7 +36,6 @@ class Terminal:
     @staticmethod
     def take_control():
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a test run in the background ignores it
 
     def until(self, text):
         while text.encode() not in self.unread:

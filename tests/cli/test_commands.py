@@ -164,7 +164,6 @@ def test_an_interrupted_synth_leaves_what_was_there(sluice_path, tmp_path, numbe
             out,
         ],
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         while process.poll() is None and not any(tmp_path.glob("*partial*")):
             time.sleep(0.001)

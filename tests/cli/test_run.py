@@ -187,7 +187,6 @@ def talking(sluice_path, reciter, ids_of):
         command,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         assert process.stdout.read(4) == b"AAAA"
         yield process

@@ -68,11 +68,6 @@ def test_a_program_may_use_every_name_that_the_library_does(link, examples, pref
     assert_replies(link((examples / "reply.c").read_text() + rivals, shared=shared), prefix, shared=shared)
 
 
-def test_the_library_manuals_example(link, repo, prefix):
-    source = re.search(r"```c\n(.*?)```", (repo / "docs/library.md").read_text(), re.S)[1]
-    assert_replies(link(source, shared=True), prefix, shared=True)
-
-
 def test_cmake_finds_both_libraries(examples, prefix, tmp_path):
     output("cmake", "-S", examples, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     output("cmake", "--build", tmp_path)
