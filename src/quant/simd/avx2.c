@@ -44,18 +44,16 @@ INLINE floats from_halves(halves bits) {
 
 /* The gather instructions are slow on AMD's processors, and on Intel's since their fix for Downfall. So
  * entries are broadcast and blended. Indices come from memory, which is cheaper than extracting them. */
-INLINE void list_indices(uint32_t at[LANES], const indices *from) {
-    if (from->mask) {
-        foreach (lane, LANES) at[lane] = stored_index(from, lane);
+INLINE void list_indices(uint32_t at[LANES], const codebook *book, const indices *from, int entry) {
+    if (from->stored_bytes) {
+        foreach (lane, LANES) at[lane] = stored_index(book, from, entry, lane);
         return;
     }
-    store(at, from->index);
+    store(at, assembled_index(book, from, entry));
     __asm__("" : "+m"(*(uint32_t(*)[LANES])at));
 }
 
-INLINE words look_up32(const uint32_t *table, indices from) {
-    uint32_t at[LANES];
-    list_indices(at, &from);
+INLINE words look_up32(const uint32_t *table, const uint32_t *at) {
     __m256i e[LANES];
     foreach (i, LANES) e[i] = _mm256_set1_epi32((int)table[at[i]]);
     for (int i = 0; i < LANES; i += 2) e[i] = _mm256_blend_epi32(e[i], e[i + 1], 0xaa);
@@ -71,12 +69,23 @@ INLINE __m256 four_entries(const uint64_t *table, const uint32_t *at) {
     return (__m256)_mm256_blend_epi32(_mm256_blend_epi32(a, b, 0xcc), _mm256_blend_epi32(c, d, 0xcc), 0xf0);
 }
 
-INLINE void look_up64(const uint64_t *table, indices from, words entry[2]) {
-    uint32_t at[LANES];
-    list_indices(at, &from);
+INLINE void look_up64(const uint64_t *table, const uint32_t *at, words entry[2]) {
     const __m256 early = four_entries(table, at), late = four_entries(table, at + 2);
     entry[0] = (words)_mm256_shuffle_ps(early, late, _MM_SHUFFLE(2, 0, 2, 0));
     entry[1] = (words)_mm256_shuffle_ps(early, late, _MM_SHUFFLE(3, 1, 3, 1));
+}
+
+INLINE quad look_up(codebook book, indices from) {
+    quad q;
+    foreach (entry, book.per_group) {
+        uint32_t at[LANES];
+        list_indices(at, &book, &from, entry);
+        if (book.per_group == 4)
+            q.word[entry] = look_up32(book.entries, at);
+        else
+            look_up64(book.entries, at, q.word + (size_t)2 * entry);
+    }
+    return q;
 }
 
 INLINE words negate_where(words levels, words signs, uint32_t bit) {

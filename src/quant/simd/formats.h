@@ -4,6 +4,7 @@
 #ifndef SLUICE_QUANT_SIMD_FORMATS_H
 #define SLUICE_QUANT_SIMD_FORMATS_H
 
+#include "base/arith.h"
 #include "quant/codebooks.h"
 #include "quant/simd/lanes.h"
 
@@ -177,22 +178,15 @@ INLINE groups unpack_IQ4_XS(const uint8_t *span, words g) {
 
 /* ---- IQ2 and IQ3. A group is two runs, whose signs are kept in bytes 0 and 2 of its lane. */
 
-/* The index that lies at `offset` in an array of 32 bits for each group. */
-INLINE indices stored(const uint8_t *array, words g, words offset, uint32_t mask) {
-    const words picks = (offset % 16 * 0x0101 + 0x0100) | IN_EACH_BYTE(ZERO_BYTE) << (mask > 255 ? 16 : 8);
-    const words index = shuffle(own_word(array, g), picks);
-    return (indices){mask > 255 ? index & mask : index, offset, array, mask};
+#define BOOK(book)                                                                                           \
+    ((codebook){book, book##_codes, book##_levels, COUNT_OF(book), QUANT_GROUP / sizeof *(book)})
+
+INLINE indices stored(const uint8_t *array, words offset, int bytes) {
+    return (indices){.stored = array, .offset = offset, .stored_bytes = bytes};
 }
 
-INLINE indices assembled(words low_byte, words high_bits) {
-    return (indices){.index = (low_byte & 255) | high_bits << 8};
-}
-
-INLINE quad look_up_runs(const uint64_t *codebook, indices first, indices second) {
-    quad q;
-    look_up64(codebook, first, q.word);
-    look_up64(codebook, second, q.word + 2);
-    return q;
+INLINE indices in_pieces(words low, words high, int high_step) {
+    return (indices){.low = low, .high = high, .high_step = high_step};
 }
 
 INLINE quad with_signs(quad q, words signs, words g) {
@@ -225,39 +219,35 @@ INLINE floats odd(words scale) {
 }
 
 INLINE groups unpack_IQ2_XXS(const uint8_t *span, words g) {
-    const words word = of_pair(own_word(span + 2, g), g, 0x07060504), entries = g / 2 * 8 + g % 2 * 2;
-    const quad runs = look_up_runs(codebook_iq2_xxs, stored(span + 2, g, entries, 255),
-                                   stored(span + 2, g, entries + 1, 255));
+    const words word = of_pair(own_word(span + 2, g), g, 0x07060504);
+    const quad runs = look_up(BOOK(codebook_iq2_xxs), stored(span + 2, g / 2 * 8 + g % 2 * 2, 1));
     return (groups){.level = with_signs(runs, signs_in_word(word, g), g),
                     .scale = half_at(span) / 8 * odd(word >> 28)};
 }
 
 INLINE groups unpack_IQ2_XS(const uint8_t *span, words g) {
-    const quad runs =
-        look_up_runs(codebook_iq2_xs, stored(span + 2, g, 4 * g, 511), stored(span + 2, g, 4 * g + 2, 511));
+    const quad runs = look_up(BOOK(codebook_iq2_xs), stored(span + 2, 4 * g, 2));
     return (groups){.level = with_signs(runs, even_signs(own_word(span + 2, g) >> 9 & 0x007f007f), g),
                     .scale = half_at(span) / 8 * odd(nibble_of(span + 66, 8, g))};
 }
 
 INLINE groups unpack_IQ2_S(const uint8_t *span, words g) {
-    const words low = own_short(span + 2, g), high = nibble_of(span + 66, 8, g);
-    const quad runs = look_up_runs(codebook_iq2_s, assembled(low, high & 3), assembled(low >> 8, high >> 2));
+    const indices at = in_pieces(own_short(span + 2, g), nibble_of(span + 66, 8, g), 2);
+    const quad runs = look_up(BOOK(codebook_iq2_s), at);
     return (groups){.level = with_signs(runs, signs_in_bytes(span + 34, g), g),
                     .scale = half_at(span) / 8 * odd(nibble_of(span + 74, 8, g))};
 }
 
 INLINE groups unpack_IQ3_XXS(const uint8_t *span, words g) {
     const words word = of_pair(own_short(span + 66, g), g, 0x05040100);
-    quad runs;
-    foreach (k, 4) runs.word[k] = look_up32(codebook_iq3_xxs, stored(span + 2, g, 4 * g + k, 255));
+    const quad runs = look_up(BOOK(codebook_iq3_xxs), stored(span + 2, 4 * g, 1));
     return (groups){.level = with_signs(runs, signs_in_word(word, g), g),
                     .scale = half_at(span) / 4 * odd(word >> 28)};
 }
 
 INLINE groups unpack_IQ3_S(const uint8_t *span, words g) {
-    const words low = own_word(span + 2, g), high = nibble_of(span + 66, 8, g);
-    quad runs;
-    foreach (k, 4) runs.word[k] = look_up32(codebook_iq3_s, assembled(low >> 8 * k, high >> k & 1));
+    const indices at = in_pieces(own_word(span + 2, g), nibble_of(span + 66, 8, g), 1);
+    const quad runs = look_up(BOOK(codebook_iq3_s), at);
     return (groups){.level = with_signs(runs, signs_in_bytes(span + 74, g), g),
                     .scale = half_at(span) * odd(nibble_of(span + 106, 4, g / 2))};
 }
@@ -266,7 +256,7 @@ INLINE groups unpack_IQ3_S(const uint8_t *span, words g) {
 
 /* `low` has a byte and `high` a nibble for each run: three more bits of its entry, and the shift down. */
 INLINE quad eighths(words low, words high) {
-    quad q = look_up_runs(codebook_iq1, assembled(low, high & 7), assembled(low >> 8, high >> 4 & 7));
+    quad q = look_up(BOOK(codebook_iq1), in_pieces(low, high, 4));
     foreach (k, 4) {
         const octets down = (octets)((high & 8u << k / 2 * 4) != 0); /* 0 or -1 */
         q.word[k] = (words)((octets)(q.word[k] << 3 & IN_EACH_BYTE(0xf8)) + (down | 1));

@@ -26,9 +26,7 @@ INLINE size_t first_of(size_t part) {
 }
 
 INLINE words groups_from(size_t first) {
-    words g = {0};
-    foreach (lane, LANES) g[lane] = (uint32_t)first + lane;
-    return g;
+    return lane_numbers() + (uint32_t)first;
 }
 
 /* ---- Packing */

@@ -20,7 +20,7 @@
 
 /* Once all is inlined, and each foreach unrolled, `g` is a constant, and arithmetic on it costs nothing. */
 #define INLINE static inline __attribute__((always_inline)) TARGET
-#define foreach(i, count) _Pragma("GCC unroll 16") for (int(i) = 0; (i) < (count); (i)++)
+#define foreach(i, count) _Pragma("GCC unroll 32") for (int(i) = 0; (i) < (count); (i)++)
 
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
@@ -34,12 +34,24 @@ typedef struct {
     words word[4];
 } quad;
 
-/* A codebook index for each lane. Where a block stores it whole, it is also `mask` (of 8 to 16 bits) of the
- * number at `stored + offset`, with constant offsets: that suits an instruction set that has no gather. */
+/* One of codebooks.h, in both its forms. */
 typedef struct {
-    words index, offset;
+    const void *entries;
+    const uint8_t *codes;
+    uint64_t levels;
+    int count;
+    int per_group; /* 2 entries of 64 bits, or 4 of 32 */
+} codebook;
+
+/* The indices of the codebook entries that make up each lane's group, in one of two forms. */
+typedef struct {
+    /* In pieces: entry i has byte i of `low`, under the bits of `high` from i * high_step on. */
+    words low, high;
+    /* Or whole, in one or two bytes each, from `stored + offset` on. The offsets are constants, and a chunk's
+     * indices lie in its own 16 bytes. */
+    words offset;
     const uint8_t *stored;
-    uint32_t mask; /* 0 if it is not stored whole */
+    int stored_bytes, high_step;
 } indices;
 
 #define IN_EACH_BYTE(value) (0x01010101u * (value))
@@ -54,10 +66,22 @@ INLINE void store(void *to, words value) {
     memcpy(to, &value, sizeof value);
 }
 
-INLINE uint32_t stored_index(const indices *at, int lane) {
+INLINE words lane_numbers(void) {
+    words numbers = {0};
+    foreach (lane, LANES) numbers[lane] = lane;
+    return numbers;
+}
+
+/* For instruction sets that load each entry by itself. */
+INLINE uint32_t stored_index(const codebook *book, const indices *at, int entry, int lane) {
     uint16_t index = 0;
-    memcpy(&index, at->stored + at->offset[lane], at->mask > 255 ? 2 : 1);
-    return index & at->mask;
+    memcpy(&index, at->stored + at->offset[lane] + (size_t)entry * at->stored_bytes, at->stored_bytes);
+    return index & (book->count - 1);
+}
+
+INLINE words assembled_index(const codebook *book, const indices *at, int entry) {
+    const uint32_t high_mask = (book->count - 1) >> 8;
+    return (at->low >> 8 * entry & 255) | (at->high >> at->high_step * entry & high_mask) << 8;
 }
 
 /* Register `i` of the two that hold levels 4k to 4k + 3 of each lane's group. */
@@ -81,9 +105,7 @@ INLINE words shuffle(words table, words index);
 
 INLINE floats from_halves(halves bits);
 
-/* table[index] for each lane. A 64-bit entry goes to two registers, its low word first. */
-INLINE words look_up32(const uint32_t *table, indices at);
-INLINE void look_up64(const uint64_t *table, indices at, words entry[2]);
+INLINE quad look_up(codebook book, indices at);
 
 /* Negates the bytes of `levels` in which `signs` has the one bit that the same byte of `bit` has. */
 INLINE words negate_where(words levels, words signs, uint32_t bit);

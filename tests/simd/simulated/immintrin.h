@@ -12,7 +12,6 @@
 
 #define target(features) /* of an attribute */
 #define __builtin_cpu_supports(feature) 1
-#define __mmask8 uint8_t
 #define __mmask16 uint16_t
 #define __mmask64 uint64_t
 
@@ -31,24 +30,6 @@
 #ifndef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(a) SIMULATED(__m512, float, half_to_float(ELEMENT(uint16_t, a, i)))
 #endif
-#define GATHERED(element, source, mask, index, base, scale)                                                  \
-    SIMULATED(__m512i, element,                                                                              \
-              (mask) >> i & 1                                                                                \
-                  ? *(const element *)((const char *)(base) + ELEMENT(element, index, i) * (scale))          \
-                  : ELEMENT(element, source, i))
-#ifndef _mm512_mask_i32gather_epi32
-#define _mm512_mask_i32gather_epi32(...) GATHERED(int32_t, __VA_ARGS__)
-#endif
-#ifndef _mm512_mask_i64gather_epi64
-#define _mm512_mask_i64gather_epi64(...) GATHERED(int64_t, __VA_ARGS__)
-#endif
-#ifndef _mm512_mask_shuffle_epi32
-#define _mm512_mask_shuffle_epi32(source, mask, a, order)                                                    \
-    SIMULATED(__m512i, int32_t,                                                                              \
-              (mask) >> i & 1 ? ELEMENT(int32_t, a, i / 4 * 4 + ((order) >> i % 4 * 2 & 3))                  \
-                              : ELEMENT(int32_t, source, i))
-#endif
-#define _MM_PERM_CDAB 0xb1
 #undef _mm512_madd_epi16 /* its alias there takes the wrong arguments */
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
