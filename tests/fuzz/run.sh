@@ -68,7 +68,7 @@ fuzz() {
     if TMPDIR=$folder/scratch UBSAN_OPTIONS=print_stacktrace=1 "$folder/tests/fuzz/fuzz_$target" "$corpus" \
         --seeds="$corpus" -dict="$folder/$target.dict" -max_len=$bytes -timeout=60 -reload=0 $limit \
         -artifact_prefix="$folder/findings/$target-" >"$log" 2>&1; then
-        echo "$target: $(tail -n 1 "$log"); $(grep -a DONE "$log" | grep -o 'cov: [0-9]*') edges"
+        echo "$target: $(tail -n 1 "$log"); $(grep -aP '^#\d+\tDONE' "$log" | grep -o 'cov: [0-9]*') edges"
     else
         grep -av '^#[0-9]' "$log" | tail -n 60 >&2
         echo "$target: FAILED; see $log" >&2
