@@ -213,6 +213,43 @@ START_TEST(a_damaged_file_is_ignored_and_rebuilt) {
 }
 END_TEST
 
+START_TEST(whatever_else_has_a_pieces_name_makes_way) {
+    setting s = setting_for(narrow_model(_i), "intruders", _i, 64);
+    const token_run run = random_run(8, 1);
+    ask_anew(&s, &run);
+    const file_path path = look(&s).path[0];
+    enum { LINK, PIPE, FOLDER, SOCKET, KINDS };
+    for (int kind = 0; kind < KINDS; kind++) {
+        ck_assert_int_eq(unlink(path.text), 0);
+        ck_assert_int_eq(kind == LINK     ? symlink(".", path.text)
+                         : kind == FOLDER ? mkdir(path.text, 0700)
+                                          : mknod(path.text, (kind == PIPE ? S_IFIFO : S_IFSOCK) | 0600, 0),
+                         0);
+        ck_assert_int_eq(ask_anew(&s, &run).cached, 0);
+        ck_assert_msg(ask_anew(&s, &run).cached == run.count - 1, "kind %d stayed in the way", kind);
+    }
+}
+END_TEST
+
+START_TEST(a_sound_prefix_is_found_behind_many_damaged_ones) {
+    enum { SOUND = 5, DAMAGED = 6 };
+    setting s = setting_for(narrow_model(_i), "behind", _i, 64);
+    token_run run = random_run(SOUND + DAMAGED + 1, 1);
+    const int count = run.count;
+    run.count = SOUND + 1;
+    ask_anew(&s, &run);
+    const file_path sound = look(&s).path[0];
+    while (run.count++ < count) ask_anew(&s, &run);
+    const contents all = look(&s);
+    ck_assert_int_eq(all.count, 1 + DAMAGED);
+    for (size_t i = 0; i < all.count; i++)
+        if (strcmp(all.path[i].text, sound.text) != 0)
+            flip_bit(all.path[i].text, examine(all.path[i].text).st_size - 1);
+    run.count = count;
+    ck_assert_int_eq(ask_anew(&s, &run).cached, SOUND);
+}
+END_TEST
+
 START_TEST(one_prompt_repairs_all_its_pieces) {
     setting s = setting_for(narrow_model(_i), "repair", _i, CONTEXT);
     const token_run run = random_run(PIECE_TOKENS + 9, 1);
@@ -384,6 +421,8 @@ Suite *test_suite(void) {
     tcase_add_loop_test(tests, closing_saves_a_prompt_that_was_cut_short, 0, FAMILIES);
     tcase_add_loop_test(tests, other_weights_or_other_rounding_share_nothing, 0, FAMILIES);
     tcase_add_loop_test(tests, a_damaged_file_is_ignored_and_rebuilt, 0, FAMILIES);
+    tcase_add_loop_test(tests, whatever_else_has_a_pieces_name_makes_way, 0, FAMILIES);
+    tcase_add_loop_test(tests, a_sound_prefix_is_found_behind_many_damaged_ones, 0, FAMILIES);
     tcase_add_loop_test(tests, one_prompt_repairs_all_its_pieces, 0, FAMILIES);
     tcase_add_loop_test(tests, a_faulted_request_is_not_saved, 0, FAMILIES);
     tcase_add_test(tests, a_failed_save_costs_no_reply_and_leaves_no_file);

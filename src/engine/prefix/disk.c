@@ -9,10 +9,7 @@
 
 #define DEFAULT_CAP_BYTES (16 * GIB)
 
-enum {
-    PIECE_PAGES = PIECE_TOKENS / PAGE_TOKENS,
-    FETCH_TRIES = 4 /* each but the last of which has found a damaged file */
-};
+enum { PIECE_PAGES = PIECE_TOKENS / PAGE_TOKENS };
 _Static_assert(PIECE_TOKENS % PAGE_TOKENS == 0, "a piece begins with a page");
 
 struct prefix_disk {
@@ -169,8 +166,7 @@ static void discard(const prefix_disk *d, const piece_name *name, const sluice_e
  * `*fd` unless it is negative. */
 static sluice_status open_piece(const prefix_disk *d, const piece_name *name, piece *p, int *fd,
                                 sluice_error *err) {
-    *fd = prefix_folder_read(&d->folder, name);
-    if (*fd < 0) return FAIL(err, SLUICE_E_IO, "cannot open %s", name->text);
+    TRY(prefix_folder_read(&d->folder, name, fd, err));
     TRY(piece_read_head(*fd, name->text, p, err));
     const uint64_t state_bytes = piece_name_has_state(name) ? d->cache->state_bytes : 0;
     if (strcmp(piece_name_of(p).text, name->text) != 0 || p->state_bytes != state_bytes ||
@@ -229,9 +225,8 @@ static sluice_status read_piece(prefix_disk *d, const piece_name *name, void *st
     int fd;
     sluice_status status = open_piece(d, name, &p, &fd, err);
     if (status == SLUICE_OK) status = piece_read_body(fd, name->text, &p, err);
-    if (fd < 0) return status;
-    close(fd);
-    if (status != SLUICE_OK) discard(d, name, err);
+    if (fd >= 0) close(fd);
+    if (status == SLUICE_E_FORMAT || (status != SLUICE_OK && fd >= 0)) discard(d, name, err);
     return status;
 }
 
@@ -275,8 +270,8 @@ static sluice_status load_entry(prefix_disk *d, const stored_prefix *found, pref
     return status;
 }
 
-/* False if another try might find something else. */
-static bool try_fetch(prefix_disk *d, const int32_t *tokens, int length) {
+/* False if another try might find something else. That takes fewer `*files` than this one saw. */
+static bool try_fetch(prefix_disk *d, const int32_t *tokens, int length, size_t *files) {
     const int cached = prefix_cache_match(d->cache, tokens, length).length;
     if (cached == length) return true;
     sluice_error cause;
@@ -284,7 +279,8 @@ static bool try_fetch(prefix_disk *d, const int32_t *tokens, int length) {
     if (prefix_folder_list(&d->folder, &list, &cause) != SLUICE_OK) report(d, "cannot read", &cause);
     const stored_prefix found = find_stored(d, list, tokens, length, cached);
     free(list.name);
-    if (found.length == cached) return true;
+    if (found.length == cached || list.count >= *files) return true;
+    *files = list.count;
 
     writer_is_free(d, ERRAND_FOREVER); /* for the staging memory */
     prefix_entry e;
@@ -298,8 +294,8 @@ static bool try_fetch(prefix_disk *d, const int32_t *tokens, int length) {
 }
 
 void prefix_disk_fetch(prefix_disk *d, const int32_t *tokens, int length) {
-    for (int tries = 0; tries < FETCH_TRIES; tries++)
-        if (try_fetch(d, tokens, length)) return;
+    size_t files = SIZE_MAX;
+    while (!try_fetch(d, tokens, length, &files)) continue;
 }
 
 /* ---- Opening and closing */

@@ -81,12 +81,21 @@ sluice_status prefix_folder_list(const prefix_folder *f, piece_list *list, sluic
     return list->name ? SLUICE_OK : FAIL(err, SLUICE_E_MEMORY, "no memory to list %d files", count);
 }
 
-int prefix_folder_read(const prefix_folder *f, const piece_name *name) {
-    return openat(f->fd, name->text, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+sluice_status prefix_folder_read(const prefix_folder *f, const piece_name *name, int *fd, sluice_error *err) {
+    struct stat file;
+    if (fstatat(f->fd, name->text, &file, AT_SYMLINK_NOFOLLOW) == 0 && !S_ISREG(file.st_mode)) {
+        *fd = -1;
+        return FAIL(err, SLUICE_E_FORMAT, "%s is not a regular file", name->text);
+    }
+    *fd = openat(f->fd, name->text, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (*fd >= 0) return SLUICE_OK;
+    const int cause = errno;
+    return FAIL(err, cause == EACCES ? SLUICE_E_FORMAT : SLUICE_E_IO, "cannot open %s: %s", name->text,
+                strerror(cause));
 }
 
 void prefix_folder_remove(const prefix_folder *f, const piece_name *name) {
-    unlinkat(f->fd, name->text, 0);
+    if (unlinkat(f->fd, name->text, 0) != 0) unlinkat(f->fd, name->text, AT_REMOVEDIR);
 }
 
 bool prefix_folder_touch(const prefix_folder *f, const piece_name *name, struct timespec time) {

@@ -28,8 +28,9 @@ typedef struct {
 
 sluice_status prefix_folder_list(const prefix_folder *f, piece_list *list, sluice_error *err);
 
-/* A descriptor to read from, or -1. */
-int prefix_folder_read(const prefix_folder *f, const piece_name *name);
+/* Gives SLUICE_E_FORMAT for what will never be readable, and SLUICE_E_IO for a piece that has gone or a
+ * failure that may pass. The caller closes `*fd` unless it is negative. */
+sluice_status prefix_folder_read(const prefix_folder *f, const piece_name *name, int *fd, sluice_error *err);
 void prefix_folder_remove(const prefix_folder *f, const piece_name *name);
 
 /* Room is made by removing the pieces with the oldest times, and of equals the deepest. Give all the pieces
