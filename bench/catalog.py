@@ -86,9 +86,18 @@ RUNS = (
 )
 
 # These take a moment on any device, and try out the script. They run only when named.
-TINY = Run("tiny", "Tiny Flash", Model("tiny-flash"), prefill=(17, 32), depths=(0, 32), decode=2, repeats=1)
+TINY = Run(
+    "tiny",
+    "Tiny Flash",
+    Model("tiny-flash"),
+    prefill=(17, 32),
+    depths=(0, 32),
+    decode=2,
+    repeats=1,
+    peer_depths=(0,),
+)
 TRIALS = (
-    replace(TINY, peer_depths=(0,)),
+    TINY,
     Run(
         "tiny-streamed", "Tiny Flash, streamed", TINY.model, ("--ssd-streaming",), (32,), decode=2, repeats=1
     ),

@@ -7,6 +7,7 @@
 #define NAME "AVX2"
 #define LANES 8
 #define TARGET __attribute__((target("avx2,f16c")))
+#include "quant/simd/entries.h"
 #include "quant/simd/lanes.h"
 
 INLINE __m128i load_chunk(const void *from) {
@@ -44,13 +45,9 @@ INLINE floats from_halves(halves bits) {
 
 /* The gather instructions are slow on AMD's processors, and on Intel's since their fix for Downfall. So
  * entries are broadcast and blended. Indices come from memory, which is cheaper than extracting them. */
-INLINE void list_indices(uint32_t at[LANES], const codebook *book, const indices *from, int entry) {
-    if (from->stored_bytes) {
-        foreach (lane, LANES) at[lane] = stored_index(book, from, entry, lane);
-        return;
-    }
-    store(at, assembled_index(book, from, entry));
-    __asm__("" : "+m"(*(uint32_t(*)[LANES])at));
+INLINE void list_lanes(uint32_t out[LANES], words value) {
+    store(out, value);
+    __asm__("" : "+m"(*(uint32_t(*)[LANES])out));
 }
 
 INLINE words look_up32(const uint32_t *table, const uint32_t *at) {
@@ -73,19 +70,6 @@ INLINE void look_up64(const uint64_t *table, const uint32_t *at, words entry[2])
     const __m256 early = four_entries(table, at), late = four_entries(table, at + 2);
     entry[0] = (words)_mm256_shuffle_ps(early, late, _MM_SHUFFLE(2, 0, 2, 0));
     entry[1] = (words)_mm256_shuffle_ps(early, late, _MM_SHUFFLE(3, 1, 3, 1));
-}
-
-INLINE quad look_up(codebook book, indices from) {
-    quad q;
-    foreach (entry, book.per_group) {
-        uint32_t at[LANES];
-        list_indices(at, &book, &from, entry);
-        if (book.per_group == 4)
-            q.word[entry] = look_up32(book.entries, at);
-        else
-            look_up64(book.entries, at, q.word + (size_t)2 * entry);
-    }
-    return q;
 }
 
 INLINE words negate_where(words levels, words signs, uint32_t bit) {

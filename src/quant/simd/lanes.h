@@ -72,18 +72,6 @@ INLINE words lane_numbers(void) {
     return numbers;
 }
 
-/* For instruction sets that load each entry by itself. */
-INLINE uint32_t stored_index(const codebook *book, const indices *at, int entry, int lane) {
-    uint16_t index = 0;
-    memcpy(&index, at->stored + at->offset[lane] + (size_t)entry * at->stored_bytes, at->stored_bytes);
-    return index & (book->count - 1);
-}
-
-INLINE words assembled_index(const codebook *book, const indices *at, int entry) {
-    const uint32_t high_mask = (book->count - 1) >> 8;
-    return (at->low >> 8 * entry & 255) | (at->high >> at->high_step * entry & high_mask) << 8;
-}
-
 /* Register `i` of the two that hold levels 4k to 4k + 3 of each lane's group. */
 INLINE size_t level_index(size_t k, size_t i) {
     return (2 * k + i) * 2 * LANES;
@@ -105,7 +93,8 @@ INLINE words shuffle(words table, words index);
 
 INLINE floats from_halves(halves bits);
 
-INLINE quad look_up(codebook book, indices at);
+/* Each lane's group, from its codebook entries. entries.h has one way to do it. */
+INLINE quad look_up(codebook book, indices from);
 
 /* Negates the bytes of `levels` in which `signs` has the one bit that the same byte of `bit` has. */
 INLINE words negate_where(words levels, words signs, uint32_t bit);

@@ -12,6 +12,7 @@
 #else
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
+#include "quant/simd/entries.h"
 #include "quant/simd/lanes.h"
 
 INLINE words load_shorts(const uint8_t *from) {
@@ -39,6 +40,10 @@ INLINE floats from_halves(halves bits) {
     return (floats)vcvt_f32_f16((float16x4_t)bits);
 }
 
+INLINE void list_lanes(uint32_t out[LANES], words value) {
+    foreach (lane, LANES) out[lane] = value[lane];
+}
+
 INLINE words look_up32(const uint32_t *table, const uint32_t *at) {
     return (words){table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
@@ -47,21 +52,6 @@ INLINE void look_up64(const uint64_t *table, const uint32_t *at, words entry[2])
     const longs early = {table[at[0]], table[at[1]]}, late = {table[at[2]], table[at[3]]};
     entry[0] = (words)vuzp1q_u32((uint32x4_t)early, (uint32x4_t)late);
     entry[1] = (words)vuzp2q_u32((uint32x4_t)early, (uint32x4_t)late);
-}
-
-INLINE quad look_up(codebook book, indices from) {
-    quad q;
-    foreach (entry, book.per_group) {
-        uint32_t at[LANES];
-        foreach (lane, LANES)
-            at[lane] = from.stored_bytes ? stored_index(&book, &from, entry, lane)
-                                         : assembled_index(&book, &from, entry)[lane];
-        if (book.per_group == 4)
-            q.word[entry] = look_up32(book.entries, at);
-        else
-            look_up64(book.entries, at, q.word + (size_t)2 * entry);
-    }
-    return q;
 }
 
 INLINE words negate_where(words levels, words signs, uint32_t bit) {
