@@ -137,9 +137,21 @@ def test_errors_are_shown_and_the_chat_goes_on(visit, serve, puppet):
     assert "context is full" in page.text(".outcome")
 
 
-def test_a_server_that_stops_and_returns(visit, serve, puppet):
+@pytest.mark.parametrize("same_second", [False, True])
+def test_a_server_that_stops_and_returns(visit, serve, puppet, same_second):
     server = serve(model=puppet.path)
     page = visit(server)
+    if same_second:  # both servers then report one start time
+        page.script(
+            """const real = fetch;
+            window.fetch = async (url, options) => {
+                const response = await real(url, options);
+                if (!String(url).includes("page/status") || !response.ok) return response;
+                window.pinned = true;
+                return Response.json({...await response.json(), started: 1});
+            };"""
+        )
+        wait_until(lambda: page.script("return window.pinned"))
     page.dictate(puppet.drones() | {"reasoning_effort": "off"})
     page.send("Hi")
     page.text(".reply")

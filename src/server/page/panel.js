@@ -12,7 +12,7 @@ const USES = {
   allowances: "Driver and program",
 };
 
-let previous = null; // the last status that had an engine
+let previous = null; // the last status, if it had an engine
 let speeds = [];
 
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
@@ -115,7 +115,10 @@ function begin({ engine }) {
 export function showPanel(status) {
   byId("engine").hidden = !status?.engine;
   byId("no-engine").hidden = Boolean(status?.engine);
-  if (!status?.engine) return;
+  if (!status?.engine) {
+    previous = null; // what answers next may be another server, even one started in the same second
+    return;
+  }
 
   const { running, waiting, drafted, accepted } = status.engine;
   const before = previous?.started === status.started ? previous : null; // the server may have restarted
