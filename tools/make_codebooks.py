@@ -20,8 +20,11 @@ PREAMBLE = r"""/* codebooks.c - written by tools/make_codebooks.py.
      WEIGHT(code, (i) + 2, bits) | WEIGHT(code, (i) + 3, bits))
 #define OF8(digits) (WEIGHTS(0x##digits, 0, 2) | WEIGHTS(0x##digits, 4, 2))
 #define OF4(digits) ((uint32_t)WEIGHTS(0x##digits, 0, 4))
-#define LOW(digits) (0x##digits & 0xff)
-#define HIGH(digits) (0x##digits >> 8)
+#define WOVEN(code) (((code) & 3) | ((code) >> 6 & 12) | ((code) << 2 & 48) | ((code) >> 4 & 192))
+#define LOW8(digits) WOVEN(0x##digits)
+#define HIGH8(digits) WOVEN(0x##digits >> 4)
+#define LOW4(digits) (0x##digits & 0xff)
+#define HIGH4(digits) (0x##digits >> 8)
 #define ROW(E, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p) \
     E(a), E(b), E(c), E(d), E(e), E(f), E(g), E(h), E(i), E(j), E(k), E(l), E(m), E(n), E(o), E(p),
 """
@@ -35,13 +38,14 @@ def table(name: str, kind: Any) -> str:
     codes = [sum(levels.index(w) << (16 // width * i) for i, w in enumerate(entry)) for entry in entries]
     packed = sum((level & 0xFF) << (8 * i) for i, level in enumerate(levels))
     rows = [", ".join(f"{code:04x}" for code in codes[at : at + 16]) for at in range(0, len(codes), 16)]
+    halves = f"ENTRIES(LOW{width}) ENTRIES(HIGH{width})"
     return "\n".join(
         [
             f"#define LEVELS 0x{packed:x}ULL /* {', '.join(map(str, levels))} */",
             " \\\n".join(["#define ENTRIES(E)", *(f"    ROW(E, {row})" for row in rows)]),
             f"const uint{8 * width}_t codebook_{name}[] = {{ENTRIES(OF{width})}};",
             f"const uint64_t codebook_{name}_levels = LEVELS;",
-            f"_Alignas(64) const uint8_t codebook_{name}_codes[] = {{ENTRIES(LOW) ENTRIES(HIGH)}};",
+            f"_Alignas(64) const uint8_t codebook_{name}_codes[] = {{{halves}}};",
             "#undef ENTRIES",
             "#undef LEVELS\n",
         ]

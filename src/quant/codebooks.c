@@ -12,8 +12,11 @@
      WEIGHT(code, (i) + 2, bits) | WEIGHT(code, (i) + 3, bits))
 #define OF8(digits) (WEIGHTS(0x##digits, 0, 2) | WEIGHTS(0x##digits, 4, 2))
 #define OF4(digits) ((uint32_t)WEIGHTS(0x##digits, 0, 4))
-#define LOW(digits) (0x##digits & 0xff)
-#define HIGH(digits) (0x##digits >> 8)
+#define WOVEN(code) (((code) & 3) | ((code) >> 6 & 12) | ((code) << 2 & 48) | ((code) >> 4 & 192))
+#define LOW8(digits) WOVEN(0x##digits)
+#define HIGH8(digits) WOVEN(0x##digits >> 4)
+#define LOW4(digits) (0x##digits & 0xff)
+#define HIGH4(digits) (0x##digits >> 8)
 #define ROW(E, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p) \
     E(a), E(b), E(c), E(d), E(e), E(f), E(g), E(h), E(i), E(j), E(k), E(l), E(m), E(n), E(o), E(p),
 
@@ -149,7 +152,7 @@
     ROW(E, aa20, aa22, aa28, aa2a, aa51, aa54, aa56, aa80, aa82, aa88, aa8a, aa95, aaa0, aaa2, aaa8, aaaa)
 const uint64_t codebook_iq1[] = {ENTRIES(OF8)};
 const uint64_t codebook_iq1_levels = LEVELS;
-_Alignas(64) const uint8_t codebook_iq1_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)};
+_Alignas(64) const uint8_t codebook_iq1_codes[] = {ENTRIES(LOW8) ENTRIES(HIGH8)};
 #undef ENTRIES
 #undef LEVELS
 
@@ -173,7 +176,7 @@ _Alignas(64) const uint8_t codebook_iq1_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)};
     ROW(E, 9180, 9245, 9400, 9422, 9444, 9551, 9881, 9920, a002, a050, a085, a109, a200, a418, a850, a904)
 const uint64_t codebook_iq2_xxs[] = {ENTRIES(OF8)};
 const uint64_t codebook_iq2_xxs_levels = LEVELS;
-_Alignas(64) const uint8_t codebook_iq2_xxs_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)};
+_Alignas(64) const uint8_t codebook_iq2_xxs_codes[] = {ENTRIES(LOW8) ENTRIES(HIGH8)};
 #undef ENTRIES
 #undef LEVELS
 
@@ -213,7 +216,7 @@ _Alignas(64) const uint8_t codebook_iq2_xxs_codes[] = {ENTRIES(LOW) ENTRIES(HIGH
     ROW(E, a495, a665, a698, a80a, a820, a822, a828, a8a0, a8a8, a904, a984, a986, aa28, aa2a, aa91, aaaa)
 const uint64_t codebook_iq2_xs[] = {ENTRIES(OF8)};
 const uint64_t codebook_iq2_xs_levels = LEVELS;
-_Alignas(64) const uint8_t codebook_iq2_xs_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)};
+_Alignas(64) const uint8_t codebook_iq2_xs_codes[] = {ENTRIES(LOW8) ENTRIES(HIGH8)};
 #undef ENTRIES
 #undef LEVELS
 
@@ -285,7 +288,7 @@ _Alignas(64) const uint8_t codebook_iq2_xs_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)
     ROW(E, a4a4, a500, a519, a651, a80a, a828, a8a2, a954, a986, aa08, aa0a, aa20, aa22, aa28, aa88, aaaa)
 const uint64_t codebook_iq2_s[] = {ENTRIES(OF8)};
 const uint64_t codebook_iq2_s_levels = LEVELS;
-_Alignas(64) const uint8_t codebook_iq2_s_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)};
+_Alignas(64) const uint8_t codebook_iq2_s_codes[] = {ENTRIES(LOW8) ENTRIES(HIGH8)};
 #undef ENTRIES
 #undef LEVELS
 
@@ -309,7 +312,7 @@ _Alignas(64) const uint8_t codebook_iq2_s_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)}
     ROW(E, 7052, 7126, 7140, 7212, 7245, 7252, 7300, 7315, 7333, 7360, 7421, 7441, 7500, 7502, 7524, 7630)
 const uint32_t codebook_iq3_xxs[] = {ENTRIES(OF4)};
 const uint64_t codebook_iq3_xxs_levels = LEVELS;
-_Alignas(64) const uint8_t codebook_iq3_xxs_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)};
+_Alignas(64) const uint8_t codebook_iq3_xxs_codes[] = {ENTRIES(LOW4) ENTRIES(HIGH4)};
 #undef ENTRIES
 #undef LEVELS
 
@@ -349,7 +352,7 @@ _Alignas(64) const uint8_t codebook_iq3_xxs_codes[] = {ENTRIES(LOW) ENTRIES(HIGH
     ROW(E, 7230, 7251, 7302, 7332, 7335, 7353, 7401, 7405, 7413, 7420, 7450, 7522, 7542, 7602, 7631, 7700)
 const uint32_t codebook_iq3_s[] = {ENTRIES(OF4)};
 const uint64_t codebook_iq3_s_levels = LEVELS;
-_Alignas(64) const uint8_t codebook_iq3_s_codes[] = {ENTRIES(LOW) ENTRIES(HIGH)};
+_Alignas(64) const uint8_t codebook_iq3_s_codes[] = {ENTRIES(LOW4) ENTRIES(HIGH4)};
 #undef ENTRIES
 #undef LEVELS
 

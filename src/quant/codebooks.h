@@ -13,8 +13,9 @@ extern const uint32_t codebook_iq3_xxs[256];
 extern const uint32_t codebook_iq3_s[512];
 extern const int8_t codebook_iq4[16]; /* IQ4_NL and IQ4_XS */
 
-/* The same in 16 bits an entry. A code has a field for each weight, the first lowest, which picks a byte of
- * the levels. All the codes' low bytes come first, and then their high bytes. */
+/* The same in 16 bits an entry. A code has a field for each weight, which picks a byte of the levels. Nibble
+ * i holds weight i, and above it weight i + 4 if there is one. All the codes' low bytes come first, and then
+ * their high bytes. */
 #define DECLARE_CODES(book)                                                                                  \
     extern const uint64_t book##_levels;                                                                     \
     extern const uint8_t book##_codes[2 * sizeof(book) / sizeof *(book)]

@@ -26,6 +26,7 @@ static void pack_group(dot_span *span, size_t group, const float *x) {
     }
     if (!finite) span->scale[group] = NAN;
     span->sum[group] = span->scale[group] * (float)total;
+    span->bias[group] = -128 * total;
 }
 
 static void pack(dot_span *out, const float *x, int cols) {

@@ -17,7 +17,7 @@ enum {
     DOT_SUMS = 16, /* running sums in a product: group or column i goes to sum i % 16 */
     DOT_SPAN = DOT_SUMS * QUANT_GROUP,
     DOT_VECTORS = 16,            /* the most in one call */
-    DOT_LEVEL = 127 * 256 + 127, /* the largest level: NEON holds one as two signed bytes */
+    DOT_LEVEL = 127 * 256 + 127, /* the largest level: some kernels hold one as two signed bytes */
     DOT_COLS_STEP = 32           /* a count of columns is a multiple of this, and whole blocks */
 };
 
@@ -29,6 +29,7 @@ typedef struct {
     int16_t level[DOT_SPAN]; /* in an order that only the kernels which packed it know */
     float scale[DOT_SUMS];   /* NaN for a group that is not finite */
     float sum[DOT_SUMS];     /* of the group's rounded values, for the weights' offset */
+    int32_t bias[DOT_SUMS];  /* -128 times the sum of its levels, for kernels whose weights are unsigned */
 } dot_span;
 
 typedef struct {

@@ -12,7 +12,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernel_test(simd_neon dot_neon "this processor lacks NEON dot products")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   add_kernel_test(simd_avx2 dot_avx2 "this processor lacks AVX2")
-  add_kernel_test(simd_avx512 dot_avx512 "this processor lacks AVX-512 with VNNI and VBMI")
+  add_kernel_test(simd_avx512 dot_avx512 "this processor lacks AVX-512 with VNNI, VBMI and GFNI")
 
   # The unchanged AVX-512 source on any processor, with each intrinsic in portable C.
   find_path(SIMDE simde/x86/avx512.h)

@@ -82,7 +82,8 @@ INLINE void encode_levels(const ints level[4], words out[2]) {
     foreach (i, 2) out[i] = ((words)level[i] & 0xffff) | (words)level[i + 2] << 16;
 }
 
-INLINE ints dot_levels(const quad *weights, const int16_t *x) {
+INLINE ints dot_levels(const quad *weights, const int16_t *x, const int32_t *bias) {
+    (void)bias;
     ints sum = {0};
     foreach (k, 4) {
         const __m256i w = (__m256i)weights->word[k];

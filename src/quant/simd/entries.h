@@ -1,4 +1,5 @@
-/* entries.h - look_up() of lanes.h, for an instruction set that loads each codebook entry by itself. */
+/* entries.h - the codebook primitives of lanes.h, for an instruction set that loads each codebook entry by
+ * itself. */
 #ifndef SLUICE_QUANT_SIMD_ENTRIES_H
 #define SLUICE_QUANT_SIMD_ENTRIES_H
 
@@ -11,6 +12,9 @@ INLINE void list_lanes(uint32_t out[LANES], words value);
 /* table[at[lane]] for each lane. A 64-bit entry goes to two registers, its low word first. */
 INLINE words look_up32(const uint32_t *table, const uint32_t *at);
 INLINE void look_up64(const uint64_t *table, const uint32_t *at, words entry[2]);
+
+/* Negates the bytes of `levels` in which `signs` has the one bit that the same byte of `bit` has. */
+INLINE words negate_where(words levels, words signs, uint32_t bit);
 
 /* ---- The look-up */
 
@@ -40,6 +44,24 @@ INLINE quad look_up(codebook book, indices from) {
             look_up64(book.entries, at, q.word + (size_t)2 * entry);
     }
     return q;
+}
+
+INLINE quad look_up_signed(codebook book, indices from, words signs, int sign_bits) {
+    static const uint8_t parity[16] = {0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0};
+    if (sign_bits == 7) {
+        signs &= 0x007f007f;
+        signs |= shuffle(repeat_chunk(parity), (signs ^ signs >> 4) & 0x000f000f);
+    }
+    quad q = look_up(book, from);
+    foreach (k, 4) {
+        const words in_each_byte = shuffle(signs, IN_EACH_BYTE(lane_numbers() % 4 * 4 + k / 2 * 2));
+        q.word[k] = negate_where(q.word[k], in_each_byte, 0x08040201u << k % 2 * 4);
+    }
+    return q;
+}
+
+INLINE floats odd(words nibble, float unit) {
+    return __builtin_convertvector((ints)(2 * (nibble & 15) + 1), floats) * unit;
 }
 
 #endif

@@ -1,6 +1,6 @@
 /* formats.h - every block format, unpacked a register of groups at a time. decode.c describes the layouts,
  * and lanes.h the method. `span` holds 256 weights, and `g` is each lane's group among them, 0 to 15.
- * Nothing outside the span is read. */
+ * Nothing outside the span, or its partner, is read. */
 #ifndef SLUICE_QUANT_SIMD_FORMATS_H
 #define SLUICE_QUANT_SIMD_FORMATS_H
 
@@ -49,8 +49,13 @@ INLINE words short_of(const uint8_t *array, size_t size, words index) {
     return byte_of(array, size, 2 * index) | byte_of(array, size, 2 * index + 1) << 8;
 }
 
+/* A nibble of an array, perhaps under the next. */
+INLINE words from_nibble(const uint8_t *array, size_t size, words index) {
+    return byte_of(array, size, index / 2) >> (index % 2 * 4);
+}
+
 INLINE words nibble_of(const uint8_t *array, size_t size, words index) {
-    return byte_of(array, size, index / 2) >> (index % 2 * 4) & 15;
+    return from_nibble(array, size, index) & 15;
 }
 
 /* The lanes' elements of an array with 16 or 32 bits for each group. */
@@ -176,7 +181,7 @@ INLINE groups unpack_IQ4_XS(const uint8_t *span, words g) {
                     .scale = half_at(span) * to_floats((low | high << 4) - 32)};
 }
 
-/* ---- IQ2 and IQ3. A group is two runs, whose signs are kept in bytes 0 and 2 of its lane. */
+/* ---- IQ2 and IQ3 */
 
 #define BOOK(book)                                                                                           \
     ((codebook){book, book##_codes, book##_levels, COUNT_OF(book), QUANT_GROUP / sizeof *(book)})
@@ -189,24 +194,10 @@ INLINE indices in_pieces(words low, words high, int high_step) {
     return (indices){.low = low, .high = high, .high_step = high_step};
 }
 
-INLINE quad with_signs(quad q, words signs, words g) {
-    foreach (k, 4) {
-        const words in_each_byte = shuffle(signs, IN_EACH_BYTE(g % 4 * 4 + k / 2 * 2));
-        q.word[k] = negate_where(q.word[k], in_each_byte, 0x08040201u << k % 2 * 4);
-    }
-    return q;
-}
-
-/* Adds each run's eighth sign to its seven. */
-INLINE words even_signs(words sevens) {
-    static const uint8_t parity[16] = {0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0};
-    return sevens | shuffle(repeat_chunk(parity), (sevens ^ sevens >> 4) & 0x000f000f);
-}
-
 /* From a word of 4 x 7 signs, which two groups share. */
 INLINE words signs_in_word(words word, words g) {
     const words own = word >> (g % 2 * 14);
-    return even_signs((own & 127) | (own << 9 & 127 << 16));
+    return (own & 0xffff) | (own << 9 & 0xffff0000);
 }
 
 INLINE words signs_in_bytes(const uint8_t *signs, words g) {
@@ -214,42 +205,42 @@ INLINE words signs_in_bytes(const uint8_t *signs, words g) {
     return own | own << 8;
 }
 
-INLINE floats odd(words scale) {
-    return to_floats(2 * scale + 1);
-}
-
 INLINE groups unpack_IQ2_XXS(const uint8_t *span, words g) {
     const words word = of_pair(own_word(span + 2, g), g, 0x07060504);
-    const quad runs = look_up(BOOK(codebook_iq2_xxs), stored(span + 2, g / 2 * 8 + g % 2 * 2, 1));
-    return (groups){.level = with_signs(runs, signs_in_word(word, g), g),
-                    .scale = half_at(span) / 8 * odd(word >> 28)};
+    const indices at = stored(span + 2, g / 2 * 8 + g % 2 * 2, 1);
+    return (groups){.level = look_up_signed(BOOK(codebook_iq2_xxs), at, signs_in_word(word, g), 7),
+                    .scale = half_at(span) * odd(word >> 28, 0.125f)};
+}
+
+/* Two spans may share the look-up: see `indices`. */
+INLINE groups unpack_IQ2_XS_with(const uint8_t *span, words g, int partner) {
+    indices at = stored(span + 2, 4 * g, 2);
+    at.partner = partner;
+    return (groups){.level = look_up_signed(BOOK(codebook_iq2_xs), at, own_word(span + 2, g) >> 9, 7),
+                    .scale = half_at(span) * odd(from_nibble(span + 66, 8, g), 0.125f)};
 }
 
 INLINE groups unpack_IQ2_XS(const uint8_t *span, words g) {
-    const quad runs = look_up(BOOK(codebook_iq2_xs), stored(span + 2, 4 * g, 2));
-    return (groups){.level = with_signs(runs, even_signs(own_word(span + 2, g) >> 9 & 0x007f007f), g),
-                    .scale = half_at(span) / 8 * odd(nibble_of(span + 66, 8, g))};
+    return unpack_IQ2_XS_with(span, g, 0);
 }
 
 INLINE groups unpack_IQ2_S(const uint8_t *span, words g) {
     const indices at = in_pieces(own_short(span + 2, g), nibble_of(span + 66, 8, g), 2);
-    const quad runs = look_up(BOOK(codebook_iq2_s), at);
-    return (groups){.level = with_signs(runs, signs_in_bytes(span + 34, g), g),
-                    .scale = half_at(span) / 8 * odd(nibble_of(span + 74, 8, g))};
+    return (groups){.level = look_up_signed(BOOK(codebook_iq2_s), at, signs_in_bytes(span + 34, g), 8),
+                    .scale = half_at(span) * odd(from_nibble(span + 74, 8, g), 0.125f)};
 }
 
 INLINE groups unpack_IQ3_XXS(const uint8_t *span, words g) {
     const words word = of_pair(own_short(span + 66, g), g, 0x05040100);
-    const quad runs = look_up(BOOK(codebook_iq3_xxs), stored(span + 2, 4 * g, 1));
-    return (groups){.level = with_signs(runs, signs_in_word(word, g), g),
-                    .scale = half_at(span) / 4 * odd(word >> 28)};
+    return (groups){.level = look_up_signed(BOOK(codebook_iq3_xxs), stored(span + 2, 4 * g, 1),
+                                            signs_in_word(word, g), 7),
+                    .scale = half_at(span) * odd(word >> 28, 0.25f)};
 }
 
 INLINE groups unpack_IQ3_S(const uint8_t *span, words g) {
     const indices at = in_pieces(own_word(span + 2, g), nibble_of(span + 66, 8, g), 1);
-    const quad runs = look_up(BOOK(codebook_iq3_s), at);
-    return (groups){.level = with_signs(runs, signs_in_bytes(span + 74, g), g),
-                    .scale = half_at(span) * odd(nibble_of(span + 106, 4, g / 2))};
+    return (groups){.level = look_up_signed(BOOK(codebook_iq3_s), at, signs_in_bytes(span + 74, g), 8),
+                    .scale = half_at(span) * odd(from_nibble(span + 106, 4, g / 2), 1)};
 }
 
 /* ---- IQ1 */
@@ -268,15 +259,15 @@ INLINE groups unpack_IQ1_S(const uint8_t *span, words g) {
     const words shared = short_of(span + 34, 16, g / 2), own = shared >> (g % 2 * 6), down = shared >> 15;
     const words high = (own & 7) | (own >> 3 & 7) << 4 | down << 3 | down << 7;
     return (groups){.level = eighths(own_short(span + 2, g), high),
-                    .scale = half_at(span) / 8 * odd(shared >> 12 & 7)};
+                    .scale = half_at(span) * odd(shared >> 12 & 7, 0.125f)};
 }
 
 INLINE groups unpack_IQ1_M(const uint8_t *span, words g) {
     uint16_t d = 0;
     foreach (i, 4) d |= (uint16_t)(span[49 + 2 * i] >> 4 << 4 * i);
     return (groups){.level = eighths(own_short(span, g), byte_of(span + 32, 16, g)),
-                    .scale = from_halves((halves){0} + d) / 8 *
-                             odd(short_of(span + 48, 8, g / 4) >> (g % 4 * 3) & 7)};
+                    .scale = from_halves((halves){0} + d) *
+                             odd(short_of(span + 48, 8, g / 4) >> (g % 4 * 3) & 7, 0.125f)};
 }
 
 #endif

@@ -12,7 +12,7 @@
 enum {
     PARTS = DOT_SUMS / LANES, /* registers that hold a span's groups */
     LINE_BYTES = 64,
-    AHEAD_BYTES = 2048, /* weights are asked for this far ahead: the hardware's prefetch stops at each page */
+    AHEAD_BYTES = 4096, /* weights are asked for this far ahead: the hardware's prefetch stops at each page */
     TILE_ROWS = 8,
     TILE_SPANS = 32 /* of all the vectors together: with the sums, they fit a first-level cache */
 };
@@ -59,6 +59,7 @@ INLINE void pack_part(dot_span *out, const float *x, size_t first) {
     const words scale =
         choose(usable, (words)((floats)largest / (float)DOT_LEVEL), (words)~finite & float_to_bits(NAN));
     store(out->scale + first, scale);
+    store(out->bias + first, (words)(total * -128));
     store(out->sum + first, (words)((floats)scale * to_floats((words)total)));
 }
 
@@ -91,22 +92,46 @@ INLINE groups unpack(quant_type type, const uint8_t *span, words g) {
     }
 }
 
+INLINE void add_groups(const groups *w, size_t index, size_t part, const dot_vector *vectors, int count,
+                       running_sums *sums) {
+    const size_t first = first_of(part);
+    for (int v = 0; v < count; v++) {
+        const dot_span *x = vectors[v].packed + index;
+        const floats product =
+            to_floats((words)dot_levels(&w->level, x->level + first * QUANT_GROUP, x->bias + first));
+        floats term = w->scale * ((floats)load(x->scale + first) * product);
+        if (w->has_offset) term -= w->offset * (floats)load(x->sum + first);
+        sums[v].part[part] += term;
+    }
+}
+
 /* Weights past the first `cols` are read, and count as 0. */
 INLINE void add_blocks(format f, const uint8_t *span, size_t index, int cols, const dot_vector *vectors,
                        int count, running_sums *sums) {
     foreach (part, PARTS) {
-        const size_t first = first_of(part);
-        const words g = groups_from(first);
+        const words g = groups_from(first_of(part));
         groups w = unpack(f.type, span, g);
         if (f.block_weights < DOT_SPAN) w.scale = (floats)((ints)w.scale & ((ints)g * QUANT_GROUP < cols));
-        for (int v = 0; v < count; v++) {
-            const dot_span *x = vectors[v].packed + index;
-            const floats product = to_floats((words)dot_levels(&w.level, x->level + first * QUANT_GROUP));
-            floats term = w.scale * ((floats)load(x->scale + first) * product);
-            if (w.has_offset) term -= w.offset * (floats)load(x->sum + first);
-            sums[v].part[part] += term;
-        }
+        add_groups(&w, index, part, vectors, count, sums);
     }
+}
+
+/* Where one span's indices fill only half of a register's bytes, the next span's fill the rest. */
+INLINE bool goes_in_pairs(format f) {
+    return f.type == QUANT_IQ2_XS && PARTS == 1;
+}
+
+INLINE void add_pair(format f, const uint8_t *span, size_t index, const dot_vector *vectors, int count,
+                     running_sums *sums) {
+    const groups w[2] = {unpack_IQ2_XS_with(span, groups_from(0), (int)f.span_bytes),
+                         unpack_IQ2_XS_with(span + f.span_bytes, groups_from(0), -(int)f.span_bytes)};
+    foreach (i, 2) add_groups(&w[i], index + i, 0, vectors, count, sums);
+}
+
+/* Into the second-level cache, which can wait for more lines at a time than the first. */
+INLINE void ask_for(const uint8_t *weights, size_t bytes) {
+    const int lines = (int)CEIL_DIV(bytes, LINE_BYTES);
+    foreach (line, lines) __builtin_prefetch(weights + (size_t)line * LINE_BYTES, 0, 2);
 }
 
 INLINE floats load_numbers(quant_type type, const uint8_t *numbers, size_t index) {
@@ -145,10 +170,15 @@ typedef struct {
 /* Adds spans [first, last) of a row. */
 INLINE void add_spans(format f, const row_range *w, int row, size_t first, size_t last, size_t ahead_bytes,
                       const dot_vector *vectors, int count, running_sums *sums) {
-    for (size_t index = first; index < last; index++) {
+    size_t index = first;
+    for (; goes_in_pairs(f) && index + 1 < last; index += 2) {
         const uint8_t *span = w->weights + row * w->row_bytes + index * f.span_bytes;
-        const int lines = (int)CEIL_DIV(f.span_bytes, LINE_BYTES);
-        foreach (line, lines) __builtin_prefetch(span + ahead_bytes + (size_t)line * LINE_BYTES);
+        ask_for(span + ahead_bytes, 2 * f.span_bytes);
+        add_pair(f, span, index, vectors, count, sums);
+    }
+    for (; index < last; index++) {
+        const uint8_t *span = w->weights + row * w->row_bytes + index * f.span_bytes;
+        ask_for(span + ahead_bytes, f.span_bytes);
         const int cols = MIN_OF(DOT_SPAN, w->cols - (int)index * DOT_SPAN);
         if (f.block_weights == 1) {
             int v = 0;

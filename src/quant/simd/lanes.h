@@ -52,6 +52,8 @@ typedef struct {
     words offset;
     const uint8_t *stored;
     int stored_bytes, high_step;
+    /* If not 0, the same indices of the span that is unpacked along with this one lie so many bytes on. */
+    int partner;
 } indices;
 
 #define IN_EACH_BYTE(value) (0x01010101u * (value))
@@ -93,16 +95,32 @@ INLINE words shuffle(words table, words index);
 
 INLINE floats from_halves(halves bits);
 
-/* Each lane's group, from its codebook entries. entries.h has one way to do it. */
-INLINE quad look_up(codebook book, indices from);
-
-/* Negates the bytes of `levels` in which `signs` has the one bit that the same byte of `bit` has. */
-INLINE words negate_where(words levels, words signs, uint32_t bit);
-
 /* Four consecutive 16-bit levels of a vector, as the two registers that dot_levels() wants. */
 INLINE void encode_levels(const ints level[4], words out[2]);
 
 /* The sum of 16 products in each lane. `x` is four results of encode_levels(): see level_index(). */
-INLINE ints dot_levels(const quad *weights, const int16_t *x);
+INLINE ints dot_levels(const quad *weights, const int16_t *x, const int32_t *bias);
+
+/* ---- The primitives of the codebook formats. entries.h has one way to do them. */
+
+/* Each lane's group, from its codebook entries. */
+INLINE quad look_up(codebook book, indices from);
+
+/* The same with signs. A group is two runs of eight, whose signs are bytes 0 and 2 of its lane. Where a run
+ * has `sign_bits` 7, the eighth sign makes the number of minus signs even. */
+INLINE quad look_up_signed(codebook book, indices from, words signs, int sign_bits);
+
+/* (2 * n + 1) * unit, where n is the lowest nibble and `unit` is a power of two. */
+INLINE floats odd(words nibble, float unit);
+
+/* ---- For instructions that multiply bytes: a level is 256 * high + low, both signed. */
+
+INLINE void split_levels(const ints level[4], words out[2]) {
+    out[0] = out[1] = (words){0};
+    foreach (i, 4) {
+        out[0] |= ((words)(level[i] + 128) >> 8 & 255) << 8 * i;
+        out[1] |= ((words)level[i] & 255) << 8 * i;
+    }
+}
 
 #endif

@@ -59,16 +59,12 @@ INLINE words negate_where(words levels, words signs, uint32_t bit) {
     return (words)(((octets)levels ^ negative) - negative);
 }
 
-/* The instruction multiplies bytes, so a level is 256 * high + low, both signed. */
 INLINE void encode_levels(const ints level[4], words out[2]) {
-    out[0] = out[1] = (words){0};
-    foreach (i, 4) {
-        out[0] |= ((words)(level[i] + 128) >> 8 & 255) << 8 * i;
-        out[1] |= ((words)level[i] & 255) << 8 * i;
-    }
+    split_levels(level, out);
 }
 
-INLINE ints dot_levels(const quad *weights, const int16_t *x) {
+INLINE ints dot_levels(const quad *weights, const int16_t *x, const int32_t *bias) {
+    (void)bias;
     int32x4_t high = vdupq_n_s32(0), low = high;
     foreach (k, 4) {
         high = vdotq_s32(high, (int8x16_t)weights->word[k], (int8x16_t)load(x + level_index(k, 0)));

@@ -7,6 +7,7 @@
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
+#include <simde/x86/gfni.h>
 
 #include "quant/half.h"
 
@@ -30,7 +31,5 @@
 #ifndef _mm512_cvtph_ps
 #define _mm512_cvtph_ps(a) SIMULATED(__m512, float, half_to_float(ELEMENT(uint16_t, a, i)))
 #endif
-#undef _mm512_madd_epi16 /* its alias there takes the wrong arguments */
-#define _mm512_madd_epi16 simde_mm512_madd_epi16
 
 #endif
