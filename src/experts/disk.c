@@ -6,11 +6,13 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <liburing.h>
+#include <linux/magic.h>
 #include <pthread.h>
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/arith.h"
@@ -24,7 +26,7 @@ typedef struct {
 
 struct disk {
     const gguf *file;
-    bool all_direct;
+    bool all_direct, any_in_ram;
 
     bool has_ring;
     struct io_uring ring;
@@ -188,6 +190,8 @@ static sluice_status open_shard(disk *d, int index, sluice_error *err) {
     posix_fadvise(files->plain, 0, 0, POSIX_FADV_RANDOM);
     files->direct = open_direct(path);
     d->all_direct &= files->direct >= 0;
+    struct statfs system;
+    d->any_in_ram |= fstatfs(files->plain, &system) == 0 && system.f_type == TMPFS_MAGIC;
     return SLUICE_OK;
 }
 
@@ -207,8 +211,8 @@ sluice_status disk_open(disk **out, const gguf *file, sluice_error *err) {
         disk_close(d);
         return status;
     }
-    /* A ring would copy from the page cache on the calling thread alone. */
-    if (d->all_direct) ring_open(d);
+    /* A ring would copy from the page cache, or from a file in RAM, on one thread alone. */
+    if (d->all_direct && !d->any_in_ram) ring_open(d);
     if (!d->has_ring) threads_open(d);
     *out = d;
     return SLUICE_OK;
