@@ -4,7 +4,7 @@ find_library(BOOST_CONTEXT NAMES libboost_context.a boost_context REQUIRED)
 check_cxx_compiler_flag(-march=native HAVE_MARCH_NATIVE)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 
-add_library(cuda_emulator STATIC grid.cpp runtime.cpp shared.cpp tensor.cpp)
+add_library(cuda_emulator STATIC grid.cpp phases.cpp runtime.cpp shared.cpp tensor.cpp)
 target_include_directories(cuda_emulator BEFORE PUBLIC include)
 target_link_libraries(cuda_emulator PUBLIC sluice_core ${BOOST_CONTEXT})
 target_compile_features(cuda_emulator PUBLIC cxx_std_17)

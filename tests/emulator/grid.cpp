@@ -27,13 +27,6 @@ using boost::context::detail::fcontext_t;
 using boost::context::detail::transfer_t;
 
 constexpr size_t STACK_BYTES = 256 << 10, STACK_GUARD_BYTES = 64 << 10;
-constexpr int COPY_BYTES = 16;
-
-struct async_copy {
-    void *to;
-    uint8_t bytes[COPY_BYTES];
-    int group;
-};
 
 struct fiber {
     fcontext_t context;
@@ -66,6 +59,7 @@ struct {
     fiber *lanes;
     uint32_t yet_to_run; /* in this round */
     meeting point;
+    bool yielded;
 } warp;
 
 fiber &running_fiber() {
@@ -128,18 +122,18 @@ void start_fiber(unsigned thread) {
     f.copies.clear();
 }
 
-/* Runs a warp until each lane waits at a barrier or has ended, and returns those that wait. */
+/* Runs a warp until it yields, or each lane waits at a barrier or has ended. Returns the lanes that wait. */
 uint32_t run_warp(unsigned index, uint32_t live_lanes) {
     if (!live_lanes) return 0;
     warp.lanes = &fibers[index * WARP_LANES];
     running_warp.live_lanes = live_lanes;
+    warp.yielded = false;
     start_round();
     pass_turn({take_next_lane().context, &scheduler});
     return running_warp.live_lanes;
 }
 
 void run_block(unsigned threads, bool warps_descend, bool lanes_descend) {
-    const unsigned warps = (threads + WARP_LANES - 1) / WARP_LANES;
     uint32_t live_lanes[MAX_BLOCK_THREADS / WARP_LANES] = {};
     for (unsigned t = 0; t < threads; t++) {
         start_fiber(t);
@@ -150,11 +144,19 @@ void run_block(unsigned threads, bool warps_descend, bool lanes_descend) {
     do {
         block.last_votes = block.votes;
         block.barrier.arrived = block.votes = 0;
-        for (unsigned i = 0; i < warps; i++) {
-            const unsigned w = warps_descend ? warps - 1 - i : i;
-            live_lanes[w] = run_warp(w, live_lanes[w]);
+        for (uint32_t running = ~0u; running;) {
+            const uint64_t events = phase_events();
+            const uint32_t before = running;
+            for (unsigned i = 0; i < MAX_BLOCK_THREADS / WARP_LANES; i++) {
+                const unsigned w = warps_descend ? MAX_BLOCK_THREADS / WARP_LANES - 1 - i : i;
+                if (running >> w & 1) live_lanes[w] = run_warp(w, live_lanes[w]);
+                if (running >> w & 1 && !(live_lanes[w] && warp.yielded)) running &= ~(1u << w);
+            }
+            if (running == before && phase_events() == events)
+                trap(warp.point.where, "deadlock: every warp waits for another");
         }
     } while (block.barrier.arrived > 0);
+    close_phases();
     /* Otherwise this grid could end, and the next one start, while the previous one still runs. */
     if (!block.waited_for_previous_kernel) trap({}, "the block ended without wait_for_previous_kernel()");
 }
@@ -203,6 +205,12 @@ handover arrive_at_barrier(bool vote, site where) {
     return end_turn();
 }
 
+handover arrive_to_yield(site where) {
+    join(warp.point, nullptr, where);
+    warp.yielded = true;
+    return end_turn();
+}
+
 int barrier_votes() {
     return block.last_votes;
 }
@@ -211,7 +219,7 @@ void note_wait_for_previous_kernel() {
     block.waited_for_previous_kernel = true;
 }
 
-void start_copy(void *shared, const void *global, int valid_bytes, site where) {
+async_copy begin_copy(void *shared, const void *global, int valid_bytes, site where) {
     check_shared(shared, COPY_BYTES, where);
     if (valid_bytes < 0 || valid_bytes > COPY_BYTES) trap(where, "a copy of %d bytes", valid_bytes);
     if (uintptr_t(global) % COPY_BYTES != 0) trap(where, "global address %p is not aligned to 16", global);
@@ -221,8 +229,16 @@ void start_copy(void *shared, const void *global, int valid_bytes, site where) {
             trap(where, "%d bytes at %p are outside device memory", valid_bytes, global);
         memcpy(copy.bytes, global, valid_bytes);
     }
-    running_fiber().copies.push_back(copy);
     memset(shared, POISON_BYTE, COPY_BYTES);
+    return copy;
+}
+
+std::vector<async_copy> &pending_copies() {
+    return running_fiber().copies;
+}
+
+void start_copy(void *shared, const void *global, int valid_bytes, site where) {
+    pending_copies().push_back(begin_copy(shared, global, valid_bytes, where));
 }
 
 void commit_copies() {

@@ -3,6 +3,7 @@
 #define SLUICE_TESTS_EMULATOR_GRID_H
 
 #include <cuda_runtime.h>
+#include <vector>
 
 namespace emulator {
 
@@ -20,6 +21,24 @@ void run_grid(const grid &g);
 
 /* Whether the bytes lie inside one device allocation or one pinned range. */
 bool device_can_reach(const void *address, size_t bytes);
+
+constexpr int COPY_BYTES = 16;
+
+struct async_copy {
+    void *to;
+    uint8_t bytes[COPY_BYTES];
+    int group;
+};
+
+/* Reads a copy's source, and poisons its target until it is delivered. */
+async_copy begin_copy(void *shared, const void *global, int valid_bytes, site where);
+
+/* The running thread's copies that are not yet delivered, oldest first. */
+std::vector<async_copy> &pending_copies();
+
+/* For the scheduler: a count that grows whenever a waiting warp may have been freed; and a block's end. */
+uint64_t phase_events();
+void close_phases();
 
 /* The shared memory of the running grid, from construction to destruction. */
 class shared_memory {

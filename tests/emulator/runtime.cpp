@@ -24,7 +24,9 @@ struct CUgraphExec_st {
 namespace {
 
 constexpr size_t DEVICE_BYTES = size_t(8) << 30;
-constexpr size_t PLAIN_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 99 << 10;
+constexpr size_t PLAIN_SHARED_BYTES = 48 << 10;
+const bool LARGE_GPU = getenv("SLUICE_TEST_LARGE_GPU") != nullptr;
+const size_t MOST_SHARED_BYTES = (LARGE_GPU ? 227 : 99) << 10;
 constexpr int MULTIPROCESSORS = 4;
 
 typedef std::map<uintptr_t, size_t> ranges; /* start -> bytes */
@@ -287,6 +289,10 @@ cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t strea
     return enqueue(stream, [=] { memset(to, byte, bytes); });
 }
 
+bool emulator::is_large_gpu() {
+    return LARGE_GPU;
+}
+
 bool emulator::device_can_reach(const void *address, size_t bytes) {
     return bytes <= bytes_left(allocations, address) || bytes <= bytes_left(pinned, address);
 }
@@ -303,7 +309,7 @@ cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel) {
     *attributes = {};
-    attributes->binaryVersion = attributes->ptxVersion = 86;
+    attributes->binaryVersion = attributes->ptxVersion = LARGE_GPU ? 90 : 86;
     attributes->maxThreadsPerBlock = emulator::MAX_BLOCK_THREADS;
     attributes->maxDynamicSharedSizeBytes = int(shared_limit(kernel));
     return cudaSuccess;

@@ -137,6 +137,28 @@ START_TEST(a_missing_barrier_shows_in_either_direction) {
 }
 END_TEST
 
+START_TEST(a_bulk_copy_lands_when_its_barrier_is_awaited) {
+    run(
+        [] {
+            __shared__ phase_barrier filled;
+            const uint32_t *tile = reinterpret_cast<uint32_t *>(dynamic_shared());
+            if (threadIdx.x == 0) barrier_open(&filled, 1);
+            __syncthreads();
+            if (threadIdx.x == 64) {
+                barrier_arrive_expecting(&filled, 32);
+                bulk_copy(dynamic_shared(), words, 32, &filled);
+                EXPECT(tile[5] == ~0u);
+            }
+            if (threadIdx.x >= 64) return;
+            barrier_wait(&filled, 0);
+            sync_first_warps(2);
+            EXPECT(tile[5] == 6);
+        },
+        96, 32);
+    ck_assert_int_eq(mistakes, 0);
+}
+END_TEST
+
 std::vector<unsigned> visits(12);
 
 __global__ void visit() {
@@ -188,6 +210,12 @@ void (*const faulty_kernels[])() = {
         if (threadIdx.x != 5) mma(c, 0, 0, 0, 0, 0, 0);
     },
     [] { __syncwarp(0xffff); },
+    [] {
+        __shared__ phase_barrier never;
+        if (threadIdx.x == 0) barrier_open(&never, 1);
+        __syncthreads();
+        barrier_wait(&never, 0);
+    },
     [] { async_copy(dynamic_shared(), words + 1, 16); },
     [] { async_copy(dynamic_shared() + 8, words, 16); },
     [] { async_copy(dynamic_shared(), std::vector<uint4>(1).data(), 16); },
@@ -216,6 +244,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, tiles_and_products_follow_the_fragment_layouts);
     tcase_add_test(cases, f16_arithmetic_rounds_once);
     tcase_add_test(cases, memory_starts_as_nan_and_copies_arrive_when_awaited);
+    tcase_add_test(cases, a_bulk_copy_lands_when_its_barrier_is_awaited);
     tcase_add_loop_test(cases, a_missing_barrier_shows_in_either_direction, 0, 4);
     tcase_add_test(cases, a_graph_runs_each_block_once_a_launch);
     tcase_add_test(cases, launches_past_the_limits_are_refused);

@@ -184,6 +184,9 @@ void experts_cases(trial_suite *suite) {
     const experts_shape most_used = {"most-used", PARTS(Q8_0, Q8_0, Q8_0), 64,          64,
                                      33,          MAX_EXPERTS_USED,        FLASH_CLAMP, PLAIN};
     experts_case(suite, SMALL, decode_rows(16, 0), &most_used);
+    experts_shape fullest = most_used; /* in shared memory: the widest rows beside the longest list */
+    fullest.hidden = 2048, fullest.width = 32;
+    experts_case(suite, SMALL, decode_rows(16, 0), &fullest);
     for (size_t i = 0; i < COUNT_OF(real_shapes); i++) {
         experts_case(suite, REAL, decode_rows(1, 0), &real_shapes[i]);
         experts_case(suite, REAL, decode_rows(i == 0 ? 16 : 3, 0), &real_shapes[i]);

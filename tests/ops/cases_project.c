@@ -174,6 +174,9 @@ static const project_shape small_shapes[] = {
     {"extremes", {{JOB(Q4_K, 64, 256)}, {JOB(BF16, 64, 256)}}, EXTREMES},
     {"nan", {{JOB(Q4_K, 64, 256)}, {JOB(F32, 32, 256)}}, ONE_NAN},
     {"long", {{JOB(Q6_K, 33, MODEL_DENSE_WIDTH + 256)}}, PLAIN},
+    {"long", {{JOB(IQ2_XS, 70, FLASH_HIDDEN)}, {JOB(F32, 37, FLASH_HIDDEN)}}, PLAIN},
+    {"long", {{JOB(Q8_0, 50, GLM52_HIDDEN + 32)}, {JOB(BF16, 35, GLM52_HIDDEN + 32)}}, PLAIN},
+    {"tall", {{JOB(IQ3_XXS, 4500, 256)}}, PLAIN},
 };
 
 /* The projections of the real layers, in the formats of the benchmarked files. */

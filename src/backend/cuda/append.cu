@@ -98,6 +98,7 @@ DEVICE void append_pooled(const step &s, const append_op &op, int64_t row, const
 }
 
 static __global__ void __launch_bounds__(THREADS) append_kernel(KERNEL_PARAMETERS(append_args)) {
+    begin_small_kernel(a.s);
     const append_op &op = a.op;
     const int64_t row = blockIdx.x;
     const step_row at = a.s.row[row];

@@ -125,6 +125,7 @@ DEVICE void write_result(const attend_args &a, const running_sum &run, int64_t r
 template <int WIDTH>
 static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KERNEL_PARAMETERS(attend_args)) {
     constexpr int PITCH = key_pitch(WIDTH), TILE_BYTES = TILE_KEYS * PITCH, STEPS = WIDTH / 2 / 16;
+    begin_small_kernel(a.s);
     const attend_op &op = a.op;
     const int64_t row = blockIdx.x;
     const int lane = lane_id(), half = warp_id() % 2,
@@ -196,7 +197,8 @@ static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KER
 }
 
 /* Two blocks for each head of each row. All parts are read at once, since the time here is latency. */
-static __global__ void __launch_bounds__(HALF_DIM, 2) merge_parts_kernel(KERNEL_PARAMETERS(attend_args)) {
+static __global__ void BESIDE_MATVEC(HALF_DIM) merge_parts_kernel(KERNEL_PARAMETERS(attend_args)) {
+    begin_small_kernel(a.s);
     const int64_t query = (int64_t)blockIdx.y * a.op.heads + blockIdx.x;
     const int channel = blockIdx.z * HALF_DIM + threadIdx.x;
     const int parts =

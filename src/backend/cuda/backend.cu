@@ -146,6 +146,7 @@ static recording *record(cuda_backend *cuda, uint64_t key, backend_program *prog
 static void cuda_replay(backend *be, uint64_t key, backend_program *program, void *context) {
     cuda_backend *cuda = cuda_of(be);
     flush_stamp(cuda);
+    cuda->matvec_shared_bytes = 0; /* a replay overlaps with nothing */
     recording *r = cuda->recordings;
     while (r && r->key != key) r = r->next;
     if (!r) r = record(cuda, key, program, context);
@@ -153,6 +154,7 @@ static void cuda_replay(backend *be, uint64_t key, backend_program *program, voi
         program(context); /* no memory to keep a record in */
     else if (r->graph)
         cuda_check(cuda, cudaGraphLaunch(r->graph, cuda->stream[QUEUE_COMPUTE]));
+    cuda->matvec_shared_bytes = 0;
 }
 
 /* ---- Operations with a kernel family for each kind of step */
@@ -242,27 +244,26 @@ static sluice_status find_gpu(cudaDeviceProp *gpu, sluice_error *err) {
 }
 
 template <int ENTRIES>
-static void convert_iq2(iq2_codebook<ENTRIES> &out, const uint64_t (&book)[ENTRIES]) {
-    out.magnitudes = IQ2_MAGNITUDES;
+static void convert_iq2(codebook<ENTRIES> &out, const uint64_t (&book)[ENTRIES]) {
+    out.head.x = (uint32_t)IQ2_LEVELS;
     for (int entry = 0; entry < ENTRIES; entry++) {
-        out.entry[entry] = 0;
         for (int i = 0; i < 8; i++) {
             const uint8_t magnitude = (uint8_t)(book[entry] >> 8 * (IQ2_ORDER >> 4 * i & 7));
-            for (uint32_t k = 0; k < 3; k++)
-                if (magnitude == (uint8_t)(IQ2_MAGNITUDES >> 8 * k)) out.entry[entry] |= k << 4 * i;
+            for (uint32_t k = 0; k < 6; k += 2)
+                if (magnitude == (uint8_t)(IQ2_LEVELS >> 8 * k)) out.entry[entry] |= k << 4 * i;
         }
     }
 }
 
 static void convert_codebooks(codebooks &books) {
-    for (size_t byte = 0; byte < sizeof books.iq1; byte++)
-        ((int8_t *)books.iq1)[byte] = (int8_t)(8 * (((const int8_t *)codebook_iq1)[byte] + 1));
+    for (size_t i = 0; i < sizeof codebook_iq1; i++)
+        books.iq1.entry[i / 8] |= (uint32_t)(((const int8_t *)codebook_iq1)[i] + 1) << i % 8 * 4;
     convert_iq2(books.iq2_xxs, codebook_iq2_xxs);
     convert_iq2(books.iq2_xs, codebook_iq2_xs);
     convert_iq2(books.iq2_s, codebook_iq2_s);
-    memcpy(books.iq3_xxs, codebook_iq3_xxs, sizeof books.iq3_xxs);
-    memcpy(books.iq3_s, codebook_iq3_s, sizeof books.iq3_s);
-    memcpy(books.iq4, codebook_iq4, sizeof books.iq4);
+    memcpy(books.iq3_xxs.entry, codebook_iq3_xxs, sizeof codebook_iq3_xxs);
+    memcpy(books.iq3_s.entry, codebook_iq3_s, sizeof codebook_iq3_s);
+    memcpy(&books.iq4, codebook_iq4, sizeof books.iq4);
 }
 
 static sluice_status start(cuda_backend *cuda, sluice_error *err) {
@@ -275,7 +276,7 @@ static sluice_status start(cuda_backend *cuda, sluice_error *err) {
     cuda->overlaps_launches = attributes.ptxVersion >= 90;
     TRY(kept_failure(cuda, err));
     TRY(cuda_allocate(be, sizeof(codebooks), (void **)&cuda->books, err));
-    codebooks books;
+    codebooks books = {};
     convert_codebooks(books);
     cuda_copy(be, QUEUE_COMPUTE, cuda->books, &books, sizeof books);
     return cuda_finish(be, QUEUE_COMPUTE, err);

@@ -44,6 +44,11 @@ DEVICE uint32_t byte_of(uint32_t word, int index) {
     return pick_bytes(word, 0, 0x4440 + index);
 }
 
+/* By the multiplier, which has less to do here than the unit that shifts. */
+DEVICE uint32_t high_half(uint32_t word) {
+    return __dp2a_lo(word, 0x100u, 0u);
+}
+
 /* d * (2 * step + 1) * unit, the scale of the codebook formats. */
 DEVICE float odd_scale(float d, uint32_t step, float unit) {
     return fmaf((float)(int)step, d * (2 * unit), d * unit);
@@ -55,7 +60,7 @@ template <int SCALES_, int ZERO_>
 struct scaled_group {
     static constexpr int SCALES = SCALES_, ZERO = ZERO_;
     static constexpr bool HAS_OFFSET = false;
-    static constexpr bool IN_IQ2_ORDER = false; /* the bytes of eight(i) */
+    static constexpr bool IN_IQ2_ORDER = false; /* then it has choices(i) in place of eight(i) */
     float scale[SCALES], offset[SCALES];
 };
 
@@ -76,7 +81,7 @@ struct plain_group : scaled_group<SCALES, ZERO> {
 template <quant_type TYPE>
 struct group;
 
-#define GROUP_CONSTRUCTOR MEMBER group(span_view span, int t, int h, const uint8_t *book)
+#define GROUP_CONSTRUCTOR MEMBER group(span_view span, int t, int h, const book_view &book)
 
 /* ---- Blocks of 32, each after its own f16 scale */
 
@@ -120,8 +125,7 @@ struct iq4_group : plain_group<1, 0> {
                        high = pick_bytes(table.z, table.w, word & 0x7777);
         return pick_bytes(low, high, 0x3210 | (word >> 1 & 0x4444));
     }
-    MEMBER void look_up(const uint32_t (&bytes)[4], const uint8_t *book) {
-        const uint4 table = *(const uint4 *)book;
+    MEMBER void look_up(const uint32_t (&bytes)[4], uint4 table) {
 #pragma unroll
         for (int k = 0; k < 4; k++) {
             const uint32_t first = look_up(table, bytes[k]), second = look_up(table, bytes[k] >> 16);
@@ -137,7 +141,7 @@ struct group<QUANT_IQ4_NL> : iq4_group {
         uint32_t bytes[4];
         scale[0] = span.f16(36 * t + 18 * h);
         span.read(bytes, 36 * t + 16 * h, 16 + 16 * h);
-        look_up(bytes, book);
+        look_up(bytes, book.head);
     }
 };
 
@@ -150,7 +154,7 @@ struct group<QUANT_IQ4_XS> : iq4_group {
                     b = span.field<uint2>(16 + 16 * g);
         scale[0] = f16_to_float((uint16_t)head.x) *
                    (float)((int)((head.y >> 4 * g & 15) | (head.x >> (16 + 2 * g) & 3) << 4) - 32);
-        look_up({a.x, a.y, b.x, b.y}, book);
+        look_up({a.x, a.y, b.x, b.y}, book.head);
     }
 };
 
@@ -248,22 +252,32 @@ struct group<QUANT_Q6_K> : plain_group<2, 32> {
  * even. A product with four copies of the seven bits, 7 apart, moves each to where a byte permutation can use
  * it. */
 
-/* An entry's nibbles choose among three magnitudes, and a sign sets the bit that chooses their negatives. */
+/* The i-th seven bits of a word. */
+DEVICE uint32_t seven_signs(uint32_t word, int i) {
+    return word >> 7 * i & 127;
+}
+
+/* A nibble chooses one of IQ2_LEVELS. Its lowest bit is the sign, and the entry gives the others. */
 template <int SCALES>
 struct iq2_group : scaled_group<SCALES, 0> {
     static constexpr bool IN_IQ2_ORDER = true;
-    const uint8_t *entries;
-    uint32_t magnitudes;
-    MEMBER void set_book(const uint8_t *book) {
-        magnitudes = *(const uint32_t *)book;
-        entries = book + offsetof(iq2_codebook<1>, entry);
+    book_view book;
+    MEMBER explicit iq2_group(const book_view &view) : book(view) {}
+    /* From the nibbles of byte h. A dot product makes the float 2^23 + 16 * (2 * nibble + 1) of each. */
+    MEMBER void set_scales(float d, uint32_t nibbles, int h) {
+#pragma unroll
+        for (int k = 0; k < SCALES; k++) {
+            const uint32_t bits = __dp4a(nibbles & 0x0f0fu << 4 * k, 32u >> 4 * k << 8 * h, 0x4b000010u);
+            this->scale[k] = fmaf(__uint_as_float(bits), d * 0x1p-7f, d * -0x1p16f);
+        }
     }
-    MEMBER uint2 look_up(uint32_t entry_offset, uint32_t seven, uint32_t eighth) const {
-        const uint32_t choice = *(const uint32_t *)(entries + entry_offset) |
-                                ((seven * 0x00810204 + (eighth << 30)) & 0x44444444);
-        constexpr uint32_t NEGATIVES = 0x01010100 - IQ2_MAGNITUDES;
-        return make_uint2(pick_bytes(magnitudes, NEGATIVES, choice),
-                          pick_bytes(magnitudes, NEGATIVES, choice >> 16));
+    /* `seven` may come shifted left by one, and `eighth` is below 16. */
+    DEVICE uint32_t with_signs(uint32_t entry, uint32_t seven, uint32_t eighth, int shifted = 0) {
+        return entry | ((seven * (0x02040810 >> shifted) + eighth) & 0x11111111);
+    }
+    /* The levels that the four low nibbles choose, with the bits of `flip` inverted at no cost. */
+    MEMBER uint32_t four(uint32_t choices, uint32_t flip = 0) const {
+        return pick_bytes(book.head.x ^ flip, (uint32_t)(IQ2_LEVELS >> 32) ^ flip, choices);
     }
 };
 
@@ -271,14 +285,13 @@ struct iq2_group : scaled_group<SCALES, 0> {
 template <>
 struct group<QUANT_IQ2_XXS> : iq2_group<1> {
     uint32_t word[2];
-    GROUP_CONSTRUCTOR {
-        set_book(book);
+    GROUP_CONSTRUCTOR : iq2_group(book) {
         span.read(word, 16 * t + 8 * h, 16);
         scale[0] = odd_scale(span.f16(0), word[1] >> 28, 0.125f);
     }
-    MEMBER uint2 eight(int i) const {
-        const uint32_t seven = word[1] >> 7 * i & 127;
-        return look_up(4 * byte_of(word[0], i), seven, __popc(seven));
+    MEMBER uint32_t choices(int i) const {
+        const uint32_t seven = seven_signs(word[1], i);
+        return with_signs(book.by_byte(word[0], i), seven, __popc(seven));
     }
 };
 
@@ -286,17 +299,13 @@ struct group<QUANT_IQ2_XXS> : iq2_group<1> {
 template <>
 struct group<QUANT_IQ2_XS> : iq2_group<2> {
     uint32_t codes[2];
-    GROUP_CONSTRUCTOR {
-        set_book(book);
+    GROUP_CONSTRUCTOR : iq2_group(book) {
         span.read(codes, 16 * t + 8 * h, 16);
-#pragma unroll
-        for (int k = 0; k < 2; k++)
-            scale[k] =
-                odd_scale(span.f16(0), span.field<uint16_t>(66 + 2 * t) >> (8 * h + 4 * k) & 15, 0.125f);
+        set_scales(span.f16(0), span.field<uint16_t>(66 + 2 * t), h);
     }
-    MEMBER uint2 eight(int i) const {
-        const uint32_t code = codes[i / 2] >> i % 2 * 16, seven = code >> 9 & 127;
-        return look_up(4 * (code & 511), seven, __popc(seven));
+    MEMBER uint32_t choices(int i) const {
+        const uint32_t seven = __dp4a(codes[i / 2] & 0xfe00fe00, 0x100u << i % 2 * 16, 0u);
+        return with_signs(book.by_halfword(codes[i / 2] & 0x01ff01ff, i % 2), seven, __popc(seven), 1);
     }
 };
 
@@ -304,30 +313,27 @@ struct group<QUANT_IQ2_XS> : iq2_group<2> {
 template <>
 struct group<QUANT_IQ2_S> : iq2_group<2> {
     uint32_t low[1], signs[1], top;
-    GROUP_CONSTRUCTOR {
-        set_book(book);
+    GROUP_CONSTRUCTOR : iq2_group(book) {
         span.read(low, 8 * t + 4 * h, 16);
         span.read(signs, 32 + 8 * t + 4 * h, 16);
         top = span.field<uint16_t>(66 + 2 * t) >> 8 * h;
-#pragma unroll
-        for (int k = 0; k < 2; k++)
-            scale[k] =
-                odd_scale(span.f16(0), span.field<uint16_t>(74 + 2 * t) >> (8 * h + 4 * k) & 15, 0.125f);
+        set_scales(span.f16(0), span.field<uint16_t>(74 + 2 * t), h);
     }
-    MEMBER uint2 eight(int i) const {
-        return look_up(4 * byte_of(low[0], i) + (top << (10 - 2 * i) & 0xc00), signs[0] >> 8 * i & 127,
-                       signs[0] >> (8 * i + 7));
+    MEMBER uint32_t choices(int i) const {
+        return with_signs(book.by_byte(low[0], i, top << (8 - 2 * i) & 0x300), signs[0] >> 8 * i & 127,
+                          signs[0] >> (8 * i + 7) & 1);
     }
 };
 
 /* No magnitude is 0, so one subtraction negates all four bytes of an entry. */
 struct iq3_group : scaled_group<1, 0> {
-    const uint32_t *entries;
-    MEMBER uint32_t signed_four(uint32_t entry, uint32_t signs_in_top_bits) const {
-        const uint32_t minus = pick_bytes(signs_in_top_bits, 0, 0xba98), magnitudes = entries[entry];
+    book_view book;
+    MEMBER explicit iq3_group(const book_view &view) : book(view) {}
+    DEVICE uint32_t signed_four(uint32_t magnitudes, uint32_t signs_in_top_bits) {
+        const uint32_t minus = pick_bytes(signs_in_top_bits, 0, 0xba98);
         return (magnitudes & ~minus) | ((0x01010100 - magnitudes) & minus);
     }
-    MEMBER uint2 look_up(uint32_t first, uint32_t second, uint32_t seven, uint32_t eighth) const {
+    DEVICE uint2 signed_eight(uint32_t first, uint32_t second, uint32_t seven, uint32_t eighth) {
         return make_uint2(signed_four(first, seven * 0x10204080),
                           signed_four(second, seven * 0x01020408 + (eighth << 31)));
     }
@@ -337,16 +343,15 @@ struct iq3_group : scaled_group<1, 0> {
 template <>
 struct group<QUANT_IQ3_XXS> : iq3_group {
     uint32_t index[2], signs[1];
-    GROUP_CONSTRUCTOR {
-        entries = (const uint32_t *)book;
+    GROUP_CONSTRUCTOR : iq3_group(book) {
         span.read(index, 16 * t + 8 * h, 16);
         span.read(signs, 64 + 8 * t + 4 * h, 16);
         scale[0] = odd_scale(span.f16(0), signs[0] >> 28, 0.25f);
     }
     MEMBER uint2 eight(int i) const {
-        const uint32_t seven = signs[0] >> 7 * i & 127;
-        return look_up(byte_of(index[i / 2], i % 2 * 2), byte_of(index[i / 2], i % 2 * 2 + 1), seven,
-                       __popc(seven));
+        const uint32_t seven = seven_signs(signs[0], i);
+        return signed_eight(book.by_byte(index[i / 2], i % 2 * 2), book.by_byte(index[i / 2], i % 2 * 2 + 1),
+                            seven, __popc(seven));
     }
 };
 
@@ -354,28 +359,28 @@ struct group<QUANT_IQ3_XXS> : iq3_group {
 template <>
 struct group<QUANT_IQ3_S> : iq3_group {
     uint32_t low[2], signs[1], ninth;
-    GROUP_CONSTRUCTOR {
-        entries = (const uint32_t *)book;
+    GROUP_CONSTRUCTOR : iq3_group(book) {
         span.read(low, 16 * t + 8 * h, 16);
         span.read(signs, 72 + 8 * t + 4 * h, 16);
         ninth = span.field<uint16_t>(66 + 2 * t) >> 8 * h;
         scale[0] = odd_scale(span.f16(0), span.field<uint8_t>(106 + t) >> 4 * h & 15, 1);
     }
     MEMBER uint32_t entry(int k) const {
-        return byte_of(low[k / 4], k % 4) | (ninth << (8 - k) & 0x100);
+        return book.by_byte(low[k / 4], k % 4, ninth << (8 - k) & 0x100);
     }
     MEMBER uint2 eight(int i) const {
-        return look_up(entry(2 * i), entry(2 * i + 1), signs[0] >> 8 * i & 127, signs[0] >> (8 * i + 7));
+        return signed_eight(entry(2 * i), entry(2 * i + 1), signs[0] >> 8 * i & 127, signs[0] >> (8 * i + 7));
     }
 };
 
 /* IQ1 weights are -1, 0 or 1, plus or minus 1/8. In eighths, and from 9 below, they are whole numbers. */
 template <int SCALES>
 struct iq1_group : scaled_group<SCALES, 9> {
-    const uint2 *entries;
-    MEMBER uint2 look_up(uint32_t entry, bool minus) const {
-        const uint32_t shift = minus ? 0 : 0x02020202;
-        return make_uint2(entries[entry].x + shift, entries[entry].y + shift);
+    book_view book;
+    MEMBER explicit iq1_group(const book_view &view) : book(view) {}
+    DEVICE uint2 shifted_eight(uint32_t entry, bool minus) {
+        const uint32_t levels = minus ? 0x100800 : 0x120a02;
+        return make_uint2(pick_bytes(levels, 0, entry), pick_bytes(levels, 0, entry >> 16));
     }
 };
 
@@ -383,14 +388,13 @@ struct iq1_group : scaled_group<SCALES, 9> {
 template <>
 struct group<QUANT_IQ1_S> : iq1_group<1> {
     uint32_t low[1], top;
-    GROUP_CONSTRUCTOR {
-        entries = (const uint2 *)book;
+    GROUP_CONSTRUCTOR : iq1_group(book) {
         span.read(low, 8 * t + 4 * h, 16);
         top = span.field<uint16_t>(34 + 4 * t + 2 * h);
         scale[0] = odd_scale(span.f16(0), top >> 12 & 7, 0.125f);
     }
     MEMBER uint2 eight(int i) const {
-        return look_up(byte_of(low[0], i) | (top >> 3 * i & 7) << 8, top >> 15);
+        return shifted_eight(book.by_byte(low[0], i, (top >> 3 * i & 7) << 8), top >> 15);
     }
 };
 
@@ -399,8 +403,7 @@ struct group<QUANT_IQ1_S> : iq1_group<1> {
 template <>
 struct group<QUANT_IQ1_M> : iq1_group<2> {
     uint32_t low, top;
-    GROUP_CONSTRUCTOR {
-        entries = (const uint2 *)book;
+    GROUP_CONSTRUCTOR : iq1_group(book) {
         low = span.field<uint32_t>(8 * t + 4 * h);
         top = span.field<uint32_t>(32 + 4 * t) >> 16 * h;
         const uint2 s = span.field<uint2>(48);
@@ -411,10 +414,19 @@ struct group<QUANT_IQ1_M> : iq1_group<2> {
                                  span.field<uint16_t>(48 + 2 * t) >> (6 * h + 3 * k) & 7, 0.125f);
     }
     MEMBER uint2 eight(int i) const {
-        return look_up(byte_of(low, i) | (top >> 4 * i & 7) << 8, top >> 4 * i & 8);
+        return shifted_eight(book.by_byte(low, i, (top >> 4 * i & 7) << 8), top >> 4 * i & 8);
     }
 };
 
 #undef GROUP_CONSTRUCTOR
+
+/* eight(i) in the order that is cheapest for the format. */
+template <quant_type TYPE>
+DEVICE uint2 quickest_eight(const group<TYPE> &weights, int i) {
+    if constexpr (group<TYPE>::IN_IQ2_ORDER)
+        return make_uint2(weights.four(weights.choices(i)), weights.four(high_half(weights.choices(i))));
+    else
+        return weights.eight(i);
+}
 
 #endif

@@ -13,6 +13,12 @@ DEVICE int warp_id(void) {
     return threadIdx.x / WARP;
 }
 
+/* For a value that is the same in every lane. The compiler then knows it, and spares registers and checks. */
+template <typename T>
+DEVICE T uniform(T value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
 struct add_values {
     template <typename T>
     __device__ T operator()(T a, T b) const {
@@ -41,6 +47,18 @@ DEVICE T warp_sum(T value) {
     return warp_reduce<LANES>(value, add_values());
 }
 
+/* Four sums at once: lanes 8i to 8i + 7 get that of value[i]. Each exchange halves the values that a lane
+ * has. */
+DEVICE float warp_sum_of_each(const float (&value)[4]) {
+    const bool upper = lane_id() & 16, odd = lane_id() & 8;
+    float kept[2];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        kept[i] = (upper ? value[2 + i] : value[i]) +
+                  __shfl_xor_sync(ALL_LANES, upper ? value[i] : value[2 + i], 16);
+    return warp_sum<8>((odd ? kept[1] : kept[0]) + __shfl_xor_sync(ALL_LANES, odd ? kept[0] : kept[1], 8));
+}
+
 /* Zero must be the identity of `combine`. */
 template <typename T, typename Combine>
 DEVICE T block_reduce(T value, Combine combine) {
@@ -57,19 +75,25 @@ DEVICE T block_sum(T value) {
     return block_reduce(value, add_values());
 }
 
-/* The sum of the values of the threads before this one. */
-DEVICE int block_sum_before(int value) {
-    __shared__ int of_warp[WARP];
+/* The sum of the values of the lanes before this one. */
+DEVICE int warp_sum_before(int value) {
     int through = value;
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
         const int earlier = __shfl_up_sync(ALL_LANES, through, distance);
         if (lane_id() >= distance) through += earlier;
     }
+    return through - value;
+}
+
+/* The same of the block's threads. */
+DEVICE int block_sum_before(int value) {
+    __shared__ int of_warp[WARP];
+    const int before = warp_sum_before(value);
     __syncthreads();
-    if (lane_id() == WARP - 1) of_warp[warp_id()] = through;
+    if (lane_id() == WARP - 1) of_warp[warp_id()] = before + value;
     __syncthreads();
-    return __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp[lane_id()] : 0) + through - value;
+    return __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp[lane_id()] : 0) + before;
 }
 
 struct rank_threshold {

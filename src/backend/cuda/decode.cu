@@ -1,104 +1,180 @@
 /* The projections and the experts of a decode step, divided among blocks of the kernel in matvec.cu.
  * Reference: cpu_project(), cpu_experts().
  *
- * A launch aims to fill every multiprocessor exactly. Leaving half of each for the next kernel to start early
- * measures slower. */
+ * A launch has one block for each multiprocessor. With one row it leaves half of that to the kernel before or
+ * after, so a block finds its ring full when its input is ready. With more there is more to compute, and it
+ * takes all. */
 #include "backend/cuda/matvec.cuh"
 
-enum { MOST_SUMS = 16 }; /* tiles times vectors in a warp, unless that would leave it very few tiles */
+enum {
+    RESERVED_BYTES = 1536,     /* of a block's shared memory: the driver's, and the kernel's static arrays */
+    LONGEST_WHOLE_ROWS = 1700, /* in bytes; a slot takes shorter rows whole, so as to need fewer copies */
+    MOST_VECTORS = 8,
+    SUMS_BYTES = 16 << 10 /* in a block, unless two bands need more */
+};
 
-static double matrix_bytes(const matvec_job &job) {
-    return (double)job.rows * job.cols * span_bytes(job.type) / SPAN_COLS;
+static bool has_room_for_two(const cuda_backend *cuda) {
+    return cuda->overlaps_launches && cuda->multiprocessor_shared_bytes >= 200 * (int)KIB;
+}
+
+/* The ways decide the order of a sum, so they depend on nothing but the width. */
+static void cut_up(matvec_job &job, int warps) {
+    matvec_layout &layout = job.layout;
+    const int spans = CEIL_DIV(job.cols, SPAN_COLS);
+    layout = {};
+    while (1 << layout.warp_shift < warps) layout.warp_shift++;
+    while (1 << layout.way_shift < MIN_OF(spans, MOST_WAYS)) layout.way_shift++;
+    layout.stripes = CEIL_DIV(spans, 1 << layout.way_shift);
+    layout.band_rows = tile_rows_of(job.type) << (layout.warp_shift - layout.way_shift);
+    layout.bands = CEIL_DIV(job.rows, layout.band_rows);
+    layout.row_bytes = job.cols / GROUP_COLS * span_bytes(job.type) / 8;
+    layout.stripe_bytes = span_bytes(job.type) << layout.way_shift;
+}
+
+/* The eight rows that a warp reads together fall in different banks if the pitch is an odd number of 16
+ * bytes. That is worth a copy for each row only if the rows are long, and would otherwise collide four at a
+ * time. */
+static void shape_slots(matvec_job &job, int stripes) {
+    matvec_layout &layout = job.layout;
+    const int bytes = MIN_OF(stripes * layout.stripe_bytes, layout.row_bytes);
+    const bool in_one_copy =
+        stripes == layout.stripes &&
+        (bytes % 64 != 0 || 1 << layout.way_shift < MOST_WAYS || is_float_type(job.type));
+    layout.slot_stripes = stripes;
+    layout.pitch = in_one_copy ? bytes : (CEIL_DIV(bytes + 14, 16) | 1) * 16;
+    if (!in_one_copy && layout.pitch == layout.row_bytes) layout.pitch += 32;
+    /* Lanes read a whole stripe, and a word more, even of a row that ends sooner. */
+    layout.slot_bytes =
+        ROUND_UP((layout.band_rows - 1) * layout.pitch + stripes * layout.stripe_bytes + 32, 128);
+}
+
+/* Returns whether there is room for two slots, and for the sums of two bands. */
+static bool lay_out(const matvec_args &a, matvec_job &job, int slot_stripes, int staged_stripes,
+                    int shared_bytes) {
+    matvec_layout &layout = job.layout;
+    shape_slots(job, slot_stripes);
+    layout.staged_stripes = staged_stripes;
+    layout.list_at = sizeof(uint4) + (book_entries(job.type) > 0 ? BOOK_WORDS * sizeof(uint32_t) : 0);
+    const int pairs = a.picks ? job.matrices : 0, spans = staged_stripes * a.vectors << layout.way_shift;
+    layout.staged_at = ROUND_UP(layout.list_at + pairs * (int)sizeof(expert_reading), 128);
+    /* The picks lie where the vectors later will. */
+    layout.sums_at = layout.staged_at +
+                     MAX_OF(spans * staged_bytes(job.type), ROUND_UP(pairs * (int)sizeof(int32_t), 128));
+
+    const int band_bytes = TILE_ROWS * (int)sizeof(float) << layout.warp_shift,
+              room = (shared_bytes - layout.sums_at - 2 * layout.slot_bytes) / band_bytes,
+              own_bands = CEIL_DIV(layout.bands * job.matrices, job.blocks) + (job.matrices > 1);
+    layout.summed_bands =
+        MIN_OF(MAX_OF(MIN_OF(SUMS_BYTES / band_bytes, room), 2 * a.vectors), own_bands * a.vectors);
+    layout.ring_at = layout.sums_at + layout.summed_bands * band_bytes;
+    layout.slots = MIN_OF((shared_bytes - layout.ring_at) / layout.slot_bytes, MOST_SLOTS);
+    return layout.slots >= 2;
+}
+
+/* Vectors are prepared in as few rounds as will fit, because each waits for memory while the ring is busy. */
+static bool fit(const matvec_args &a, matvec_job &job, int shared_bytes) {
+    const int stripes = job.layout.stripes;
+    if (job.layout.row_bytes <= LONGEST_WHOLE_ROWS && lay_out(a, job, stripes, stripes, shared_bytes))
+        return true;
+    for (int rounds = 1; rounds <= stripes; rounds++)
+        if (lay_out(a, job, 1, CEIL_DIV(stripes, rounds), shared_bytes)) return true;
+    return false;
+}
+
+/* The time that a job's slowest block takes, as bytes. A tile of a further vector takes as long as some
+ * 1,000. */
+static double block_cost(const matvec_args &a, const matvec_job &job) {
+    const matvec_layout &layout = job.layout;
+    const int bands = layout.bands * job.matrices;
+    const int band_cost = layout.band_rows * layout.row_bytes +
+                          (a.picks ? 0 : ((a.vectors - 1) * layout.stripes << layout.warp_shift) * 1000);
+    return band_cost * (CEIL_DIV(bands, job.blocks) + 0.01 * bands / job.blocks);
+}
+
+/* Gives each job a block, and each further one to the slowest job. Returns how many there are. */
+static int deal_blocks(matvec_args &a, int blocks) {
+    matvec_job *const end = a.job + a.jobs;
+    for (matvec_job *job = a.job; job < end; job++) job->blocks = 1;
+    for (int spare = blocks - a.jobs; spare > 0; spare--) {
+        matvec_job *slowest = nullptr;
+        for (matvec_job *job = a.job; job < end; job++)
+            if (job->blocks < job->layout.bands * job->matrices &&
+                (!slowest || block_cost(a, *job) > block_cost(a, *slowest)))
+                slowest = job;
+        if (!slowest) break;
+        slowest->blocks++;
+    }
+    blocks = 0;
+    for (int j = 0; j < MAX_PROJECTIONS; j++) a.first_block[j] = blocks, blocks += a.job[j].blocks;
+    return blocks;
+}
+
+/* Two blocks of one launch must not fit on a multiprocessor, or another might get none. So a block asks for a
+ * little more than half of it, or for what the launch before it has left. */
+static int half_share(const cuda_backend *cuda) {
+    const int both = cuda->multiprocessor_shared_bytes - 2 * RESERVED_BYTES, larger = both / 2 + (int)KIB;
+    return cuda->matvec_shared_bytes == larger ? both - larger : larger;
 }
 
 /* Where shared memory is short, fewer vectors go at a time. */
-static void choose_vectors(const cuda_backend *cuda, matvec_args &a, int warps, int most_vectors) {
-    for (const matvec_job *job = a.job; job < a.job + a.jobs; job++) {
-        a.book_bytes = MAX_OF(a.book_bytes, codebook_of(job->type).bytes);
-        a.ring_bytes = MAX_OF(a.ring_bytes, ring_depth(job->type) * tile_bytes(job->type));
-    }
+static void run(cuda_backend *cuda, matvec_args &a, int most_vectors) {
+    const bool takes_half = a.rows == 1 && has_room_for_two(cuda);
+    const int warps = a.rows > 1 && has_room_for_two(cuda) ? MANY_WARPS : FEW_WARPS;
+    launch_shape shape = {dim3(1), (warps + 1) * WARP,
+                          takes_half ? half_share(cuda) : cuda->block_shared_bytes - RESERVED_BYTES};
+    for (int j = 0; j < a.jobs; j++) cut_up(a.job[j], warps);
     for (int passes = CEIL_DIV(a.rows, most_vectors);; passes++) {
         a.vectors = CEIL_DIV(a.rows, passes);
-        a.most_tiles = MAX_OF(MOST_SUMS / a.vectors, a.picks ? MOST_SUMS / 2 : MOST_SUMS / 4);
-        if (a.book_bytes + warps * warp_shared_bytes(a) + (int)KIB <= cuda->block_shared_bytes ||
-            a.vectors == 1)
-            break;
+        shape.blocks.y = a.picks ? 1 : CEIL_DIV(a.rows, a.vectors);
+        shape.blocks.x = deal_blocks(a, cuda->multiprocessors / shape.blocks.y);
+        bool fits = true;
+        for (int j = 0; j < a.jobs; j++) fits &= fit(a, a.job[j], shape.shared_bytes);
+        if (fits) break;
+        assert(a.vectors > 1);
     }
-    a.passes = a.picks ? 1 : CEIL_DIV(a.rows, a.vectors);
-}
-
-/* The tiles that each of a job's sets of warps would have if one block took a whole matrix. */
-static int tiles_per_set(const matvec_job &job, int warps) {
-    return CEIL_DIV(CEIL_DIV(job.rows, TILE_ROWS), warps / job.ways);
-}
-
-/* Gives each job the fewest blocks that it can do with, then fills the last wave by giving more to whichever
- * job has the most bytes to a block. */
-static void divide(matvec_args &a, int warps, int wave) {
-    int blocks = 0;
-    for (matvec_job *job = a.job; job < a.job + a.jobs; job++) {
-        const int spans = CEIL_DIV(job->cols, SPAN_COLS);
-        job->ways = is_float_type(job->type) ? FLOAT_WAYS : MIN_OF(spans & -spans, warps);
-        job->blocks = CEIL_DIV(tiles_per_set(*job, warps), a.most_tiles);
-        blocks += job->blocks * job->matrices * a.passes;
-    }
-    for (int spare = ROUND_UP(blocks, wave) - blocks;;) {
-        matvec_job *slowest = nullptr;
-        for (matvec_job *job = a.job; job < a.job + a.jobs; job++) {
-            const int most = is_float_type(job->type) ? CEIL_DIV(job->rows, warps / FLOAT_WAYS)
-                                                      : tiles_per_set(*job, warps);
-            if (job->blocks < most &&
-                (!slowest || matrix_bytes(*job) / job->blocks > matrix_bytes(*slowest) / slowest->blocks))
-                slowest = job;
-        }
-        if (!slowest || (spare -= slowest->matrices * a.passes) < 0) return;
-        slowest->blocks++;
-    }
-}
-
-static void run(cuda_backend *cuda, matvec_args &a, int most_vectors) {
-    /* Half of a small multiprocessor's shared memory is too little for a whole block. */
-    const int warps = cuda->multiprocessor_shared_bytes >= 200 * (int)KIB ? MATVEC_WARPS : MATVEC_WARPS / 2;
-    choose_vectors(cuda, a, warps, most_vectors);
-    divide(a, warps, cuda->multiprocessors * MATVEC_BLOCKS * MATVEC_WARPS / warps);
-    int blocks = 0, most_tiles = 1;
-    for (matvec_job *job = a.job; job < a.job + a.jobs; job++) {
-        job->first_block = blocks;
-        blocks += job->blocks * job->matrices * a.passes;
-        most_tiles = MAX_OF(most_tiles, CEIL_DIV(tiles_per_set(*job, warps), job->blocks));
-    }
-    a.most_tiles = most_tiles;
     a.books = cuda->books;
-    launch_matvec(cuda, {dim3(blocks), warps * WARP, a.book_bytes + warps * warp_shared_bytes(a)}, a);
+    a.fills_gently = takes_half;
+    launch_matvec(cuda, shape, a);
 }
 
 void decode_project(cuda_backend *cuda, const step *s, const project_op *op) {
     matvec_args a = {};
-    a.jobs = op->count;
     a.rows = s->rows;
-    for (int j = 0; j < op->count; j++) {
-        const projection &p = op->job[j];
-        const int heads = MAX_OF(p.heads, 1);
-        a.job[j] = {(const uint8_t *)p.w.data,
-                    0,
-                    p.w.type,
-                    p.w.rows / heads,
-                    p.w.cols,
-                    heads,
-                    p.x,
-                    p.up,
-                    p.clamp,
-                    p.x_stride,
-                    p.head_stride,
-                    p.y,
-                    p.w.rows};
+    for (const projection *p = op->job; p < op->job + op->count; p++) {
+        const int heads = MAX_OF(p->heads, 1);
+        a.job[a.jobs++] = {.data = (const uint8_t *)p->w.data,
+                           .type = p->w.type,
+                           .rows = p->w.rows / heads,
+                           .cols = p->w.cols,
+                           .matrices = heads,
+                           .x = p->x,
+                           .up = p->up,
+                           .clamp = p->clamp,
+                           .x_stride = p->x_stride,
+                           .head_stride = p->head_stride,
+                           .y = p->y,
+                           .y_stride = p->w.rows};
     }
-    run(cuda, a, MATVEC_VECTORS);
+    run(cuda, a, MOST_VECTORS);
+}
+
+static matvec_job experts_job(const step *s, const experts_op *op, int part, const float *x, float *y) {
+    const int rows = part == EXPERT_DOWN ? op->hidden : op->width,
+              cols = part == EXPERT_DOWN ? op->width : op->hidden;
+    return {.part = part,
+            .type = op->type[part],
+            .rows = rows,
+            .cols = cols,
+            .matrices = s->rows * op->used,
+            .x = x,
+            .clamp = op->clamp,
+            .x_stride = cols,
+            .y = y,
+            .y_stride = rows};
 }
 
 void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
-    const int pairs = s->rows * op->used,
-              most_vectors = MATVEC_VECTORS / 2; /* few rows pick the same expert */
+    const int pairs = s->rows * op->used;
     arena scratch = scratch_of(&cuda->base);
     float *gate = ARENA_ARRAY(&scratch, float, pairs * op->width),
           *up = ARENA_ARRAY(&scratch, float, pairs * op->width);
@@ -112,20 +188,13 @@ void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
     expand.s = *s;
     matvec_args contract = expand;
 
-    expand.picks_ready = !routed_last(cuda);
-    for (const int part : {EXPERT_GATE, EXPERT_UP})
-        expand.job[expand.jobs++] = {nullptr,    part,       op->type[part],
-                                     op->width,  op->hidden, pairs,
-                                     op->x,      nullptr,    0,
-                                     op->hidden, 0,          part == EXPERT_GATE ? gate : up,
-                                     op->width};
-    run(cuda, expand, most_vectors);
+    expand.picks_ready = follows_matvec(cuda);
+    expand.job[expand.jobs++] = experts_job(s, op, EXPERT_GATE, op->x, gate);
+    expand.job[expand.jobs++] = experts_job(s, op, EXPERT_UP, op->x, up);
+    run(cuda, expand, EXPERT_VECTORS);
 
     contract.picks_ready = true;
-    contract.job[contract.jobs++] = {nullptr,    EXPERT_DOWN, op->type[EXPERT_DOWN],
-                                     op->hidden, op->width,   pairs,
-                                     gate,       up,          op->clamp,
-                                     op->width,  0,           op->out,
-                                     op->hidden};
-    run(cuda, contract, most_vectors);
+    contract.job[contract.jobs++] = experts_job(s, op, EXPERT_DOWN, gate, op->out);
+    contract.job[0].up = up;
+    run(cuda, contract, EXPERT_VECTORS);
 }

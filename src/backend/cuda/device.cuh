@@ -1,9 +1,9 @@
 /* device.cuh - the CUDA backend's state, and how every kernel is launched and begins.
  *
- * From sm_90 on, a kernel starts while the one before it is still running, and may fetch whatever that
- * one does not write: weights, above all. It then calls begin_kernel(), which waits for its predecessor
- * and only then lets its successor start. So before that call a kernel can rely on all work but its
- * predecessor's, and must write nothing to global memory. Every block has to make the call. */
+ * From sm_90 on, a kernel starts while the one before it is still running, and may fetch what no kernel
+ * writes: weights, and the step's description. It then calls begin_kernel(), which waits for all earlier work
+ * and lets its successor start. Before that call it must write nothing to global memory. Every block has to
+ * make it. */
 #ifndef SLUICE_BACKEND_CUDA_DEVICE_CUH
 #define SLUICE_BACKEND_CUDA_DEVICE_CUH
 
@@ -42,7 +42,7 @@ struct cuda_backend {
     /* The compute thread's. */
     recording *recordings;
     uint64_t *pending_stamp;
-    const void *last_kernel;
+    int matvec_shared_bytes; /* if the latest kernel launched is that of matvec.cu; otherwise 0 */
     const void *prepared[MAX_KERNELS];
 };
 
@@ -84,8 +84,16 @@ void launch(cuda_backend *cuda, void (*kernel)(uint64_t *, Args), launch_shape s
     config.numAttrs = cuda->overlaps_launches ? 1 : 0;
     cuda_check(cuda, cudaLaunchKernelEx(&config, kernel, cuda->pending_stamp, args));
     cuda->pending_stamp = nullptr;
-    cuda->last_kernel = (const void *)kernel;
+    cuda->matvec_shared_bytes = 0;
 }
+
+/* Bounds for a kernel that must fit beside a block of matvec.cu, which leaves 7,168 registers for every four
+ * warps. Older toolkits cannot ask for that, and there the next kernel starts later. */
+#if CUDART_VERSION >= 12040
+#define BESIDE_MATVEC(threads) __maxnreg__(7168 * 4 / (threads))
+#else
+#define BESIDE_MATVEC(threads) __launch_bounds__(threads)
+#endif
 
 /* The parameters of every kernel. */
 #define KERNEL_PARAMETERS(Args) uint64_t *stamp, const __grid_constant__ Args a
@@ -94,6 +102,11 @@ DEVICE void begin_kernel(uint64_t *stamp) {
     wait_for_previous_kernel();
     release_next_kernel();
     if (stamp && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) *stamp = device_time_ns();
+}
+
+/* A decode step's small kernels end sooner than the next can get ready, so they let it start at once. */
+DEVICE void begin_small_kernel(const step &s) {
+    if (s.decode) release_next_kernel();
 }
 
 DEVICE void raise_fault(const step &s, int row, int32_t fault) {
@@ -121,7 +134,9 @@ void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op);
 void prefill_project(cuda_backend *cuda, const step *s, const project_op *op);
 void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op);
 
-/* Whether the router's kernel is the latest launched, so that the next cannot read the picks early. */
-bool routed_last(const cuda_backend *cuda);
+/* Whether the next kernel can read, before it waits, all but the results of a projection or of experts. */
+static inline bool follows_matvec(const cuda_backend *cuda) {
+    return cuda->matvec_shared_bytes > 0;
+}
 
 #endif

@@ -7,24 +7,26 @@
 /* A span is SPAN_COLS weights of a row, and a group is 32 of those. */
 enum { GROUP_COLS = 32 };
 
-constexpr uint32_t IQ2_MAGNITUDES = 0x002b1908; /* 8, 25 and 43, a byte each */
-constexpr uint32_t IQ2_ORDER = 0x73625140;      /* weights 0, 4, 1, 5, 2, 6, 3, 7, a nibble each */
+constexpr uint64_t IQ2_LEVELS = 0xd52be719f808; /* 8, -8, 25, -25, 43 and -43, a byte each */
+constexpr uint32_t IQ2_ORDER = 0x36251407;      /* weights 7, 0, 4, 1, 5, 2, 6, 3, a nibble each */
 
 template <int ENTRIES>
-struct __align__(16) iq2_codebook {
-    /* Read from here, this stays in a register; as a constant, it is made anew for every use. */
-    uint32_t magnitudes;
-    uint32_t entry[ENTRIES]; /* a nibble for each weight, in IQ2_ORDER: which of the magnitudes it has */
+struct codebook {
+    uint4 head; /* read from here, it stays in registers; a constant is made anew for every use */
+    uint32_t entry[ENTRIES];
 };
 
 /* The tables of quant/codebooks.h, in the forms that are quickest to decode. */
 struct codebooks {
-    uint64_t iq1[2048]; /* each byte is 8 * (entry + 1) */
-    iq2_codebook<256> iq2_xxs;
-    iq2_codebook<512> iq2_xs;
-    iq2_codebook<1024> iq2_s;
-    uint32_t iq3_xxs[256], iq3_s[512];
-    int8_t iq4[16];
+    codebook<2048> iq1; /* a nibble for each weight: 1 more than its value */
+    /* A nibble for each weight, in IQ2_ORDER: which of IQ2_LEVELS is its magnitude. The head has the first
+     * four. */
+    codebook<256> iq2_xxs;
+    codebook<512> iq2_xs;
+    codebook<1024> iq2_s;
+    codebook<256> iq3_xxs; /* a byte for each weight */
+    codebook<512> iq3_s;
+    uint4 iq4; /* a head alone */
 };
 
 struct codebook_extent {
@@ -48,6 +50,28 @@ constexpr __host__ __device__ codebook_extent codebook_of(quant_type type) {
     }
 #undef EXTENT
 }
+
+/* A codebook in shared memory. Lanes that look up different entries in one bank must take turns, so each
+ * entry may stand there several times, side by side, with a lane reading only its own copy. */
+struct book_view {
+    uint4 head;
+    const uint8_t *entries;
+    uint32_t stride, own; /* bytes: from one entry to the next, at most 128; and to this lane's copy */
+
+    MEMBER book_view(quant_type type, const uint8_t *book, int copies = 1)
+        : head(codebook_of(type).bytes > 0 ? *(const uint4 *)book : uint4{}), entries(book + sizeof head),
+          stride(4 * copies), own(threadIdx.x % copies * 4) {}
+
+    /* The entry whose number is byte k of `word`, plus `more`. A dot product makes its address in one step.
+     */
+    MEMBER uint32_t by_byte(uint32_t word, int k, uint32_t more = 0) const {
+        return *(const uint32_t *)(entries + __dp4a(word, stride << 8 * k, more * stride + own));
+    }
+
+    MEMBER uint32_t by_halfword(uint32_t word, int k) const {
+        return *(const uint32_t *)(entries + __dp2a_lo(word, stride << 8 * k, own));
+    }
+};
 
 constexpr __host__ __device__ int span_bytes(quant_type type) {
     switch (type) {

@@ -29,8 +29,16 @@ struct half_group {
 
     MEMBER uint4 eight(int i) const {
         const int k = i * format::SCALES / 4;
-        uint2 q = integers.eight(i);
-        if (format::ZERO == 0) q.x ^= 0x80808080, q.y ^= 0x80808080;
+        constexpr uint32_t FLIP = format::ZERO == 0 ? 0x80808080 : 0;
+        uint2 q;
+        if constexpr (format::IN_IQ2_ORDER) { /* weights 0, 4, 1, 5, and 2, 6, 3, 7 */
+            const uint32_t choices = integers.choices(i);
+            q = make_uint2(integers.four(choices >> 4, FLIP),
+                           integers.four(__funnelshift_r(choices, choices, 20), FLIP));
+        } else {
+            q = integers.eight(i);
+            q.x ^= FLIP, q.y ^= FLIP;
+        }
         if (format::IN_IQ2_ORDER)
             return make_uint4(pair(q.x, 0, 2, k), pair(q.y, 0, 2, k), pair(q.x, 1, 3, k), pair(q.y, 1, 3, k));
         return make_uint4(pair(q.x, 0, 1, k), pair(q.x, 2, 3, k), pair(q.y, 0, 1, k), pair(q.y, 2, 3, k));

@@ -25,7 +25,7 @@ struct kda_args {
 };
 
 struct prepared_token {
-    float4 qkv[PARTS][WARP], decay[WARP], gate[WARP], out[WARP];
+    float4 input[PARTS][WARP], qkv[PARTS][WARP], decay[WARP], gate[WARP], out[WARP];
     float beta;
 };
 
@@ -83,6 +83,7 @@ DEVICE void prepare(const kda_op &op, const head_weights &w, int task, const tas
         if (lane == 0) out.beta = sigmoid(t[2].x);
         return;
     }
+    out.input[task][lane] = t[KDA_TAPS - 1];
     float4 x = make_float4(silu(dot4(w.conv[task][0][lane], make_float4(t[0].x, t[1].x, t[2].x, t[3].x))),
                            silu(dot4(w.conv[task][1][lane], make_float4(t[0].y, t[1].y, t[2].y, t[3].y))),
                            silu(dot4(w.conv[task][2][lane], make_float4(t[0].z, t[1].z, t[2].z, t[3].z))),
@@ -95,11 +96,20 @@ DEVICE float component(float4 v, int i) {
     return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
 }
 
-/* memory[m][e] is key channel 32m + 4 * (lane % 8) + e, at value channels 4 * (thread / 8) and on. */
+/* Neighbouring lanes have the same keys, which makes reading them from shared memory cheaper. */
+DEVICE int own_key_lane(void) {
+    return lane_id() / 4;
+}
+
+DEVICE int own_values(void) {
+    return warp_id() * 4 + lane_id() % 4;
+}
+
+/* memory[m][e] is key channel 32m + 4 * own_key_lane() + e, at value channels 4 * own_values() and on. */
 typedef float4 memory_share[KEY_QUADS][4];
 
 DEVICE void advance(memory_share &memory, prepared_token &token) {
-    const int key_lane = threadIdx.x % KEY_LANES, values = threadIdx.x / KEY_LANES;
+    const int key_lane = own_key_lane(), values = own_values();
     float4 k[KEY_QUADS], recalled = splat4(0);
 #pragma unroll
     for (int m = 0; m < KEY_QUADS; m++) {
@@ -111,7 +121,10 @@ DEVICE void advance(memory_share &memory, prepared_token &token) {
             recalled = fma4(memory[m][e], component(k[m], e), recalled);
         }
     }
-    recalled = map4(recalled, [](float x) { return warp_sum<KEY_LANES>(x); });
+#pragma unroll
+    for (int distance = WARP / 2; distance >= WARP / KEY_LANES; distance /= 2)
+        recalled =
+            recalled + map4(recalled, [&](float x) { return __shfl_xor_sync(ALL_LANES, x, distance); });
     const float4 correction = fma4(recalled, -1, token.qkv[V][values]) * token.beta;
 
     float4 out = splat4(0);
@@ -124,42 +137,40 @@ DEVICE void advance(memory_share &memory, prepared_token &token) {
             out = fma4(memory[m][e], component(q, e), out);
         }
     }
-    /* Each exchange halves the values that a lane still sums: lanes 2i and 2i + 1 end with value i. */
+    /* Each exchange halves the values that a lane still sums: key lanes 2i and 2i + 1 end with value i. */
     const bool upper = key_lane & 4, odd = key_lane & 2;
-    const float first = (upper ? out.z : out.x) + __shfl_xor_sync(ALL_LANES, upper ? out.x : out.z, 4);
-    const float second = (upper ? out.w : out.y) + __shfl_xor_sync(ALL_LANES, upper ? out.y : out.w, 4);
-    const float sum =
-        warp_sum<2>((odd ? second : first) + __shfl_xor_sync(ALL_LANES, odd ? first : second, 2));
+    const float first = (upper ? out.z : out.x) + __shfl_xor_sync(ALL_LANES, upper ? out.x : out.z, 16);
+    const float second = (upper ? out.w : out.y) + __shfl_xor_sync(ALL_LANES, upper ? out.y : out.w, 16);
+    float sum = (odd ? second : first) + __shfl_xor_sync(ALL_LANES, odd ? first : second, 8);
+    sum += __shfl_xor_sync(ALL_LANES, sum, 4);
     if (key_lane % 2 == 0) ((float *)&token.out[values])[key_lane / 2] = sum;
 }
 
 DEVICE float *cell(kda_head_state *state, int m, int e) {
-    return &state->memory[4 * (KEY_LANES * m + threadIdx.x % KEY_LANES) + e][threadIdx.x / KEY_LANES * 4];
+    return &state->memory[4 * (KEY_LANES * m + own_key_lane()) + e][own_values() * 4];
 }
 
-/* Keeps the latest tokens' inputs for the next step, once this one has read the ring. */
-DEVICE void renew_ring(const kda_op &op, const step_segment &segment, kda_head_state *state) {
-    const int token = segment.count - 1 - warp_id();
-    static_assert((int)RING_TOKENS == (int)BATCH, "a warp for each entry");
-    if (token < 0) return;
-    const int64_t at =
-        ((int64_t)(segment.first_row + token) * op.heads + blockIdx.x) * KDA_DIM + 4 * lane_id();
-    const float4 input[PARTS] = {load4(op.qkv[Q] + at), load4(op.qkv[K] + at), load4(op.qkv[V] + at)};
+/* Keeps the latest tokens' inputs for the next step. Only the first batch reads the ring, as it is prepared.
+ */
+DEVICE void renew_ring(kda_head_state *state, int position, const prepared_token &token) {
 #pragma unroll
     for (int part = 0; part < PARTS; part++)
-        store4(&state->ring[(segment.start + token) % RING_TOKENS][part][4 * lane_id()], input[part]);
+        store4(&state->ring[position % RING_TOKENS][part][4 * lane_id()], token.input[part][lane_id()]);
 }
 
 /* In prefill a warp reads its next token's inputs a batch ahead. Decode does without, in half the registers,
  * so that its blocks fit beside those of the kernels before and after it. */
 template <bool DECODE>
-static __global__ void __launch_bounds__(THREADS, DECODE ? 2 : 1) kda_kernel(KERNEL_PARAMETERS(kda_args)) {
+DEVICE void run_head(uint64_t *stamp, const kda_args &a) {
     __shared__ head_weights weights;
     __shared__ prepared_token batch[BATCH];
+    begin_small_kernel(a.s);
     const kda_op &op = a.op;
-    const step_segment segment = a.s.segment[blockIdx.y];
+    const step_segment given = a.s.segment[blockIdx.y],
+                       segment = {uniform(given.sequence), uniform(given.start), uniform(given.count),
+                                  uniform(given.first_row)};
     if (segment.count == 0) return begin_kernel(stamp);
-    const int lane = lane_id(), warp = warp_id();
+    const int lane = lane_id(), warp = uniform(warp_id());
     kda_head_state *state = kda_state_of(&op, segment.sequence) + blockIdx.x;
     if (!a.state_ready) wait_for_previous_kernel();
     memory_share memory;
@@ -191,7 +202,8 @@ static __global__ void __launch_bounds__(THREADS, DECODE ? 2 : 1) kda_kernel(KER
             if (first + BATCH < segment.count) read_ahead(first + BATCH + warp);
         }
         __syncthreads();
-        if (first + BATCH >= segment.count) renew_ring(op, segment, state);
+        if (warp < count && first + warp + RING_TOKENS >= segment.count)
+            renew_ring(state, segment.start + first + warp, batch[warp]);
 #pragma unroll(DECODE ? 1 : 2)
         for (int i = 0; i < count; i++) advance(memory, batch[i]);
         __syncthreads();
@@ -209,10 +221,16 @@ static __global__ void __launch_bounds__(THREADS, DECODE ? 2 : 1) kda_kernel(KER
     for (int i = 0; i < 4 * KEY_QUADS; i++) store4(cell(state, i / 4, i % 4), memory[i / 4][i % 4]);
 }
 
+static __global__ void BESIDE_MATVEC(THREADS) kda_decode_kernel(KERNEL_PARAMETERS(kda_args)) {
+    run_head<true>(stamp, a);
+}
+
+static __global__ void __launch_bounds__(THREADS, 1) kda_prefill_kernel(KERNEL_PARAMETERS(kda_args)) {
+    run_head<false>(stamp, a);
+}
+
 void cuda_kda(backend *be, const step *s, const kda_op *op) {
     cuda_backend *cuda = cuda_of(be);
-    const bool state_ready = cuda->last_kernel != (const void *)kda_kernel<true> &&
-                             cuda->last_kernel != (const void *)kda_kernel<false>;
-    launch(cuda, s->decode ? kda_kernel<true> : kda_kernel<false>, {dim3(op->heads, s->segments), THREADS, 0},
-           kda_args{*s, *op, state_ready});
+    launch(cuda, s->decode ? kda_decode_kernel : kda_prefill_kernel,
+           {dim3(op->heads, s->segments), THREADS, 0}, kda_args{*s, *op, follows_matvec(cuda)});
 }

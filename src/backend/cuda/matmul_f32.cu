@@ -16,7 +16,10 @@ static __global__ void __launch_bounds__(THREADS) matmul_f32_kernel(KERNEL_PARAM
     const projection &job = a.job;
     const int first_row = blockIdx.x * BLOCK_ROWS, first_vector = blockIdx.y * BLOCK_VECTORS;
     const int head_offset = job.heads > 1 ? first_row / (job.w.rows / job.heads) * job.head_stride : 0;
-    const int across = threadIdx.x % 8, down = threadIdx.x / 8;
+    /* Of four neighbouring lanes, two read the same weights and two the same vectors: such reads cost half.
+     */
+    const int across = threadIdx.x / 2 % 8 / 2 * 2 + threadIdx.x % 2,
+              down = threadIdx.x / 16 * 2 + threadIdx.x / 2 % 2;
 
     /* The next columns wait in registers while these are multiplied. */
     float4 w_next[BLOCK_ROWS / 16], x_next[BLOCK_VECTORS / 16];

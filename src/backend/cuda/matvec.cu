@@ -1,333 +1,280 @@
 /* Matrices times a few vectors. Limited by reading the weights once, and for the narrowest formats by the
  * instructions that decode them: judge it in GB/s.
  *
- * One kernel serves every format, and a launch may mix them. A block owns some tiles of 16 rows, and its
- * warps divide the spans of those rows. Each warp streams its tiles through its own ring in shared memory,
- * which it starts to fill before it waits for the previous kernel.
+ * One kernel serves every format, and a launch may mix them. In each block one warp streams weights into a
+ * ring in shared memory, which it fills before the previous kernel has ended. The others prepare the vectors,
+ * multiply their tile of every slot, and at last add up each other's sums.
  *
- * Weights are decoded only as far as bytes. Each 32 values of a vector become 16-bit integers with a scale of
- * their own, so any range is safe, and their high and low bytes are two columns of an integer tensor-core
- * product. The four lanes that share a row hold different groups with different scales, so they must not be
- * summed yet: lane t's values stand in columns 2t and 2t + 1 alone, and those are the results that it gets.
- *
- * Which warp sums what depends on the matrix's width alone, so a vector's result is the same bits whatever
- * else is in the step. */
-#include "backend/cuda/matvec.cuh"
+ * Which warp sums what depends on the matrix's width and format alone, so a vector's result is the same bits
+ * whatever else is in the step. */
+#include "backend/cuda/matvec_ring.cuh"
+#include "backend/cuda/matvec_tile.cuh"
+#include "backend/cuda/matvec_work.cuh"
 
-/* What one block multiplies. */
-struct block_work {
-    const uint8_t *data;
-    int index; /* among the matrix's blocks */
-    int vectors;
-    const int *x_offset, *y_offset; /* [vectors], in shared memory */
+enum { AT_ONCE = 4 }; /* spans of the vectors whose reads a warp overlaps */
+
+/* Some stripes of some bands of a matrix. */
+struct patch {
+    int first_band, bands, first_stripe, stripes;
 };
 
-/* A warp's share of that, and its shared memory. */
-struct warp_work {
-    int first_row, rows, way;
-    uint8_t *ring, *staged;
-    float *sums;
-};
-
-struct staged_span {
-    uint4 bytes[2][2][8]; /* [h][16 of the group's values][2t, and 1 for the low bytes] */
-    struct __align__(16) {
-        float sum[2], whole_sum; /* of the integers: of each 16, and of all */
-        float scale;
-    }
-    group[2][4]; /* [h][t] */
-};
-static_assert(sizeof(staged_span) == STAGED_BYTES, "as the launcher counts it");
-
-DEVICE float4 input4(const matvec_job &job, int offset) {
-    const float4 x = load4(job.x + offset);
-    return job.up ? swiglu4(x, load4(job.up + offset), job.clamp) : x;
-}
-
-/* Lane l converts values 8l to 8l + 7 of the span. Adding 1.5 * 2^23 rounds to an integer in the low bits,
- * and a further 128 makes the high byte right for a signed low byte. */
-DEVICE void stage_span(const matvec_job &job, int offset, int span, bool iq2_order, staged_span &out) {
-    constexpr float LARGEST = 127 * 256, ROUNDER = 0x1.8p23f + 128;
-    const int lane = lane_id(), col = span * SPAN_COLS + 8 * lane, t = lane / 8, h = lane / 4 % 2;
-    float4 a = splat4(0), b = splat4(0);
-    if (col < job.cols) a = input4(job, offset + col), b = input4(job, offset + col + 4);
-    const float x[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    float largest = 1e-30f;
-#pragma unroll
-    for (int i = 0; i < 8; i++) largest = max_or_nan(largest, fabsf(x[i]));
-    largest = warp_reduce<4>(largest, [](float p, float q) { return max_or_nan(p, q); });
-
-    const float to_integer = __fdividef(LARGEST, largest);
-    uint32_t bits[8], pair[4];
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < 8; i++) {
-        const float rounded = fmaf(x[i], to_integer, ROUNDER);
-        bits[i] = __float_as_uint(rounded);
-        sum += rounded - ROUNDER;
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        pair[i] =
-            pick_bytes(iq2_order ? bits[i] : bits[2 * i], iq2_order ? bits[i + 4] : bits[2 * i + 1], 0x5140);
-    uint2 *to = (uint2 *)&out.bytes[h][lane / 2 % 2][2 * t] + lane % 2;
-    to[0] = make_uint2(pick_bytes(pair[0], pair[1], 0x7632), pick_bytes(pair[2], pair[3], 0x7632));
-    to[2] = make_uint2(pick_bytes(pair[0], pair[1], 0x5410) ^ 0x80808080,
-                       pick_bytes(pair[2], pair[3], 0x5410) ^ 0x80808080);
-
-    sum = warp_sum<2>(sum);
-    const float other = __shfl_xor_sync(ALL_LANES, sum, 2);
-    if (lane % 4 == 0) out.group[h][t] = {{sum, other}, sum + other, largest * (1 / LARGEST)};
-}
-
-/* Adds group h of rows g and g + 8, times each vector, to a tile's sums. `x` is zero in the lanes that hold
- * no part of a vector, and stays so. */
-template <quant_type TYPE>
-DEVICE void multiply_group(const group<TYPE> (&rows)[2], int h, const staged_span *staged, int vectors,
-                           uint4 (&x)[2], float *sums) {
-    typedef group<TYPE> format;
-    const int g = lane_id() / 4, t = lane_id() % 4;
-    uint2 q[2][4];
-#pragma unroll
-    for (int i = 0; i < 8; i++) q[i / 4][i % 4] = rows[i / 4].eight(i % 4);
-    sums += g + t % 2 * 8;
-    int left = vectors;
-#pragma unroll 1
-    do {
-        if (g / 2 == t) x[0] = staged->bytes[h][0][g], x[1] = staged->bytes[h][1][g];
-        const auto about = staged->group[h][t];
-        int32_t c[format::SCALES][4] = {};
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            mma_bytes(c[i * format::SCALES / 4], q[0][i].x, q[1][i].x, q[0][i].y, q[1][i].y,
-                      i % 2 ? x[i / 2].z : x[i / 2].x, i % 2 ? x[i / 2].w : x[i / 2].y);
-        float total[2] = {0, 0};
-#pragma unroll
-        for (int r = 0; r < 2; r++) {
-#pragma unroll
-            for (int k = 0; k < format::SCALES; k++) {
-                const float sum = format::SCALES == 1 ? about.whole_sum : about.sum[k];
-                float product = (float)(c[k][2 * r] * 256 + c[k][2 * r + 1]);
-                if (format::ZERO != 0) product = fmaf(sum, -format::ZERO, product);
-                total[r] = fmaf(rows[r].scale[k], product, total[r]);
-                if (format::HAS_OFFSET) total[r] = fmaf(rows[r].offset[k], sum, total[r]);
-            }
-            total[r] *= about.scale;
-        }
-        /* Even lanes gather row g, and odd ones row g + 8. */
-        float own =
-            (t % 2 ? total[1] : total[0]) + __shfl_xor_sync(ALL_LANES, t % 2 ? total[0] : total[1], 1);
-        own += __shfl_xor_sync(ALL_LANES, own, 2);
-        if (t < 2) *sums += own;
-        staged++;
-        sums += TILE_ROWS;
-    } while (--left > 0);
-}
-
-/* A warp takes its spans in turn, and in each all its tiles. */
-struct cursor {
-    int span, row;
-    MEMBER void advance(const warp_work &own, int ways) {
-        if ((row += TILE_ROWS) >= own.rows) row = 0, span += ways;
-    }
-};
-
-template <quant_type TYPE>
-DEVICE void multiply_tiles(uint64_t *stamp, const matvec_args &a, const matvec_job &job,
-                           const block_work &work, const warp_work &own) {
-    constexpr int TILE_BYTES = tile_bytes(TYPE), DEPTH = ring_depth(TYPE);
-    const tiled_rows<TYPE> w(work.data, own.first_row, own.first_row + own.rows, job.cols);
-    const int spans = own.rows > 0 ? CEIL_DIV(job.cols, SPAN_COLS) : 0;
-    uint8_t *book = dynamic_shared();
-    staged_span *staged = (staged_span *)own.staged;
-
-    cursor fetched = {own.way, 0};
-    const auto fetch_next = [&](uint8_t *tile) {
-        if (fetched.span < spans) w.fetch(tile, fetched.row, fetched.span);
-        async_commit();
-        fetched.advance(own, job.ways);
-    };
-    fetch_codebook(book, a.books, codebook_of(TYPE));
-#pragma unroll 1
-    for (int slot = 0; slot < DEPTH; slot++) fetch_next(own.ring + slot * TILE_BYTES);
-    if (codebook_of(TYPE).bytes > 0) async_wait<DEPTH - 1>();
-    __syncthreads();
-    begin_kernel(stamp);
-
-    uint4 x[2] = {};
-    int slot = 0;
-    for (int span = own.way; span < spans; span += job.ways) {
-#pragma unroll 1
-        for (int v = 0; v < work.vectors; v++) {
-            const int next_col = (span + job.ways) * SPAN_COLS + 8 * lane_id();
-            if (next_col < job.cols) prefetch_to_l1(job.x + work.x_offset[v] + next_col);
-            stage_span(job, work.x_offset[v], span, group<TYPE>::IN_IQ2_ORDER, staged[v]);
-        }
-        const span_view first = w.view(own.ring, span);
-        float *sums = own.sums;
-#pragma unroll 1
-        for (int row = 0; row < own.rows; row += TILE_ROWS, sums += a.vectors * TILE_ROWS) {
-            async_wait<DEPTH - 1>();
-            __syncwarp();
-            const span_view tile = {first.words + slot, first.skew};
-#pragma unroll
-            for (int h = 0; h < 2; h++) {
-                const group<TYPE> rows[2] = {w.group_of(tile, false, h, book),
-                                             w.group_of(tile, true, h, book)};
-                if (h == 1) { /* the tile's last groups are in registers now */
-                    __syncwarp();
-                    fetch_next(own.ring + slot);
+/* The ring is filled a slot at a time at first. All at once, the requests would queue in the memory system,
+ * and the kernel that is still running would wait behind them for each of its reads. */
+DEVICE void fetch_weights(uint64_t *stamp, const matvec_args &a, const matvec_job &job, band_run run,
+                          ring_cursor ring) {
+    const matvec_layout &layout = job.layout;
+    const int slot_row_bytes = layout.slot_stripes * layout.stripe_bytes;
+    while (run.left > 0) {
+        const uint8_t *data = matrix_data(a, job, run.matrix);
+        const int bands = run.batch(layout, vectors_of(a, job, run.matrix));
+        for (int first = 0; first < layout.stripes; first += layout.staged_stripes) {
+            const int end = min((first + layout.staged_stripes) * layout.stripe_bytes, layout.row_bytes);
+            for (int band = run.band; band < run.band + bands; band++) {
+                const int row = band * layout.band_rows;
+                for (int at = first * layout.stripe_bytes; at < end; at += slot_row_bytes) {
+                    if (a.fills_gently && ring.lap == 0 && ring.slot > 0)
+                        barrier_wait(&ring.barriers.filled[ring.slot - 1], 0);
+                    if (ring.lap == 1 && ring.slot == 0) begin_kernel(stamp);
+                    ring.fill(layout, data + (int64_t)row * layout.row_bytes + at,
+                              min(layout.band_rows, job.rows - row), min(slot_row_bytes, end - at));
                 }
-                multiply_group(rows, h, staged, work.vectors, x, sums);
             }
-            slot = (DEPTH - 1) * TILE_BYTES - slot;
         }
-        __syncwarp();
+        run.advance(layout, bands);
     }
-}
-
-template <quant_type TYPE>
-DEVICE float4 load_weights4(const uint8_t *row, int col) {
-    if (TYPE == QUANT_F32) return load4((const float *)row + col);
-    const uint2 v = *(const uint2 *)(row + 2 * col);
-    if (TYPE == QUANT_F16)
-        return make_float4(f16_to_float((uint16_t)v.x), f16_to_float(v.x >> 16), f16_to_float((uint16_t)v.y),
-                           f16_to_float(v.y >> 16));
-    return make_float4(__uint_as_float(v.x << 16), __uint_as_float(v.x & 0xffff0000),
-                       __uint_as_float(v.y << 16), __uint_as_float(v.y & 0xffff0000));
-}
-
-/* Float matrices, the router's among them, are multiplied in f32, a row at a time. */
-template <quant_type TYPE>
-DEVICE void multiply_floats(uint64_t *stamp, const matvec_args &a, const matvec_job &job,
-                            const block_work &work, const warp_work &own) {
-    constexpr int STRIDE = 4 * FLOAT_WAYS * WARP;
-    const int row_bytes = job.cols * (span_bytes(TYPE) / SPAN_COLS), thread = own.way * WARP + lane_id();
-    const uint8_t *w = work.data + (int64_t)own.first_row * row_bytes;
-    const auto ask_for = [&](int row) {
-        for (int at = 128 * thread; at < row_bytes && row < own.rows; at += 128 * FLOAT_WAYS * WARP)
-            prefetch_to_l2(w + (int64_t)row * row_bytes + at);
-    };
-    ask_for(0);
-    __syncthreads();
     begin_kernel(stamp);
-    for (int row = 0; row < own.rows; row++) {
-        ask_for(row + 1);
-        const uint8_t *weights = w + (int64_t)row * row_bytes;
-        for (int v = 0; v < work.vectors; v++) {
-            const int offset = work.x_offset[v];
-            float sum = 0;
-            if (job.up) {
-#pragma unroll 1
-                for (int col = 4 * thread; col < job.cols; col += STRIDE)
-                    sum = dot4(load_weights4<TYPE>(weights, col), input4(job, offset + col), sum);
-            } else {
-#pragma unroll 4
-                for (int col = 4 * thread; col < job.cols; col += STRIDE)
-                    sum = dot4(load_weights4<TYPE>(weights, col), load4(job.x + offset + col), sum);
-            }
-            sum = warp_sum(sum);
-            if (lane_id() == 0)
-                own.sums[(row / TILE_ROWS * a.vectors + v) * TILE_ROWS + row % TILE_ROWS] = sum;
-        }
+    async_commit();
+    async_wait<0>();
+}
+
+/* A multiplying warp's place in a band: the sets lie one below the other. */
+struct warp_place {
+    int warp, way, set;
+    MEMBER explicit warp_place(const matvec_layout &layout)
+        : warp(uniform(warp_id())), way(warp & ((1 << layout.way_shift) - 1)), set(warp >> layout.way_shift) {
     }
+};
+
+/* ---- Preparing the vectors. The warps of a way share its spans, which lie as [stripe][vector]. */
+
+DEVICE uint8_t *staged_spans(const matvec_args &a, const matvec_job &job, int way, int span_bytes) {
+    return dynamic_shared() + job.layout.staged_at + way * job.layout.staged_stripes * a.vectors * span_bytes;
 }
 
-/* A matrix's rows are dealt evenly to all the sets of warps in its blocks: whole tiles, unless they are
- * floats. */
-DEVICE warp_work work_of_warp(const matvec_args &a, const matvec_job &job, const block_work &work) {
-    const int shift = __ffs(job.ways) - 1, sets = blockDim.x / WARP >> shift,
-              set = work.index * sets + (warp_id() >> shift);
-    const uint32_t unit = is_float_type(job.type) ? 1 : TILE_ROWS, units = CEIL_DIV(job.rows, unit);
-    const uint32_t each = units / (job.blocks * sets), extra = units - each * job.blocks * sets;
-    const int first_row = (set * each + min((uint32_t)set, extra)) * unit;
-    uint8_t *ring = dynamic_shared() + a.book_bytes + warp_id() * warp_shared_bytes(a),
-            *staged = ring + a.ring_bytes;
-    return {first_row,
-            min((int)((each + (set < (int)extra)) * unit), job.rows - first_row),
-            warp_id() & (job.ways - 1),
-            ring,
-            staged,
-            (float *)(staged + a.vectors * STAGED_BYTES)};
+constexpr uint64_t IQ2_TYPES = 1ull << QUANT_IQ2_XXS | 1ull << QUANT_IQ2_XS | 1ull << QUANT_IQ2_S;
+
+struct staging {
+    uint8_t *to;
+    int col; /* this lane's first */
+    int v;
+};
+
+DEVICE eight_values load8(const float *from, bool inside) {
+    return inside ? eight_values{load4(from), load4(from + 4)} : eight_values{splat4(0), splat4(0)};
 }
 
-DEVICE void multiply(uint64_t *stamp, const matvec_args &a, const matvec_job &job, const block_work &work) {
-    const warp_work own = work_of_warp(a, job, work);
-    for (int i = lane_id(); i < a.most_tiles * a.vectors * TILE_ROWS; i += WARP) own.sums[i] = 0;
-    visit_type(job.type, [&](auto type) {
-        constexpr quant_type TYPE = decltype(type)::value;
-        if constexpr (is_float_type(TYPE))
-            multiply_floats<TYPE>(stamp, a, job, work, own);
-        else
-            multiply_tiles<TYPE>(stamp, a, job, work, own);
-    });
-    __syncthreads();
-
-    const int warp_floats = warp_shared_bytes(a) / (int)sizeof(float);
-    for (int v = 0; v < work.vectors; v++)
-        for (int row = own.way * WARP + lane_id(); row < own.rows; row += job.ways * WARP) {
-            const float *first = own.sums - own.way * warp_floats +
-                                 (row / TILE_ROWS * a.vectors + v) * TILE_ROWS + row % TILE_ROWS;
-            float sum = 0;
+/* Prepares SPANS of this warp's spans, or as many as are `left` for its way. Their reads overlap. */
+template <int SPANS, bool SWIGLU>
+DEVICE void stage_some(const matvec_job &job, const matrix_work &work, staging &next, int left) {
+    const int sets = 1 << (job.layout.warp_shift - job.layout.way_shift);
+    eight_values x[SPANS] = {}, up[SPANS] = {};
+    bool inside[SPANS] = {};
 #pragma unroll
-            for (int way = 0; way < MATVEC_WARPS; way++) sum += way < job.ways ? first[way * warp_floats] : 0;
-            job.y[work.y_offset[v] + own.first_row + row] = sum;
-        }
-}
-
-/* Picks of one expert are served together, `a.vectors` at a time, by the blocks of the first among them.
- * Returns how many this block serves. */
-DEVICE int gather_picks(const matvec_args &a, const matvec_job &job, int own, int *x_offset, int *y_offset) {
-    const int32_t expert = a.picks[own];
-    int earlier = 0, served = 0;
-    for (int first = 0; first < job.matrices; first += WARP) {
-        const int pair = first + lane_id();
-        const bool same = pair < job.matrices && a.picks[pair] == expert;
-        const unsigned later = __ballot_sync(ALL_LANES, same && pair >= own);
-        earlier += __popc(__ballot_sync(ALL_LANES, same && pair < own));
-        const int v = served + __popc(later & ((1u << lane_id()) - 1));
-        if (same && pair >= own && v < a.vectors && warp_id() == 0) {
-            x_offset[v] = (job.part == EXPERT_DOWN ? pair : pair / a.used) * job.x_stride;
-            y_offset[v] = pair * job.y_stride;
-        }
-        served += __popc(later);
+    for (int i = 0; i < SPANS; i++) {
+        if (i * sets >= left) break;
+        for (; next.v >= work.vectors; next.v -= work.vectors) next.col += SPAN_COLS << job.layout.way_shift;
+        const int at = __shfl_sync(ALL_LANES, work.x_offset, next.v) + next.col;
+        inside[i] = next.col < job.cols;
+        x[i] = load8(job.x + at, inside[i]);
+        if (SWIGLU) up[i] = load8(job.up + at, inside[i]);
+        next.v += sets;
     }
-    return earlier % a.vectors == 0 ? min(served, a.vectors) : 0;
+#pragma unroll
+    for (int i = 0; i < SPANS; i++) {
+        if (i * sets >= left) break;
+        if (SWIGLU)
+            x[i] = {swiglu4(x[i].low, up[i].low, job.clamp), swiglu4(x[i].high, up[i].high, job.clamp)};
+        if (is_float_type(job.type))
+            stage_floats(x[i], (float4 *)next.to);
+        else
+            stage_integers(x[i], inside[i], IQ2_TYPES >> job.type & 1, *(staged_span *)next.to);
+        next.to += sets * staged_bytes(job.type);
+    }
 }
 
-static __global__ void __launch_bounds__(MATVEC_WARPS *WARP, MATVEC_BLOCKS)
-    matvec_kernel(KERNEL_PARAMETERS(matvec_args)) {
-    __shared__ int x_offset[MATVEC_VECTORS], y_offset[MATVEC_VECTORS];
-    int j = 0;
-    while (j + 1 < a.jobs && (int)blockIdx.x >= a.job[j + 1].first_block) j++;
-    const matvec_job &job = a.job[j];
-    const int block = ((int)blockIdx.x - job.first_block) / a.passes, m = block / job.blocks;
-    block_work work = {nullptr, block % job.blocks, 0, x_offset, y_offset};
+DEVICE void stage_vectors(const matvec_job &job, const matrix_work &work, staging next, const patch &part) {
+    const int set_shift = job.layout.warp_shift - job.layout.way_shift;
+    const auto sync_way = [&] {
+        set_shift > 0 ? sync_first_warps(1 << job.layout.warp_shift) : __syncwarp();
+    };
+    next.col += part.first_stripe * SPAN_COLS << job.layout.way_shift;
+    if (part.first_stripe > 0) sync_way();
+    for (int left = part.stripes * work.vectors - next.v; left > 0;
+         left -= (job.up ? AT_ONCE / 2 : AT_ONCE) << set_shift)
+        if (job.up)
+            stage_some<AT_ONCE / 2, true>(job, work, next, left);
+        else
+            stage_some<AT_ONCE, false>(job, work, next, left);
+    sync_way();
+}
 
-    if (a.picks) {
-        if (!a.picks_ready) wait_for_previous_kernel();
-        const int32_t expert = a.picks[m];
-        const bool deferred = expert_set_has(&a.deferred, expert);
-        if (!deferred) work.data = (const uint8_t *)a.table[expert].part[job.part];
-        work.vectors = gather_picks(a, job, m, x_offset, y_offset);
-        if (!work.data || work.vectors == 0) {
-            begin_kernel(stamp);
-            if (!work.data && !deferred && threadIdx.x == 0)
-                raise_fault(a.s, m / a.used, FAULT_EXPERT_ABSENT);
-            return;
+/* ---- Multiplying. A block's sums lie as [band][vector][warp][TILE_ROWS]. */
+
+DEVICE float *sums_of(const matvec_job &job) {
+    return (float *)(dynamic_shared() + job.layout.sums_at);
+}
+
+/* Calls visit(weights, stripe, staged, sums) for each stripe of each band, as the ring brings them. */
+template <quant_type TYPE, typename Visit>
+DEVICE void each_stripe(const matvec_args &a, const matvec_job &job, int vectors, const patch &part,
+                        ring_cursor &ring, Visit visit) {
+    const matvec_layout &layout = job.layout;
+    const warp_place place(layout);
+    float *sums = sums_of(job) + place.warp * TILE_ROWS;
+    const int end = part.first_stripe + part.stripes;
+#pragma unroll 1
+    for (int band = 0; band < part.bands; band++, sums += vectors * TILE_ROWS << layout.warp_shift) {
+        const uint8_t *staged = staged_spans(a, job, place.way, staged_bytes(TYPE));
+#pragma unroll 1
+        for (int stripe = part.first_stripe; stripe < end;) {
+            const uint8_t *weights = ring.take(layout);
+            const int slot_end = stripe + layout.slot_stripes;
+#pragma unroll 1
+            do {
+                visit(weights, stripe, staged, sums);
+                weights += layout.stripe_bytes, staged += vectors * staged_bytes(TYPE);
+            } while (++stripe < slot_end);
+            ring.give_back(layout);
         }
+    }
+}
+
+template <quant_type TYPE, bool SEVERAL>
+DEVICE void multiply_patch(const matvec_args &a, const matvec_job &job, const matrix_work &work,
+                           const patch &part, ring_cursor &ring) {
+    const matvec_layout &layout = job.layout;
+    const warp_place place(layout);
+    const int vectors = SEVERAL ? work.vectors : 1, vector_sums = TILE_ROWS << layout.warp_shift,
+              first_row = place.set * tile_rows_of(TYPE);
+    if constexpr (is_float_type(TYPE)) {
+        const int col = place.way * SPAN_COLS + 8 * lane_id(),
+                  at = first_row * layout.pitch + col * (span_bytes(TYPE) / SPAN_COLS);
+        each_stripe<TYPE>(a, job, vectors, part, ring,
+                          [&](const uint8_t *weights, int stripe, const uint8_t *staged, float *sums) {
+                              const float_tile<TYPE> tile(weights + at, layout.pitch,
+                                                          (stripe * SPAN_COLS << layout.way_shift) + col <
+                                                              job.cols);
+#pragma unroll 2
+                              for (int v = 0; v < vectors; v++)
+                                  tile.multiply((const float4 *)(staged + v * staged_bytes(TYPE)),
+                                                stripe == 0, sums + v * vector_sums);
+                          });
     } else {
-        const int first = ((int)blockIdx.x - job.first_block) % a.passes * a.vectors;
-        work.data = job.data + (int64_t)m * job.rows * (job.cols / GROUP_COLS * span_bytes(job.type) / 8);
-        work.vectors = min(a.vectors, a.rows - first);
-        if ((int)threadIdx.x < work.vectors) {
-            x_offset[threadIdx.x] = (first + threadIdx.x) * job.x_stride + m * job.head_stride;
-            y_offset[threadIdx.x] = (first + threadIdx.x) * job.y_stride + m * job.rows;
-        }
+        static_assert(group<TYPE>::IN_IQ2_ORDER == (IQ2_TYPES >> TYPE & 1), "as the vectors were prepared");
+        const int quarter = quarter_of(TYPE, layout.way_shift, place.way, lane_id() % 4);
+        const uint32_t at =
+            slot_offset(layout, work.data, first_row + lane_id() / 4) + quarter / 4u * span_bytes(TYPE);
+        const uint32_t skew = span_bytes(TYPE) % 4 == 0 && !has_short_blocks(TYPE) ? 0 : at & 2,
+                       lower = 8 * layout.pitch;
+        const book_view book(TYPE, dynamic_shared(), book_copies(TYPE));
+        uint4 x[SEVERAL ? 2 : 1][2] = {};
+        each_stripe<TYPE>(a, job, vectors, part, ring,
+                          [&](const uint8_t *weights, int stripe, const uint8_t *staged, float *sums) {
+                              const uint8_t *words = weights + (at - skew);
+                              const integer_tile<TYPE> tile({words, (int)skew}, {words + lower, (int)skew},
+                                                            quarter & 3, book);
+                              /* The first stands apart so that it overlaps the decoding. */
+                              tile.multiply(*(const staged_span *)staged, x, stripe == 0, sums);
+#pragma unroll 1
+                              for (int v = 1; v < vectors; v++)
+                                  tile.multiply(((const staged_span *)staged)[v], x, stripe == 0,
+                                                sums + v * vector_sums);
+                          });
     }
-    multiply(stamp, a, job, work);
+}
+
+/* Adds up the ways. A warp takes 32 rows of a vector at a time. */
+DEVICE void store_sums(const matvec_job &job, const matrix_work &work, int first_band, int bands) {
+    const matvec_layout &layout = job.layout;
+    const int first_row = first_band * layout.band_rows,
+              rows = min(bands * layout.band_rows, job.rows - first_row);
+    const int tile_shift = is_float_type(job.type) ? 2 : 4;
+    static_assert(FLOAT_TILE_ROWS == 4 && TILE_ROWS == 16, "the shifts above");
+    for (int v = 0, first = uniform(warp_id()) * WARP;; first += WARP << layout.warp_shift) {
+        for (; first >= rows; first -= ROUND_UP(rows, WARP))
+            if (++v == work.vectors) return;
+        const int row = first + lane_id(), y_offset = __shfl_sync(ALL_LANES, work.y_offset, v);
+        if (row >= rows) continue;
+        const int warps = row >> tile_shift << layout.way_shift,
+                  band = warps >> layout.warp_shift; /* before its tile */
+        const float *sums = sums_of(job) +
+                            (((band * (work.vectors - 1) + v) << layout.warp_shift) + warps) * TILE_ROWS +
+                            (row & ((1 << tile_shift) - 1));
+        float sum = 0;
+#pragma unroll
+        for (int way = 0; way < MOST_WAYS; way++) sum += way >> layout.way_shift ? 0 : sums[way * TILE_ROWS];
+        job.y[y_offset + first_row + row] = sum;
+    }
+}
+
+template <bool SEVERAL>
+DEVICE void multiply_bands(uint64_t *stamp, const matvec_args &a, const matvec_job &job, band_run run,
+                           ring_cursor ring) {
+    const matvec_layout &layout = job.layout;
+    const warp_place place(layout);
+    if (run.left == 0) return begin_kernel(stamp);
+    if (codebook_of(job.type).bytes > 0) {
+        if (place.warp < FEW_WARPS) spread_codebook(a.books, job.type);
+        sync_first_warps(1 << layout.warp_shift);
+    }
+    const staging first = {
+        staged_spans(a, job, place.way, staged_bytes(job.type)) + place.set * staged_bytes(job.type),
+        quarter_of(job.type, layout.way_shift, place.way, lane_id() / 8) * QUARTER_COLS + lane_id() % 8 * 8,
+        place.set};
+    matrix_work work = work_on(a, job, run.matrix);
+    begin_kernel(stamp);
+    for (bool staged = false;;) {
+        patch part = {run.band, run.batch(layout, work.vectors), 0, 0};
+        for (; part.first_stripe < layout.stripes; part.first_stripe += part.stripes) {
+            part.stripes = min(layout.staged_stripes, layout.stripes - part.first_stripe);
+            if (!staged) stage_vectors(job, work, first, part);
+            visit_type(job.type, [&](auto type) {
+                multiply_patch<decltype(type)::value, SEVERAL>(a, job, work, part, ring);
+            });
+        }
+        sync_first_warps(1 << layout.warp_shift);
+        store_sums(job, work, part.first_band, part.bands);
+        run.advance(layout, part.bands);
+        if (run.left == 0) return;
+        staged = run.band > 0 && layout.staged_stripes == layout.stripes;
+        if (run.band == 0) work = work_on(a, job, run.matrix);
+        sync_first_warps(1 << layout.warp_shift);
+    }
+}
+
+/* With one vector, decoded weights need not be kept, which frees registers. The bounds leave a thread 96:
+ * then a block of few warps takes half of a multiprocessor's. */
+template <bool SEVERAL>
+static __global__ void __launch_bounds__(20 * WARP, 1) matvec_kernel(KERNEL_PARAMETERS(matvec_args)) {
+    __shared__ ring_barriers barriers;
+    int j = 0;
+#pragma unroll
+    for (int i = 1; i < MAX_PROJECTIONS; i++) j += (int)blockIdx.x >= a.first_block[i];
+    const matvec_job &job = a.job[j];
+    const int warps = 1 << job.layout.warp_shift;
+    barriers.open(warps);
+    bool absent = false;
+    const int matrices = a.picks ? list_readings(a, job, absent) : job.matrices;
+    __syncthreads();
+    const band_run run = deal_bands(a, job, matrices, (int)blockIdx.x - a.first_block[j]);
+    if (uniform(warp_id()) == warps)
+        fetch_weights(stamp, a, job, run, {barriers, 0, 0});
+    else
+        multiply_bands<SEVERAL>(stamp, a, job, run, {barriers, 0, 0});
+    if (absent) report_absent_experts(a, job);
 }
 
 void launch_matvec(cuda_backend *cuda, launch_shape shape, const matvec_args &a) {
-    launch(cuda, matvec_kernel, shape, a);
+    launch(cuda, a.vectors > 1 ? matvec_kernel<true> : matvec_kernel<false>, shape, a);
+    cuda->matvec_shared_bytes = shape.shared_bytes;
 }

@@ -1,16 +1,40 @@
 /* matvec.cuh - matrices times a few vectors: the launches behind the projections and experts of a decode
- * step. */
+ * step.
+ *
+ *                |<------- a stripe: a span for each way ------->|
+ *     a band  /  | warp 0 | warp 1 |   ...              | warp 7 | warp 0 | warp 1 | ...
+ *             \  |        |        |   a tile: 16 rows  |        |        |        |
+ *
+ * A block takes a run of bands. Where it has more warps than the matrix has ways, a band is several tiles
+ * high. */
 #ifndef SLUICE_BACKEND_CUDA_MATVEC_CUH
 #define SLUICE_BACKEND_CUDA_MATVEC_CUH
 
 #include "backend/cuda/tiles.cuh"
 
 enum {
-    MATVEC_WARPS = 16,  /* in a block, at most */
-    MATVEC_BLOCKS = 2,  /* of that size on a multiprocessor */
-    MATVEC_VECTORS = 8, /* that a block multiplies at once, at most */
-    STAGED_BYTES = 640, /* a span of one vector, ready for the tensor cores */
-    FLOAT_WAYS = 2      /* warps that divide a row of a float matrix */
+    FEW_WARPS = 8, /* that multiply in a block; one more fetches */
+    MANY_WARPS = 16,
+    MOST_WAYS = 8,
+    MOST_SLOTS = 8,
+    EXPERT_VECTORS = 4, /* the most that one reading of an expert serves */
+    FLOAT_TILE_ROWS = 4,
+    BOOK_WORDS = 8192 /* a codebook's entries are repeated until it has so many */
+};
+
+/* How a job's matrices are cut up, and where the parts lie in shared memory, after the codebook. */
+struct matvec_layout {
+    int warp_shift, way_shift; /* there are 2 to this power */
+    int stripes, bands, band_rows;
+    int row_bytes, stripe_bytes; /* the latter of one row */
+
+    /* The ring. A slot holds one stripe of a band, or all. */
+    int slots, slot_stripes, slot_bytes;
+    int pitch; /* from row to row in a slot; if that is `row_bytes`, the band is one copy */
+
+    int staged_stripes; /* of each vector, at a time */
+    int summed_bands;   /* at a time, counting each once for each vector */
+    int list_at, staged_at, sums_at, ring_at;
 };
 
 /* A set of matrices with one shape: a projection's heads, or one part of the picked experts. */
@@ -18,28 +42,28 @@ struct matvec_job {
     const uint8_t *data; /* of head 0; NULL for experts */
     int part;            /* for experts */
     quant_type type;
-    int rows, cols, matrices;
+    int rows, cols;
+    int matrices; /* for experts, the most that there can be */
     const float *x, *up;
     float clamp;
     int x_stride, head_stride;
     float *y;
     int y_stride;
 
-    int first_block, blocks; /* in the grid, and for each matrix and pass */
-    int ways;                /* warps that divide a row; a block's warps form sets of so many */
+    int blocks; /* for each pass */
+    matvec_layout layout;
 };
 
 struct matvec_args {
+    int first_block[MAX_PROJECTIONS]; /* of each job; past the grid for those that there are not */
+    int rows;                         /* of the step */
+    int vectors;                      /* at a time; blockIdx.y counts the passes over a projection */
+    bool fills_gently;                /* its ring, because it starts long before its input is ready */
+    const codebooks *books;
     int jobs;
     matvec_job job[MAX_PROJECTIONS];
-    int rows;       /* of the step */
-    int vectors;    /* at a time */
-    int passes;     /* over a projection, to cover all rows */
-    int most_tiles; /* of a warp */
-    int book_bytes, ring_bytes;
-    const codebooks *books;
 
-    /* For experts, where matrix m belongs to the m-th pick of the step. */
+    /* For experts. A pair is row * used + pick. */
     const int32_t *picks;
     bool picks_ready; /* before the previous kernel ends */
     int used;
@@ -48,15 +72,24 @@ struct matvec_args {
     step s;
 };
 
-/* Tiles in a warp's ring. Narrow formats are decoded more slowly than they arrive, so they must never wait.
- */
-constexpr __host__ __device__ int ring_depth(quant_type type) {
-    return tile_pitch(type) <= 144 ? 2 : 1;
+/* One reading of an expert's matrix. */
+struct expert_reading {
+    const uint8_t *data;
+    uint64_t pairs;           /* that it serves, 16 bits each */
+    int vectors, cost_before; /* see reading_cost() */
+};
+
+constexpr __host__ __device__ int tile_rows_of(quant_type type) {
+    return is_float_type(type) ? (int)FLOAT_TILE_ROWS : (int)TILE_ROWS;
 }
 
-/* After the codebook, each warp has its ring, its staged vectors, and its sums[tile][vector][row]. */
-static inline __host__ __device__ int warp_shared_bytes(const matvec_args &a) {
-    return a.ring_bytes + a.vectors * (STAGED_BYTES + a.most_tiles * TILE_ROWS * (int)sizeof(float));
+/* A span of one vector, ready to be multiplied. */
+constexpr __host__ __device__ int staged_bytes(quant_type type) {
+    return is_float_type(type) ? SPAN_COLS * (int)sizeof(float) : 640;
+}
+
+constexpr __host__ __device__ int book_entries(quant_type type) {
+    return MAX_OF(codebook_of(type).bytes - (int)sizeof(uint4), 0) / (int)sizeof(uint32_t);
 }
 
 void launch_matvec(cuda_backend *cuda, launch_shape shape, const matvec_args &a);

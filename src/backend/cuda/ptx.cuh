@@ -62,6 +62,13 @@ DEVICE float max_or_nan(float a, float b) {
     return r;
 }
 
+/* 1 / x to the last bit but one, for x in the normal range. */
+DEVICE float quick_inverse(float x) {
+    float r;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
+    return r;
+}
+
 /* ---- Tensor cores. With g = lane / 4 and t = lane % 4:
  *   a0, a2: row g, columns 2t and 2t+1, then 2t+8 and 2t+9;  a1, a3: the same of row g+8
  *   b0, b1: column g, rows 2t and 2t+1, then 2t+8 and 2t+9
@@ -146,6 +153,88 @@ DEVICE void prefetch_to_l1(const void *global) {
 
 DEVICE void prefetch_to_l2(const void *global) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+/* ---- Barriers in shared memory. A phase ends when so many threads have arrived and all the copies tied to
+ * it have landed; the next then begins. */
+
+struct phase_barrier {
+    uint64_t state;
+};
+
+/* Other threads may use it after __syncthreads(). */
+DEVICE void barrier_open(phase_barrier *b, int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(b)), "r"(arrivals) : "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+DEVICE void barrier_arrive(phase_barrier *b) {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(b))
+                 : "memory");
+}
+
+/* Waits for the end of the phase whose number, from 0, has this parity. The whole warp calls. */
+DEVICE void barrier_wait(phase_barrier *b, uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+#define BARRIER_TEST "mbarrier.try_wait.parity.shared.b64"
+#else
+#define BARRIER_TEST "mbarrier.test_wait.parity.shared.b64"
+#endif
+    asm volatile("{ .reg .pred ended; again: " BARRIER_TEST
+                 " ended, [%0], %1; @!ended bra again; }" ::"r"(shared_address(b)),
+                 "r"(parity)
+                 : "memory");
+#undef BARRIER_TEST
+}
+
+/* Ties all this thread's async_copy() calls so far to the present phase. */
+DEVICE void barrier_tie_copies(phase_barrier *b) {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(b)) : "memory");
+}
+
+/* __syncthreads() for the block's first warps. */
+DEVICE void sync_first_warps(int warps) {
+    asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory");
+}
+
+/* ---- The copy engine, from sm_90 on. Addresses and sizes are multiples of 16. */
+
+#if __CUDA_ARCH__ >= 900
+constexpr bool HAS_BULK_COPIES = true;
+#else
+constexpr bool HAS_BULK_COPIES = false;
+#endif
+
+/* True in one lane of the warp, in such a way that the compiler knows it is only one. */
+DEVICE bool elect_lane(void) {
+#if __CUDA_ARCH__ >= 900
+    uint32_t chosen;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+    return chosen;
+#else
+    return threadIdx.x % 32 == 0;
+#endif
+}
+
+/* Arrives, and ties so many bytes of bulk copies to the present phase. */
+DEVICE void barrier_arrive_expecting(phase_barrier *b, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(b)), "r"(bytes)
+                 : "memory");
+#endif
+}
+
+/* For data that is read once: L2 lets it go before anything else. */
+DEVICE void bulk_copy(void *shared, const void *global, uint32_t bytes, phase_barrier *b) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(shared)),
+                 "l"(global), "r"(bytes), "r"(shared_address(b))
+                 : "memory");
+#endif
 }
 
 /* ---- Overlapped launches */

@@ -2,12 +2,14 @@
  *
  * mHC needs two sums over a whole row, one after the other, so there are two kernels. The first adds the
  * result in and takes each slice's share of the 24 products that the gates come from. The second merges
- * the streams and normalises, while blocks of their own run Sinkhorn, which only the next call needs. */
+ * the streams and normalises, while blocks of their own run Sinkhorn, which only the next call needs.
+ * A plain residual needs the first only to add up experts. */
 #include "backend/cuda/collective.cuh"
 
 enum {
     MIX_WARPS = 8,
-    MIX_ROWS = 64,                     /* that share one reading of a slice's weights */
+    MIX_ROWS = 64,                     /* that share one reading of a slice's weights in prefill */
+    DECODE_MIXES = 4,                  /* blocks that share a slice's rows in decode */
     WARP_GATES = HC_GATES / MIX_WARPS, /* products that a warp takes */
     PARTIALS = HC_GATES + 1,           /* of a slice: the products, and the sum of squares */
     MERGE_THREADS = 512,
@@ -19,7 +21,8 @@ struct residual_args {
     step s;
     residual_op op;
     float *partials; /* [rows][slices][PARTIALS] */
-    int slices, gate_blocks;
+    int slices, mix_rows, gate_blocks;
+    const float *late_branch; /* if the first kernel has not run to add it */
 };
 
 DEVICE float4 result_at(const residual_op &op, int64_t row, int channel) {
@@ -56,6 +59,7 @@ DEVICE void update_streams(const residual_op &op, int64_t row, int channel, floa
 /* Warp w updates row w of each batch of rows; then every warp takes its products of all of them. */
 static __global__ void __launch_bounds__(MIX_WARPS *WARP, 2) mix_kernel(KERNEL_PARAMETERS(residual_args)) {
     __shared__ float4 batch[MIX_WARPS][HC_STREAMS][WARP];
+    begin_small_kernel(a.s);
     const residual_op &op = a.op;
     const int lane = lane_id(), warp = warp_id(), slice = blockIdx.x, channel = slice * HC_SLICE + 4 * lane;
     const bool inside = channel < op.hidden;
@@ -70,8 +74,8 @@ static __global__ void __launch_bounds__(MIX_WARPS *WARP, 2) mix_kernel(KERNEL_P
                     : splat4(0);
     begin_kernel(stamp);
 
-    const int end = min(a.s.rows, (int)(blockIdx.y + 1) * MIX_ROWS);
-    for (int64_t first = blockIdx.y * MIX_ROWS; first < end; first += MIX_WARPS) {
+    const int end = min(a.s.rows, (int)(blockIdx.y + 1) * a.mix_rows);
+    for (int64_t first = blockIdx.y * a.mix_rows; first < end; first += MIX_WARPS) {
         const int count = min((int)MIX_WARPS, end - (int)first);
         float4 streams[HC_STREAMS] = {};
         if (warp < count && inside) update_streams(op, first + warp, channel, streams);
@@ -107,7 +111,7 @@ static __global__ void __launch_bounds__(MIX_WARPS *WARP, 2) mix_kernel(KERNEL_P
     }
 }
 
-/* Lane i's share of the weights that turn product i into a logit. */
+/* The weights that turn product i into a logit, in lane i. */
 struct gate_weights {
     float scale, base;
 };
@@ -117,27 +121,39 @@ DEVICE gate_weights gate_weights_of(const hc_weights &hc) {
     return hc.fn ? gate_weights{hc.scale[min(gate / HC_STREAMS, 2)], hc.base[gate]} : gate_weights{};
 }
 
-/* Lane i < HC_GATES gets logit i. */
+/* Lane i < GATES gets logit i. If those are few, groups of lanes share the slices. */
+template <int GATES>
 DEVICE float gate_logit(const residual_args &a, int64_t row, gate_weights weights) {
-    const float *partials = a.partials + row * a.slices * PARTIALS + min(lane_id(), (int)HC_GATES);
+    constexpr int LANES = GATES < 8 ? 8 : WARP;
+    const float *partials =
+        a.partials + row * a.slices * PARTIALS + (lane_id() % LANES < GATES ? lane_id() % LANES : HC_GATES);
     float sum = 0;
-#pragma unroll 32
-    for (int slice = 0; slice < a.slices; slice++) sum += partials[slice * PARTIALS];
-    const float mean_square = __shfl_sync(ALL_LANES, sum, HC_GATES) / (float)(HC_STREAMS * a.op.hidden);
+    for (int first = lane_id() / LANES; first < a.slices; first += WARP)
+#pragma unroll
+        for (int i = 0; i < WARP; i += WARP / LANES)
+            sum += first + i < a.slices ? partials[(first + i) * PARTIALS] : 0;
+#pragma unroll
+    for (int distance = LANES; distance < WARP; distance *= 2)
+        sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    const float mean_square = __shfl_sync(ALL_LANES, sum, GATES) / (float)(HC_STREAMS * a.op.hidden);
     return fmaf(sum * rsqrtf(mean_square + a.op.norm_eps), weights.scale, weights.base);
 }
 
 /* Sinkhorn on the matrix diag(by_row) * m * diag(by_column): a round updates four factors, not sixteen
  * entries, which shortens the chain of dependent operations. */
+struct factors {
+    float factor[HC_STREAMS] = {1, 1, 1, 1}, inverse[HC_STREAMS] = {1, 1, 1, 1};
+};
+
 template <bool COLUMNS>
-DEVICE void normalize(const float (&m)[HC_STREAMS][HC_STREAMS], float (&own)[HC_STREAMS],
-                      const float (&other)[HC_STREAMS], float eps) {
+DEVICE void normalize(const float (&m)[HC_STREAMS][HC_STREAMS], factors &own, const factors &other,
+                      float eps) {
 #pragma unroll
     for (int i = 0; i < HC_STREAMS; i++) {
-        float sum = 0;
+        float sum = eps * own.inverse[i];
 #pragma unroll
-        for (int j = 0; j < HC_STREAMS; j++) sum = fmaf(COLUMNS ? m[j][i] : m[i][j], other[j], sum);
-        own[i] = __fdividef(own[i], fmaf(own[i], sum, eps));
+        for (int j = 0; j < HC_STREAMS; j++) sum = fmaf(COLUMNS ? m[j][i] : m[i][j], other.factor[j], sum);
+        own.inverse[i] = sum, own.factor[i] = quick_inverse(sum);
     }
 }
 
@@ -148,11 +164,13 @@ DEVICE void write_gates(const residual_op &op, int64_t row, float logit) {
     const float weight = __expf(logit - warp_reduce<HC_STREAMS>(logit, larger_value()));
     const float entry = __fdividef(weight, warp_sum<HC_STREAMS>(weight)) + op.hc_eps;
 
-    float m[HC_STREAMS][HC_STREAMS], by_row[HC_STREAMS] = {1, 1, 1, 1}, by_column[HC_STREAMS] = {1, 1, 1, 1};
+    float m[HC_STREAMS][HC_STREAMS];
+    factors by_row, by_column;
 #pragma unroll
     for (int i = 0; i < HC_STREAMS * HC_STREAMS; i++)
         m[i / HC_STREAMS][i % HC_STREAMS] = __shfl_sync(ALL_LANES, entry, FIRST_COMB + i);
     normalize<true>(m, by_column, by_row, op.hc_eps);
+#pragma unroll 1
     for (int round = 1; round < op.sinkhorn_iterations; round++) {
         normalize<false>(m, by_row, by_column, op.hc_eps);
         normalize<true>(m, by_column, by_row, op.hc_eps);
@@ -161,54 +179,64 @@ DEVICE void write_gates(const residual_op &op, int64_t row, float logit) {
 #pragma unroll
     for (int i = 0; i < HC_STREAMS; i++)
 #pragma unroll
-        for (int j = 0; j < HC_STREAMS; j++) op.gates[row].comb[i][j] = by_row[i] * m[i][j] * by_column[j];
+        for (int j = 0; j < HC_STREAMS; j++)
+            op.gates[row].comb[i][j] = by_row.factor[i] * m[i][j] * by_column.factor[j];
 }
 
 /* After the gate blocks, which give a warp to each row, a block for each row. A thread's first channels
  * are read before the gates are known; any others pass through x. */
-static __global__ void __launch_bounds__(MERGE_THREADS) merge_kernel(KERNEL_PARAMETERS(residual_args)) {
-    constexpr int EARLY = 2, STRIDE = 4 * MERGE_THREADS;
+template <int STREAMS>
+static __global__ void BESIDE_MATVEC(MERGE_THREADS) merge_kernel(KERNEL_PARAMETERS(residual_args)) {
+    constexpr int EARLY = STREAMS == 1 ? 3 : 2, STRIDE = 4 * MERGE_THREADS;
+    begin_small_kernel(a.s);
     const residual_op &op = a.op;
     const gate_weights weights = gate_weights_of(op.hc);
     const int first = 4 * threadIdx.x;
-    float4 norm[EARLY], early[EARLY][HC_STREAMS] = {};
+    __shared__ float4 norm[EARLY][MERGE_THREADS]; /* each thread's own, to spare registers */
+    float4 early[EARLY][STREAMS] = {};
 #pragma unroll
     for (int k = 0; k < EARLY; k++)
-        norm[k] = first + k * STRIDE < op.hidden ? load4(op.norm + first + k * STRIDE) : splat4(0);
+        norm[k][threadIdx.x] =
+            first + k * STRIDE < op.hidden ? load4(op.norm + first + k * STRIDE) : splat4(0);
     begin_kernel(stamp);
-    if ((int)blockIdx.x < a.gate_blocks) {
+    if (STREAMS > 1 && (int)blockIdx.x < a.gate_blocks) {
         const int row = blockIdx.x * MERGE_WARPS + warp_id();
-        if (row < a.s.rows) write_gates(op, row, gate_logit(a, row, weights));
+        if (row < a.s.rows) write_gates(op, row, gate_logit<HC_GATES>(a, row, weights));
         return;
     }
 
     const int64_t row = blockIdx.x - a.gate_blocks;
-    const float *streams = op.residual + row * op.streams * op.hidden;
-    float *x = op.x + row * op.hidden;
+    float *streams = op.residual + row * STREAMS * op.hidden, *x = op.x + row * op.hidden;
+    const float *branch = STREAMS == 1 && a.late_branch ? a.late_branch + row * op.hidden : nullptr;
+    const auto stream_at = [&](int i, int channel) {
+        const float4 old = load4(streams + i * op.hidden + channel);
+        return branch ? old + load4(branch + channel) : old;
+    };
 #pragma unroll
     for (int k = 0; k < EARLY; k++)
 #pragma unroll
-        for (int i = 0; i < HC_STREAMS; i++)
-            if (i < op.streams && first + k * STRIDE < op.hidden)
-                early[k][i] = load4(streams + i * op.hidden + first + k * STRIDE);
-    const float own_pre =
-        op.hc.fn ? sigmoid(gate_logit(a, row, weights)) + op.hc_eps : 1.0f / (float)op.streams;
+        for (int i = 0; i < STREAMS; i++)
+            if (first + k * STRIDE < op.hidden) early[k][i] = stream_at(i, first + k * STRIDE);
+    const float own_pre = STREAMS > 1 && op.hc.fn
+                              ? sigmoid(gate_logit<HC_STREAMS>(a, row, weights)) + op.hc_eps
+                              : 1.0f / STREAMS;
 
     float4 merged[EARLY] = {};
-    float pre[HC_STREAMS], squares = 0;
+    float pre[STREAMS], squares = 0;
 #pragma unroll
-    for (int i = 0; i < HC_STREAMS; i++) {
+    for (int i = 0; i < STREAMS; i++) {
         pre[i] = __shfl_sync(ALL_LANES, own_pre, i);
 #pragma unroll
         for (int k = 0; k < EARLY; k++) merged[k] = fma4(early[k][i], pre[i], merged[k]);
     }
 #pragma unroll
     for (int k = 0; k < EARLY; k++) squares = dot4(merged[k], merged[k], squares);
+#pragma unroll 1
     for (int channel = first + EARLY * STRIDE; channel < op.hidden; channel += STRIDE) {
         float4 sum = splat4(0);
 #pragma unroll
-        for (int i = 0; i < HC_STREAMS; i++)
-            if (i < op.streams) sum = fma4(load4(streams + i * op.hidden + channel), pre[i], sum);
+        for (int i = 0; i < STREAMS; i++) sum = fma4(stream_at(i, channel), pre[i], sum);
+        if (branch) store4(streams + channel, sum);
         squares = dot4(sum, sum, squares);
         store4(x + channel, sum * load4(op.norm + channel));
     }
@@ -217,17 +245,28 @@ static __global__ void __launch_bounds__(MERGE_THREADS) merge_kernel(KERNEL_PARA
     if (!isfinite(squares) && threadIdx.x == 0) raise_fault(a.s, row, FAULT_NOT_FINITE);
     const float scale = rsqrtf(squares / (float)op.hidden + op.norm_eps);
 #pragma unroll
-    for (int k = 0; k < EARLY; k++)
-        if (first + k * STRIDE < op.hidden) store4(x + first + k * STRIDE, merged[k] * scale * norm[k]);
+    for (int k = 0; k < EARLY; k++) {
+        if (first + k * STRIDE >= op.hidden) break;
+        store4(x + first + k * STRIDE, merged[k] * scale * norm[k][threadIdx.x]);
+        if (branch) store4(streams + first + k * STRIDE, merged[k]);
+    }
+#pragma unroll 1
     for (int channel = first + EARLY * STRIDE; channel < op.hidden; channel += STRIDE)
         store4(x + channel, load4(x + channel) * scale);
 }
 
 void cuda_residual(backend *be, const step *s, const residual_op *op) {
-    const residual_args a = {*s, *op, (float *)be->scratch, CEIL_DIV(op->hidden, HC_SLICE),
-                             op->hc.fn ? CEIL_DIV(s->rows, MERGE_WARPS) : 0};
-    if (op->picks > 0 || op->branch || op->hc.fn)
-        launch(cuda_of(be), mix_kernel, {dim3(a.slices, CEIL_DIV(s->rows, MIX_ROWS)), MIX_WARPS * WARP, 0},
+    const bool mixes = op->picks > 0 || op->hc.fn || (op->branch && op->streams > 1);
+    const residual_args a = {*s,
+                             *op,
+                             (float *)be->scratch,
+                             CEIL_DIV(op->hidden, HC_SLICE),
+                             s->decode ? CEIL_DIV(s->rows, DECODE_MIXES) : MIX_ROWS,
+                             op->hc.fn ? CEIL_DIV(s->rows, MERGE_WARPS) : 0,
+                             mixes ? nullptr : op->branch};
+    if (mixes)
+        launch(cuda_of(be), mix_kernel, {dim3(a.slices, CEIL_DIV(s->rows, a.mix_rows)), MIX_WARPS * WARP, 0},
                a);
-    launch(cuda_of(be), merge_kernel, {dim3(a.gate_blocks + s->rows), MERGE_THREADS, 0}, a);
+    launch(cuda_of(be), op->streams == 1 ? merge_kernel<1> : merge_kernel<HC_STREAMS>,
+           {dim3(a.gate_blocks + s->rows), MERGE_THREADS, 0}, a);
 }

@@ -13,6 +13,7 @@ struct route_args {
 template <int PER_LANE>
 static __global__ void __launch_bounds__(WARP) route_kernel(KERNEL_PARAMETERS(route_args)) {
     __shared__ float scores[PER_LANE * WARP];
+    begin_small_kernel(a.s);
     const route_op &op = a.op;
     const int64_t row = blockIdx.x;
     const int lane = lane_id();
@@ -62,9 +63,4 @@ void cuda_route(backend *be, const step *s, const route_op *op) {
     static_assert((int)MAX_EXPERTS_USED <= (int)WARP, "a lane for each pick");
     launch(cuda_of(be), op->experts <= FEW * WARP ? route_kernel<FEW> : route_kernel<MANY>,
            {dim3(s->rows), WARP, 0}, route_args{*s, *op});
-}
-
-bool routed_last(const cuda_backend *cuda) {
-    return cuda->last_kernel == (const void *)route_kernel<FEW> ||
-           cuda->last_kernel == (const void *)route_kernel<MANY>;
 }

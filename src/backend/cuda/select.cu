@@ -9,44 +9,60 @@ struct select_args {
     step s;
     select_op op;
     int first_row, rows; /* of this round */
-    int row_warps;       /* of a block that share a row: 1 or SCORE_WARPS */
     int64_t stride;
     float *scores; /* [rows][stride] */
 };
 
-/* 32 heads' queries as right operands. Lane (g, t) has channels 32c + 8t and on, of head 8n + g. */
-struct query_share {
-    uint4 q[PASS_HEADS / 8][KEY_PIECES];
-    float2 weight[PASS_HEADS / 8]; /* of heads 8n + 2t and 8n + 2t + 1, whose products it gets */
+/* Eight heads' queries as right operands. Lane (g, t) has channels 32c + 8t and on, of head g. */
+struct eight_heads {
+    uint4 q[KEY_PIECES];
+    float2 weight; /* of heads 2t and 2t + 1, whose products it gets */
 };
 
-DEVICE query_share read_queries(const step &s, const select_op &op, int64_t row, int first_head) {
-    const int g = lane_id() / 4, t = lane_id() % 4;
-    query_share share;
+typedef eight_heads query_share[PASS_HEADS / 8];
+
+DEVICE eight_heads read_queries(const step &s, const select_op &op, int64_t row, int first_head) {
+    const int head = first_head + lane_id() / 4, t = lane_id() % 4;
+    const float *q = op.q + (row * op.heads + min(head, op.heads - 1)) * INDEX_DIM;
+    const float head_weight = head < op.heads ? op.head_weights[row * op.heads + head] : 0;
+    float4 x[2 * KEY_PIECES];
+    uint32_t largest = 0;
 #pragma unroll
-    for (int n = 0; n < PASS_HEADS / 8; n++) {
-        const float *q = op.q + (row * op.heads + min(first_head + 8 * n + g, op.heads - 1)) * INDEX_DIM;
-        float4 x[2 * KEY_PIECES];
-        uint32_t largest = 0;
+    for (int i = 0; i < 2 * KEY_PIECES; i++) x[i] = load4(q + i / 2 * 32 + 8 * t + i % 2 * 4);
+    if (s.rotations)
 #pragma unroll
-        for (int i = 0; i < 2 * KEY_PIECES; i++) {
-            const int channel = i / 2 * 32 + 8 * t + i % 2 * 4;
-            x[i] = load4(q + channel);
-            if (i / 2 * 32 < ROPE_DIMS && s.rotations) x[i] = rotated4(x[i], s, row, channel);
-            largest = max(largest, magnitude_bits(x[i]));
-        }
-        const f16_range range = f16_range_for(warp_reduce<4>(largest, larger_value()));
+        for (int i = 0; i < ROPE_DIMS / 16; i++)
+            x[i] = rotated4(x[i], s, row, i / 2 * 32 + 8 * t + i % 2 * 4);
 #pragma unroll
-        for (int c = 0; c < KEY_PIECES; c++) {
-            const uint2 low = to_f16x4(x[2 * c] * range.shrink), high = to_f16x4(x[2 * c + 1] * range.shrink);
-            share.q[n][c] = make_uint4(low.x, low.y, high.x, high.y);
-        }
-        const int head = first_head + 8 * n + g;
-        const float weight = head < op.heads ? op.head_weights[row * op.heads + head] * range.restore : 0;
-        share.weight[n] =
-            make_float2(__shfl_sync(ALL_LANES, weight, 8 * t), __shfl_sync(ALL_LANES, weight, 8 * t + 4));
+    for (int i = 0; i < 2 * KEY_PIECES; i++) largest = max(largest, magnitude_bits(x[i]));
+    const f16_range range = f16_range_for(warp_reduce<4>(largest, larger_value()));
+    eight_heads out;
+#pragma unroll
+    for (int c = 0; c < KEY_PIECES; c++) {
+        const uint2 low = to_f16x4(x[2 * c] * range.shrink), high = to_f16x4(x[2 * c + 1] * range.shrink);
+        out.q[c] = make_uint4(low.x, low.y, high.x, high.y);
     }
-    return share;
+    const float weight = head < op.heads ? head_weight * range.restore : 0;
+    out.weight =
+        make_float2(__shfl_sync(ALL_LANES, weight, 8 * t), __shfl_sync(ALL_LANES, weight, 8 * t + 4));
+    return out;
+}
+
+/* If all of a block's warps have one row, they share the work. */
+template <int ROW_WARPS>
+DEVICE void read_share(query_share &share, const step &s, const select_op &op, int64_t row, int first_head) {
+    if constexpr (ROW_WARPS == 1) {
+#pragma unroll
+        for (int n = 0; n < PASS_HEADS / 8; n++) share[n] = read_queries(s, op, row, first_head + 8 * n);
+    } else {
+        __shared__ eight_heads prepared[PASS_HEADS / 8][WARP];
+        if (first_head > 0) __syncthreads();
+        if (warp_id() < PASS_HEADS / 8)
+            prepared[warp_id()][lane_id()] = read_queries(s, op, row, first_head + 8 * warp_id());
+        __syncthreads();
+#pragma unroll
+        for (int n = 0; n < PASS_HEADS / 8; n++) share[n] = prepared[n][lane_id()];
+    }
 }
 
 /* The scores of keys g and g + 8 of a tile. */
@@ -59,49 +75,54 @@ DEVICE float2 score_tile(const query_share &share, const uint4 *keys) {
         const uint4 u = keys[4 * piece], l = keys[8 * ROW_PIECES + 4 * piece];
 #pragma unroll
         for (int n = 0; n < PASS_HEADS / 8; n++) {
-            mma(c[n], u.x, l.x, u.y, l.y, share.q[n][piece].x, share.q[n][piece].y);
-            mma(c[n], u.z, l.z, u.w, l.w, share.q[n][piece].z, share.q[n][piece].w);
+            mma(c[n], u.x, l.x, u.y, l.y, share[n].q[piece].x, share[n].q[piece].y);
+            mma(c[n], u.z, l.z, u.w, l.w, share[n].q[piece].z, share[n].q[piece].w);
         }
     }
     float2 score = make_float2(0, 0);
 #pragma unroll
     for (int n = 0; n < PASS_HEADS / 8; n++) {
-        score.x = fmaf(share.weight[n].y, max_or_nan(c[n][1], 0),
-                       fmaf(share.weight[n].x, max_or_nan(c[n][0], 0), score.x));
-        score.y = fmaf(share.weight[n].y, max_or_nan(c[n][3], 0),
-                       fmaf(share.weight[n].x, max_or_nan(c[n][2], 0), score.y));
+        score.x = fmaf(share[n].weight.y, max_or_nan(c[n][1], 0),
+                       fmaf(share[n].weight.x, max_or_nan(c[n][0], 0), score.x));
+        score.y = fmaf(share[n].weight.y, max_or_nan(c[n][3], 0),
+                       fmaf(share[n].weight.x, max_or_nan(c[n][2], 0), score.y));
     }
     return make_float2(warp_sum<4>(score.x), warp_sum<4>(score.y));
 }
 
 /* A warp keeps one row's queries in registers and runs through tiles of keys. In prefill a block's warps
- * have neighbouring rows, so all but one find each tile in the cache. */
+ * have neighbouring rows, so all but one find each tile in the cache. In decode they share a row. */
+template <int ROW_WARPS>
 static __global__ void __launch_bounds__(SCORE_WARPS *WARP, 2) score_kernel(KERNEL_PARAMETERS(select_args)) {
+    begin_small_kernel(a.s);
     const select_op &op = a.op;
-    const int index = (blockIdx.y * SCORE_WARPS + warp_id()) / a.row_warps,
+    const int index = (blockIdx.y * SCORE_WARPS + warp_id()) / ROW_WARPS,
               row = a.first_row + min(index, a.rows - 1);
     const step_row at = a.s.row[row];
     const int size = op.keys.pool, pools = complete_pools(at.position, size);
-    const int first_pool = (blockIdx.x * a.row_warps + warp_id() % a.row_warps) * TILE_POOLS,
-              stride = gridDim.x * a.row_warps * TILE_POOLS;
+    const int first_pool = (blockIdx.x * ROW_WARPS + warp_id() % ROW_WARPS) * TILE_POOLS,
+              stride = gridDim.x * ROW_WARPS * TILE_POOLS;
     const auto keys_of = [&](int pool) {
         const int64_t slot = cache_slot(&a.s, at.sequence, min(pool * size, at.position));
         return (const uint4 *)op.keys.data + slot / size * (INDEX_DIM / 8);
     };
-    const bool scores_any = index < a.rows && pools * size > op.top_tokens && first_pool < pools;
-    const uint4 *first_keys = keys_of(first_pool);
-    if (scores_any) prefetch_to_l2(first_keys + 8 * lane_id());
+    const bool scores_any =
+        index < a.rows && pools * size > op.top_tokens && (int)blockIdx.x * ROW_WARPS * TILE_POOLS < pools;
+    const uint4 *first_keys = keys_of(first_pool), *second_keys = keys_of(first_pool + stride);
+    if (scores_any) prefetch_to_l2(first_keys + 8 * lane_id()), prefetch_to_l2(second_keys + 8 * lane_id());
     begin_kernel(stamp);
     if (!scores_any) return;
 
     float *scores = a.scores + index * a.stride + lane_id() / 4;
     for (int first_head = 0; first_head < op.heads; first_head += PASS_HEADS) {
-        const query_share share = read_queries(a.s, op, row, first_head);
-        const uint4 *keys = first_keys;
+        query_share share;
+        read_share<ROW_WARPS>(share, a.s, op, row, first_head);
+        const uint4 *keys = first_keys, *next = second_keys;
         for (int pool = first_pool; pool < pools; pool += stride) {
-            const uint4 *next = keys_of(pool + stride);
+            const uint4 *later = keys_of(pool + 2 * stride);
             const float2 score = score_tile(share, keys);
-            keys = next;
+            if (ROW_WARPS > 1) prefetch_to_l2(later + 8 * lane_id());
+            keys = next, next = later;
             if (lane_id() % 4 != 0) continue;
             scores[pool] = first_head > 0 ? scores[pool] + score.x : score.x;
             scores[pool + 8] = first_head > 0 ? scores[pool + 8] + score.y : score.y;
@@ -109,38 +130,55 @@ static __global__ void __launch_bounds__(SCORE_WARPS *WARP, 2) score_kernel(KERN
     }
 }
 
-/* Writes the slots of the pools that reach the threshold, in order. Each thread takes a run of pools: it
- * counts, learns how many the threads before it keep, and writes. */
+/* Writes the slots of the pools that reach the threshold, in order. Each warp takes a run of pools: it
+ * counts, learns how many the warps before it keep, and writes. */
 DEVICE void write_best(const select_args &a, int row, const float *scores, int pools, int32_t *out) {
+    constexpr int STRIDE = 4 * WARP;
     const int size = a.op.keys.pool, sequence = a.s.row[row].sequence;
     const rank_threshold lowest = block_find_rank(scores, pools, a.op.top_tokens / size);
-    const int run = ROUND_UP(CEIL_DIV(pools, (int)blockDim.x), 4), first = threadIdx.x * run,
+    const int run = ROUND_UP(CEIL_DIV(pools, (int)blockDim.x / WARP), STRIDE), first = warp_id() * run,
               end = min(first + run, pools);
-    const auto each_score = [&](auto visit) {
-#pragma unroll 4
-        for (int pool = first; pool < end; pool += 4) {
-            const float4 four = load4(scores + pool);
-            visit(pool, four.x);
-            if (pool + 1 < end) visit(pool + 1, four.y);
-            if (pool + 2 < end) visit(pool + 2, four.z);
-            if (pool + 3 < end) visit(pool + 3, four.w);
+    bool finite = true;
+    /* Of a lane's four pools: a bit for each that is above the threshold, and four more for the ties. */
+    const auto compare = [&](int pool) {
+        const float4 four = pool < end ? load4(scores + pool) : splat4(0);
+        const float score[4] = {four.x, four.y, four.z, four.w};
+        uint32_t bits = 0;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t key = rank_key(score[i]);
+            if (pool + i < end)
+                bits |= (key > lowest.key    ? 1
+                         : key == lowest.key ? 16
+                                             : 0)
+                        << i,
+                    finite &= isfinite(score[i]);
         }
+        return bits;
     };
 
     int above = 0, ties = 0;
-    bool finite = true;
-    each_score([&](int, float score) {
-        above += rank_key(score) > lowest.key;
-        ties += rank_key(score) == lowest.key;
-        finite &= isfinite(score);
-    });
+#pragma unroll 4
+    for (int pool = first + 4 * lane_id(); pool < end; pool += STRIDE) {
+        const uint32_t bits = compare(pool);
+        above += __popc(bits % 16), ties += __popc(bits / 16);
+    }
     if (!finite) raise_fault(a.s, row, FAULT_NOT_FINITE);
-    ties = block_sum_before(ties);
-    int kept = block_sum_before(above) + min(ties, lowest.ties);
-    each_score([&](int pool, float score) {
-        if (rank_key(score) > lowest.key || (rank_key(score) == lowest.key && ties++ < lowest.ties))
-            out[size * kept++] = pool;
-    });
+    above = uniform(block_sum_before(above));
+    ties = uniform(block_sum_before(ties));
+    uint32_t next = compare(first + 4 * lane_id());
+    for (int from = first; from < end; from += STRIDE) {
+        const int pool = from + 4 * lane_id();
+        const uint32_t bits = next;
+        next = compare(pool + STRIDE);
+        const int own = __popc(bits % 16) | __popc(bits / 16) << 16, before = warp_sum_before(own);
+        int tie = ties + (before >> 16), kept = above + (before & 0xffff) + min(tie, lowest.ties);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            if (bits >> i & 1 || (bits >> i & 16 && tie++ < lowest.ties)) out[size * kept++] = pool + i;
+        const int all = __shfl_sync(ALL_LANES, before + own, WARP - 1);
+        above += all & 0xffff, ties += all >> 16;
+    }
     __syncthreads();
     for (int i = threadIdx.x * size; i < a.op.top_tokens; i += blockDim.x * size) {
         const int32_t slot = cache_slot(&a.s, sequence, out[i] * size);
@@ -156,6 +194,7 @@ DEVICE void write_best(const select_args &a, int row, const float *scores, int p
 #endif
 
 static __global__ void __launch_bounds__(1024, SELECT_BLOCKS) select_kernel(KERNEL_PARAMETERS(select_args)) {
+    begin_small_kernel(a.s);
     const select_op &op = a.op;
     const int row = a.first_row + blockIdx.x, size = op.keys.pool;
     const step_row at = a.s.row[row];
@@ -173,7 +212,6 @@ void cuda_select(backend *be, const step *s, const select_op *op) {
     assert(op->keys.type == QUANT_F16);
     cuda_backend *cuda = cuda_of(be);
     select_args a = {*s, *op};
-    a.row_warps = s->decode ? SCORE_WARPS : 1;
     a.stride = score_stride(s->max_length, op->keys.pool);
     a.scores = (float *)be->scratch;
     const int rows_at_once = (int)MIN_OF((uint64_t)s->rows, be->scratch_bytes / (a.stride * sizeof(float)));
@@ -181,10 +219,11 @@ void cuda_select(backend *be, const step *s, const select_op *op) {
     for (; a.first_row < s->rows; a.first_row += rows_at_once) {
         a.rows = MIN_OF(rows_at_once, s->rows - a.first_row);
         if (most_pools * op->keys.pool > op->top_tokens) {
-            const int row_blocks = CEIL_DIV(a.rows * a.row_warps, SCORE_WARPS);
-            const int wanted = CEIL_DIV((s->decode ? 2 : 8) * cuda->multiprocessors, row_blocks);
+            const int row_blocks = s->decode ? a.rows : CEIL_DIV(a.rows, SCORE_WARPS);
+            const int wanted = CEIL_DIV((s->decode ? 1 : 8) * cuda->multiprocessors, row_blocks);
             const int ways = MIN_OF(wanted, CEIL_DIV(most_pools, SCORE_WARPS * TILE_POOLS));
-            launch(cuda, score_kernel, {dim3(ways, row_blocks), SCORE_WARPS * WARP, 0}, a);
+            launch(cuda, s->decode ? score_kernel<SCORE_WARPS> : score_kernel<1>,
+                   {dim3(ways, row_blocks), SCORE_WARPS * WARP, 0}, a);
         }
         launch(cuda, select_kernel, {dim3(a.rows), s->decode ? 1024 : 256, 0}, a);
     }

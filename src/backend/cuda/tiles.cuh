@@ -113,10 +113,6 @@ struct tiled_rows {
         return {tile + g * PITCH + (offset - skew), (int)skew};
     }
 
-    MEMBER group<TYPE> group_of(span_view row_g, bool lower, int h, const uint8_t *book) const {
-        return group<TYPE>({row_g.words + (lower ? 8 * PITCH : 0), row_g.skew}, lane_id() % 4, h, book);
-    }
-
     /* This lane's group `h` of row g, or g + 8, as f16. Float formats are read in place, and repeat their
      * last row and group past the end. */
     MEMBER half_group<TYPE> halves_of(const uint8_t *tile, int first_row, int span, bool lower, int h,
@@ -126,7 +122,9 @@ struct tiled_rows {
             return {data + (max(min(first_row + lane_id() / 4 + 8 * lower, rows - 1), 0) * row_bytes +
                             span * SPAN_BYTES + index * (SPAN_BYTES / 8))};
         } else {
-            return half_group<TYPE>(group_of(view(tile, span), lower, h, book));
+            const span_view row_g = view(tile, span);
+            return half_group<TYPE>(group<TYPE>({row_g.words + (lower ? 8 * PITCH : 0), row_g.skew},
+                                                lane_id() % 4, h, book_view(TYPE, book)));
         }
     }
 };

@@ -58,6 +58,9 @@ handover arrive_at_collective(combiner *combine, site where);
 handover arrive_at_barrier(bool vote, site where);
 int barrier_votes();
 
+/* Lets the other warps run. The whole warp calls, when it finds that it must wait for one of them. */
+handover arrive_to_yield(site where);
+
 /* Inline, because a return that follows a change of stack is mispredicted. */
 __attribute__((always_inline)) inline void pass_turn(handover next) {
     if (!next.to) return;
@@ -76,12 +79,23 @@ __attribute__((always_inline)) inline Result collective(const Operand &operand, 
 /* Reports something that a GPU would punish, with the running kernel, block and thread, and aborts. */
 [[noreturn]] void trap(site where, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+/* With SLUICE_TEST_LARGE_GPU set, the GPU has an H100's shared memory and copy engine, not an RTX 3090's. */
+bool is_large_gpu();
+
 uint8_t *dynamic_shared_memory();
 void check_shared(const void *address, size_t bytes, site where);
 void start_copy(void *shared, const void *global, int valid_bytes, site where);
 void commit_copies();
 void deliver_copies(int pending_groups);
 void note_wait_for_previous_kernel();
+
+/* Barriers with phases, known by their address. Copies tied to one land only when a thread tests it. */
+void open_phases(const void *barrier, int arrivals, site where);
+void arrive_in_phase(const void *barrier, uint32_t expected_bytes, site where);
+bool phase_has_ended(const void *barrier, uint32_t parity, site where);
+void tie_copies(const void *barrier, site where);
+void start_bulk_copy(void *shared, const void *global, uint32_t bytes, const void *barrier, site where);
+bool first_warps_have_met(int warps, bool arriving);
 
 } // namespace emulator
 

@@ -76,6 +76,10 @@ DEVICE float max_or_nan(float a, float b) {
     return isnan(a) || isnan(b) ? __uint_as_float(0x7fffffff) : a > b ? a : b;
 }
 
+DEVICE float quick_inverse(float x) {
+    return 1 / x;
+}
+
 /* ---- Tensor cores */
 
 DEVICE void mma(float c[4], f16x2 a0, f16x2 a1, f16x2 a2, f16x2 a3, f16x2 b0, f16x2 b1,
@@ -125,6 +129,56 @@ DEVICE void async_wait(void) {
 DEVICE void prefetch_to_l1(const void *) {}
 
 DEVICE void prefetch_to_l2(const void *) {}
+
+/* ---- Barriers in shared memory */
+
+struct phase_barrier {
+    uint64_t state;
+};
+
+DEVICE void barrier_open(phase_barrier *b, int arrivals, emulator::site where = {}) {
+    emulator::open_phases(b, arrivals, where);
+}
+
+DEVICE void barrier_arrive(phase_barrier *b, emulator::site where = {}) {
+    emulator::arrive_in_phase(b, 0, where);
+}
+
+DEVICE void barrier_wait(phase_barrier *b, uint32_t parity, emulator::site where = {}) {
+    while (!__shfl_sync(~0u, emulator::running_lane == 0 && emulator::phase_has_ended(b, parity, where), 0,
+                        32, where))
+        emulator::pass_turn(emulator::arrive_to_yield(where));
+}
+
+DEVICE void barrier_tie_copies(phase_barrier *b, emulator::site where = {}) {
+    emulator::tie_copies(b, where);
+}
+
+DEVICE void sync_first_warps(int warps, emulator::site where = {}) {
+    __syncwarp(~0u, where);
+    for (bool arriving = true;
+         !__shfl_sync(~0u, emulator::running_lane == 0 && emulator::first_warps_have_met(warps, arriving), 0,
+                      32, where);
+         arriving = false)
+        emulator::pass_turn(emulator::arrive_to_yield(where));
+}
+
+/* ---- The copy engine */
+
+#define HAS_BULK_COPIES emulator::is_large_gpu()
+
+DEVICE bool elect_lane(void) {
+    return emulator::running_lane == 0;
+}
+
+DEVICE void barrier_arrive_expecting(phase_barrier *b, uint32_t bytes, emulator::site where = {}) {
+    emulator::arrive_in_phase(b, bytes, where);
+}
+
+DEVICE void bulk_copy(void *shared, const void *global, uint32_t bytes, phase_barrier *b,
+                      emulator::site where = {}) {
+    emulator::start_bulk_copy(shared, global, bytes, b, where);
+}
 
 /* ---- Overlapped launches */
 
