@@ -5,6 +5,7 @@
 
 extern "C" {
 #include "backend/backend.h"
+#include "base/random.h"
 #include "support/harness.h"
 }
 #include "support/wrap.h"
@@ -106,7 +107,7 @@ void assert_fits(const step &s, const char *what, quant_type first, quant_type s
                      bytes);
 }
 
-/* Matrices of two formats share a launch, which then has the larger codebook and the larger tiles. */
+/* Matrices of two formats share a launch, which must suit both. */
 void launch_matrices(backend *be, const step &s, quant_type first, quant_type second) {
     static const int32_t picks = 0;
     static const expert_address table = {};
@@ -152,6 +153,40 @@ START_TEST(launches_fit_in_shared_memory) {
 }
 END_TEST
 
+/* Any power of two is as likely as any other. */
+int random_size(uint64_t *seed, int step, int most) {
+    const uint32_t bound = std::max(most / step >> random_below(seed, 12), 1);
+    return step * int(1 + random_below(seed, bound));
+}
+
+/* A launcher that finds no layout aborts. */
+START_TEST(decode_finds_a_layout_for_any_shape) {
+    static const int32_t picks = 0;
+    static const expert_address table = {};
+    gpu.is = GENERATIONS[_i];
+    backend *be;
+    sluice_error err;
+    ASSERT_OK(backend_open_cuda(&be, &err));
+    uint64_t seed = _i;
+    for (int trial = 0; trial < 20000; trial++) {
+        const step s = {true, 1 + int(random_below(&seed, DECODE_ROWS)), 1, 32768};
+        const quant_type type = TYPES[random_below(&seed, std::size(TYPES))];
+        const int unit = std::max(int(quant_block_weights(type)), int(WIDTH_STEP));
+        const int hidden = random_size(&seed, unit, MAX_HIDDEN), width = random_size(&seed, unit, MAX_WIDTH);
+        project_op project = {2};
+        project.job[0] = {{nullptr, type, random_size(&seed, 1, MAX_VOCAB), hidden}, nullptr, hidden};
+        project.job[1] = {{nullptr, type, hidden, width}, nullptr, width};
+        be->call->project(be, &s, &project);
+        const int used = 1 + int(random_below(&seed, MAX_EXPERTS_USED));
+        const experts_op experts = {hidden, width,  MAX_EXPERTS, used,  {type, type, type},
+                                    0,      &table, {},          &picks};
+        be->call->experts(be, &s, &experts);
+        assert_fits(s, "a random shape", type, type);
+    }
+    be->call->close(be);
+}
+END_TEST
+
 } // namespace
 
 Suite *test_suite(void) {
@@ -164,6 +199,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, an_old_gpu_is_named);
     tcase_add_test(cases, a_build_for_other_gpus_is_named);
     tcase_add_loop_test(cases, launches_fit_in_shared_memory, 0, std::size(GENERATIONS));
+    tcase_add_loop_test(cases, decode_finds_a_layout_for_any_shape, 0, std::size(GENERATIONS));
     suite_add_tcase(suite, cases);
     return suite;
 }

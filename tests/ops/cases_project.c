@@ -218,7 +218,21 @@ static const project_shape real_shapes[] = {
     {"glm52-dense-down", {{JOB(Q8_0, GLM52_HIDDEN, MODEL_DENSE_WIDTH), .clamp = INFINITY}}, PLAIN},
 };
 
+/* Decode cuts a matrix up by its width, its height, its format and the count of rows. */
+static void random_cases(trial_suite *suite) {
+    uint64_t seed = 1;
+    for (int i = 0; i < 2 * TYPE_COUNT; i++) {
+        const quant_type type = all_types[i % TYPE_COUNT];
+        const int unit = MAX_OF((int)quant_block_weights(type), WIDTH_STEP);
+        const int cols = unit * (1 + (int)random_below(&seed, (i % 3 ? 1500 : 9000) / unit));
+        const int rows = 32 + (int)random_below(&seed, MIN_OF(400000 / cols, 900));
+        const project_shape shape = {"random", {{.type = type, .rows = rows, .cols = cols}}, PLAIN};
+        project_case(suite, SMALL, decode_rows(1 + (int)random_below(&seed, DECODE_ROWS), 0), &shape);
+    }
+}
+
 void project_cases(trial_suite *suite) {
+    random_cases(suite);
     for (int i = 0; i < TYPE_COUNT; i++) type_cases(suite, i);
     for (size_t i = 0; i < COUNT_OF(every_layout_shapes); i++)
         for (int j = 0; j < USUAL_LAYOUTS; j++)

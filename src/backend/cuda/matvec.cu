@@ -9,14 +9,6 @@
  * whatever else is in the step. */
 #include "backend/cuda/matvec_ring.cuh"
 #include "backend/cuda/matvec_tile.cuh"
-#include "backend/cuda/matvec_work.cuh"
-
-enum { AT_ONCE = 4 }; /* spans of the vectors whose reads a warp overlaps */
-
-/* Some stripes of some bands of a matrix. */
-struct patch {
-    int first_band, bands, first_stripe, stripes;
-};
 
 /* The ring is filled a slot at a time at first. All at once, the requests would queue in the memory system,
  * and the kernel that is still running would wait behind them for each of its reads. */
@@ -47,79 +39,7 @@ DEVICE void fetch_weights(uint64_t *stamp, const matvec_args &a, const matvec_jo
     async_wait<0>();
 }
 
-/* A multiplying warp's place in a band: the sets lie one below the other. */
-struct warp_place {
-    int warp, way, set;
-    MEMBER explicit warp_place(const matvec_layout &layout)
-        : warp(uniform(warp_id())), way(warp & ((1 << layout.way_shift) - 1)), set(warp >> layout.way_shift) {
-    }
-};
-
-/* ---- Preparing the vectors. The warps of a way share its spans, which lie as [stripe][vector]. */
-
-DEVICE uint8_t *staged_spans(const matvec_args &a, const matvec_job &job, int way, int span_bytes) {
-    return dynamic_shared() + job.layout.staged_at + way * job.layout.staged_stripes * a.vectors * span_bytes;
-}
-
-constexpr uint64_t IQ2_TYPES = 1ull << QUANT_IQ2_XXS | 1ull << QUANT_IQ2_XS | 1ull << QUANT_IQ2_S;
-
-struct staging {
-    uint8_t *to;
-    int col; /* this lane's first */
-    int v;
-};
-
-DEVICE eight_values load8(const float *from, bool inside) {
-    return inside ? eight_values{load4(from), load4(from + 4)} : eight_values{splat4(0), splat4(0)};
-}
-
-/* Prepares SPANS of this warp's spans, or as many as are `left` for its way. Their reads overlap. */
-template <int SPANS, bool SWIGLU>
-DEVICE void stage_some(const matvec_job &job, const matrix_work &work, staging &next, int left) {
-    const int sets = 1 << (job.layout.warp_shift - job.layout.way_shift);
-    eight_values x[SPANS] = {}, up[SPANS] = {};
-    bool inside[SPANS] = {};
-#pragma unroll
-    for (int i = 0; i < SPANS; i++) {
-        if (i * sets >= left) break;
-        for (; next.v >= work.vectors; next.v -= work.vectors) next.col += SPAN_COLS << job.layout.way_shift;
-        const int at = __shfl_sync(ALL_LANES, work.x_offset, next.v) + next.col;
-        inside[i] = next.col < job.cols;
-        x[i] = load8(job.x + at, inside[i]);
-        if (SWIGLU) up[i] = load8(job.up + at, inside[i]);
-        next.v += sets;
-    }
-#pragma unroll
-    for (int i = 0; i < SPANS; i++) {
-        if (i * sets >= left) break;
-        if (SWIGLU)
-            x[i] = {swiglu4(x[i].low, up[i].low, job.clamp), swiglu4(x[i].high, up[i].high, job.clamp)};
-        if (is_float_type(job.type))
-            stage_floats(x[i], (float4 *)next.to);
-        else
-            stage_integers(x[i], inside[i], IQ2_TYPES >> job.type & 1, *(staged_span *)next.to);
-        next.to += sets * staged_bytes(job.type);
-    }
-}
-
-DEVICE void stage_vectors(const matvec_job &job, const matrix_work &work, staging next, const patch &part) {
-    const int set_shift = job.layout.warp_shift - job.layout.way_shift;
-    const auto sync_way = [&] {
-        set_shift > 0 ? sync_first_warps(1 << job.layout.warp_shift) : __syncwarp();
-    };
-    next.col += part.first_stripe * SPAN_COLS << job.layout.way_shift;
-    if (part.first_stripe > 0) sync_way();
-    for (int left = part.stripes * work.vectors - next.v; left > 0;
-         left -= (job.up ? AT_ONCE / 2 : AT_ONCE) << set_shift)
-        if (job.up)
-            stage_some<AT_ONCE / 2, true>(job, work, next, left);
-        else
-            stage_some<AT_ONCE, false>(job, work, next, left);
-    sync_way();
-}
-
-/* ---- Multiplying. A block's sums lie as [band][vector][warp][TILE_ROWS]. */
-
+/* A block's sums lie as [band][vector][warp][TILE_ROWS]. */
 DEVICE float *sums_of(const matvec_job &job) {
     return (float *)(dynamic_shared() + job.layout.sums_at);
 }
@@ -159,16 +79,15 @@ DEVICE void multiply_patch(const matvec_args &a, const matvec_job &job, const ma
     if constexpr (is_float_type(TYPE)) {
         const int col = place.way * SPAN_COLS + 8 * lane_id(),
                   at = first_row * layout.pitch + col * (span_bytes(TYPE) / SPAN_COLS);
-        each_stripe<TYPE>(a, job, vectors, part, ring,
-                          [&](const uint8_t *weights, int stripe, const uint8_t *staged, float *sums) {
-                              const float_tile<TYPE> tile(weights + at, layout.pitch,
-                                                          (stripe * SPAN_COLS << layout.way_shift) + col <
-                                                              job.cols);
+        const auto multiply = [&](const uint8_t *weights, int stripe, const uint8_t *staged, float *sums) {
+            const float_tile<TYPE> tile(weights + at, layout.pitch,
+                                        (stripe * SPAN_COLS << layout.way_shift) + col < job.cols);
 #pragma unroll 2
-                              for (int v = 0; v < vectors; v++)
-                                  tile.multiply((const float4 *)(staged + v * staged_bytes(TYPE)),
-                                                stripe == 0, sums + v * vector_sums);
-                          });
+            for (int v = 0; v < vectors; v++)
+                tile.multiply((const float4 *)(staged + v * staged_bytes(TYPE)), stripe == 0,
+                              sums + v * vector_sums);
+        };
+        each_stripe<TYPE>(a, job, vectors, part, ring, multiply);
     } else {
         static_assert(group<TYPE>::IN_IQ2_ORDER == (IQ2_TYPES >> TYPE & 1), "as the vectors were prepared");
         const int quarter = quarter_of(TYPE, layout.way_shift, place.way, lane_id() % 4);
@@ -178,18 +97,16 @@ DEVICE void multiply_patch(const matvec_args &a, const matvec_job &job, const ma
                        lower = 8 * layout.pitch;
         const book_view book(TYPE, dynamic_shared(), book_copies(TYPE));
         uint4 x[SEVERAL ? 2 : 1][2] = {};
-        each_stripe<TYPE>(a, job, vectors, part, ring,
-                          [&](const uint8_t *weights, int stripe, const uint8_t *staged, float *sums) {
-                              const uint8_t *words = weights + (at - skew);
-                              const integer_tile<TYPE> tile({words, (int)skew}, {words + lower, (int)skew},
-                                                            quarter & 3, book);
-                              /* The first stands apart so that it overlaps the decoding. */
-                              tile.multiply(*(const staged_span *)staged, x, stripe == 0, sums);
+        const auto multiply = [&](const uint8_t *weights, int stripe, const uint8_t *staged, float *sums) {
+            const uint8_t *words = weights + (at - skew);
+            const integer_tile<TYPE> tile({words, (int)skew}, {words + lower, (int)skew}, quarter & 3, book);
+            /* The first stands apart so that it overlaps the decoding. */
+            tile.multiply(*(const staged_span *)staged, x, stripe == 0, sums);
 #pragma unroll 1
-                              for (int v = 1; v < vectors; v++)
-                                  tile.multiply(((const staged_span *)staged)[v], x, stripe == 0,
-                                                sums + v * vector_sums);
-                          });
+            for (int v = 1; v < vectors; v++)
+                tile.multiply(((const staged_span *)staged)[v], x, stripe == 0, sums + v * vector_sums);
+        };
+        each_stripe<TYPE>(a, job, vectors, part, ring, multiply);
     }
 }
 
@@ -205,8 +122,8 @@ DEVICE void store_sums(const matvec_job &job, const matrix_work &work, int first
             if (++v == work.vectors) return;
         const int row = first + lane_id(), y_offset = __shfl_sync(ALL_LANES, work.y_offset, v);
         if (row >= rows) continue;
-        const int warps = row >> tile_shift << layout.way_shift,
-                  band = warps >> layout.warp_shift; /* before its tile */
+        /* Counted through all bands, so many warps have the tiles above this row's. */
+        const int warps = row >> tile_shift << layout.way_shift, band = warps >> layout.warp_shift;
         const float *sums = sums_of(job) +
                             (((band * (work.vectors - 1) + v) << layout.warp_shift) + warps) * TILE_ROWS +
                             (row & ((1 << tile_shift) - 1));
@@ -252,10 +169,17 @@ DEVICE void multiply_bands(uint64_t *stamp, const matvec_args &a, const matvec_j
     }
 }
 
-/* With one vector, decoded weights need not be kept, which frees registers. The bounds leave a thread 96:
- * then a block of few warps takes half of a multiprocessor's. */
+/* Where launches overlap, these bounds leave a thread 96 registers: then a block of few warps takes half of a
+ * multiprocessor's. Elsewhere no block has many warps. */
+#if __CUDA_ARCH__ >= 900
+#define MOST_THREADS (20 * WARP)
+#else
+#define MOST_THREADS ((FEW_WARPS + 1) * WARP)
+#endif
+
+/* With one vector, decoded weights need not be kept, which frees registers. */
 template <bool SEVERAL>
-static __global__ void __launch_bounds__(20 * WARP, 1) matvec_kernel(KERNEL_PARAMETERS(matvec_args)) {
+static __global__ void __launch_bounds__(MOST_THREADS, 1) matvec_kernel(KERNEL_PARAMETERS(matvec_args)) {
     __shared__ ring_barriers barriers;
     int j = 0;
 #pragma unroll

@@ -5,8 +5,8 @@
  *     a band  /  | warp 0 | warp 1 |   ...              | warp 7 | warp 0 | warp 1 | ...
  *             \  |        |        |   a tile: 16 rows  |        |        |        |
  *
- * A block takes a run of bands. Where it has more warps than the matrix has ways, a band is several tiles
- * high. */
+ * The warps that divide a row are its ways, and a warp for each way makes a set. A block with several sets
+ * has bands so many tiles high. It takes a run of bands. */
 #ifndef SLUICE_BACKEND_CUDA_MATVEC_CUH
 #define SLUICE_BACKEND_CUDA_MATVEC_CUH
 

@@ -1,27 +1,15 @@
 /* matvec_tile.cuh - one warp's product of a tile of weights and a span of each vector.
  *
- * Weights are decoded only as far as bytes. Each 32 values of a vector become 16-bit integers with a scale of
- * their own, so any range is safe, and their high and low bytes are two columns of an integer tensor-core
- * product. The four lanes that share a row hold different groups with different scales, so they must not be
- * summed yet: lane t's values stand in columns 2t and 2t + 1 alone, and those are the results that it gets.
+ * Weights are decoded only as far as bytes. The high and low bytes of a vector's integers are two columns of
+ * an integer tensor-core product. The four lanes that share a row hold different groups with different
+ * scales, so they must not be summed yet: lane t's values stand in columns 2t and 2t + 1 alone, and those are
+ * the results that it gets.
  *
  * Float matrices, the router's among them, are multiplied in f32. */
 #ifndef SLUICE_BACKEND_CUDA_MATVEC_TILE_CUH
 #define SLUICE_BACKEND_CUDA_MATVEC_TILE_CUH
 
-#include "backend/cuda/matvec.cuh"
-
-enum { QUARTER_COLS = SPAN_COLS / 4 };
-
-/* Which quarter of a stripe's spans lane t of a way has. The lanes of a way share one span, unless the format
- * would then have them all read the same banks: there each takes the same quarter of another span. */
-DEVICE int quarter_of(quant_type type, int way_shift, int way, int t) {
-    const int bytes = span_bytes(type);
-    if (1 << way_shift < MOST_WAYS || is_float_type(type) || has_short_blocks(type) ||
-        has_aligned_blocks(type))
-        return 4 * way + t;
-    return 4 * (bytes % 4 == 0 ? t + (way & 1) * 4 : 2 * t + (way & 1)) + (way >> 1);
-}
+#include "backend/cuda/matvec_vectors.cuh"
 
 /* ---- The codebook, at the start of shared memory */
 
@@ -44,57 +32,6 @@ DEVICE void spread_codebook(const codebooks *books, quant_type type) {
 #pragma unroll
     for (int i = 0; i < OWN; i++)
         to[1 + i * THREADS + threadIdx.x] = make_uint4(word[i], word[i], word[i], word[i]);
-}
-
-/* ---- Vectors. Lane l brings eight values, from 8 * (l % 8) on, of the quarter that lane t = l / 8 has. */
-
-struct eight_values {
-    float4 low, high;
-};
-
-struct staged_span {
-    uint4 bytes[2][2][8]; /* [h][16 of the group's values][2t, and 1 for the low bytes] */
-    struct __align__(16) {
-        float scale;             /* -0 past the vector's end */
-        float whole_sum, sum[2]; /* of the integers: of all, and of each 16 */
-    }
-    group[2][4]; /* [h][t] */
-};
-static_assert(sizeof(staged_span) == staged_bytes(QUANT_Q8_0), "as the launcher counts it");
-
-/* Adding 1.5 * 2^23 rounds to an integer in the low bits, and a further 128 makes the high byte right for a
- * signed low byte. */
-DEVICE void stage_integers(const eight_values &in, bool inside, bool iq2_order, staged_span &out) {
-    constexpr float LARGEST = 127 * 256, ROUNDER = 0x1.8p23f + 128;
-    const int lane = lane_id(), t = lane / 8, h = lane / 4 % 2;
-    const float x[8] = {in.low.x, in.low.y, in.low.z, in.low.w, in.high.x, in.high.y, in.high.z, in.high.w};
-    float largest = 1e-30f;
-#pragma unroll
-    for (int i = 0; i < 8; i++) largest = max_or_nan(largest, fabsf(x[i]));
-    largest = warp_reduce<4>(largest, [](float p, float q) { return max_or_nan(p, q); });
-
-    const float to_integer = __fdividef(LARGEST, largest);
-    uint32_t bits[8], pair[4], total = 0;
-#pragma unroll
-    for (int i = 0; i < 8; i++) total += bits[i] = __float_as_uint(fmaf(x[i], to_integer, ROUNDER));
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        pair[i] = iq2_order
-                      ? pick_bytes(bits[IQ2_ORDER >> 8 * i & 7], bits[IQ2_ORDER >> (8 * i + 4) & 7], 0x5140)
-                      : pick_bytes(bits[2 * i], bits[2 * i + 1], 0x5140);
-    uint2 *to = (uint2 *)&out.bytes[h][lane / 2 % 2][2 * t] + lane % 2;
-    to[0] = make_uint2(pick_bytes(pair[0], pair[1], 0x7632), pick_bytes(pair[2], pair[3], 0x7632));
-    to[2] = make_uint2(pick_bytes(pair[0], pair[1], 0x5410) ^ 0x80808080,
-                       pick_bytes(pair[2], pair[3], 0x5410) ^ 0x80808080);
-
-    const float sum = warp_sum<2>((float)(int)(total - 8 * __float_as_uint(ROUNDER)));
-    const float other = __shfl_xor_sync(ALL_LANES, sum, 2);
-    if (lane % 4 == 0)
-        out.group[h][t] = {inside ? largest * (1 / LARGEST) : -0.0f, sum + other, {sum, other}};
-}
-
-DEVICE void stage_floats(const eight_values &in, float4 *out) {
-    out[lane_id()] = in.low, out[WARP + lane_id()] = in.high;
 }
 
 /* ---- Products. Each adds to a warp's sums[TILE_ROWS] for a vector, or begins them. */

@@ -153,4 +153,17 @@ DEVICE matrix_work work_on(const matvec_args &a, const matvec_job &job, int matr
             row * job.y_stride + matrix * job.rows};
 }
 
+/* Some stripes of some bands of a matrix. */
+struct patch {
+    int first_band, bands, first_stripe, stripes;
+};
+
+/* A multiplying warp's place in a band: the sets lie one below the other. */
+struct warp_place {
+    int warp, way, set;
+    MEMBER explicit warp_place(const matvec_layout &layout)
+        : warp(uniform(warp_id())), way(warp & ((1 << layout.way_shift) - 1)), set(warp >> layout.way_shift) {
+    }
+};
+
 #endif

@@ -1,5 +1,6 @@
 /* ptx.cuh - every machine instruction that the portable kernels ask for by name. All exist from sm_80 on, but
- * for the two that overlap launches, which do nothing before sm_90. The test emulator replaces this file.
+ * for those of the copy engine and of overlapped launches, which do nothing before sm_90. The test emulator
+ * replaces this file.
  *
  * An f16x2 is two f16 values in a word, the first in the low half. */
 #ifndef SLUICE_BACKEND_CUDA_PTX_CUH
@@ -226,11 +227,18 @@ DEVICE void barrier_arrive_expecting(phase_barrier *b, uint32_t bytes) {
 #endif
 }
 
+/* Later toolkits can name the block's own memory. For the cluster's, sm_120 would call into the driver. */
+#if __CUDA_ARCH__ >= 1000
+#define BULK_COPY "cp.async.bulk.shared::cta.global"
+#else
+#define BULK_COPY "cp.async.bulk.shared::cluster.global"
+#endif
+
 /* For data that is read once: L2 lets it go before anything else. */
 DEVICE void bulk_copy(void *shared, const void *global, uint32_t bytes, phase_barrier *b) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; " BULK_COPY
+                 ".mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(shared)),
                  "l"(global), "r"(bytes), "r"(shared_address(b))
                  : "memory");
