@@ -12,6 +12,7 @@ same run on the same card, and is saved at once, so an interrupted series keeps 
 
 import argparse
 import json
+import os
 import shlex
 import signal
 import sys
@@ -73,7 +74,8 @@ def bench_arguments(run: Run, options: argparse.Namespace, file: str, trace: str
     arguments += ["-p", listed(run.prefill), "-n", str(run.decode)]
     arguments += ["-d", listed(run.depths), "-r", str(options.repeats or run.repeats)]
     arguments += ["--routes", trace, "--warm", str(TRACE_WARM_STEPS)] if run.traced else []
-    return [*arguments, "--profile", "--json"]
+    arguments += ["--profile"] if run.budgets is None else []  # streamed, it would show only waiting
+    return [*arguments, "--json"]
 
 
 def call(options: argparse.Namespace, arguments: Sequence[str]) -> str:
@@ -133,6 +135,7 @@ def measure_model(model: Model, runs: Sequence[Run], options: argparse.Namespace
         except ValueError as error:
             say(f"cannot write {model.like} in {parent}: {error}")
             return [run.name for run in runs]
+        os.sync()  # or the disk would be measured while it is still writing
         failed = []
         for run in runs:
             say(f"measuring {run.name}")

@@ -193,7 +193,7 @@ def tables(entries: Sequence[Json], profiled_runs: Sequence[str]) -> str:
             blocks += same_run_table(entry) if "peer" in entry else []
             blocks += format_table(entry) if "formats" in entry else []
         for f in figures:
-            if f.entry["run"] in profiled_runs:
+            if f.entry["run"] in profiled_runs and f"{f.kind}_stages" in f.row:
                 blocks += table(f"### Stages: {f.entry['title']}, {f.work}", 1, stage_rows(f))
         blocks += table("### Commands", 3, [command_row(entry) for entry in own])
     return "\n\n".join(blocks)
