@@ -153,7 +153,7 @@ START_TEST(launches_fit_in_shared_memory) {
 }
 END_TEST
 
-/* Any power of two is as likely as any other. */
+/* A multiple of `step` up to `most`. The bound is random too, so that small sizes are common. */
 int random_size(uint64_t *seed, int step, int most) {
     const uint32_t bound = std::max(most / step >> random_below(seed, 12), 1);
     return step * int(1 + random_below(seed, bound));

@@ -1,8 +1,9 @@
 /* blocks.cuh - the quantised formats, decoded in registers to bytes. Reference: quant_decode().
  *
  * group<TYPE>(span, t, h, book) is group 2t + h of a span that lies in shared memory. Its eight(i) is the
- * integers q of weights 8i to 8i + 7, and a weight is scale * (q - ZERO) + offset. With h and i constant
- * after unrolling, all of it stays in registers. Decode speed is set by the instructions here: count them. */
+ * integers q of weights 8i to 8i + 7, and a weight is scale * (q - ZERO) + offset. The IQ2 formats give them
+ * in another order: see quickest_eight(). With h and i constant after unrolling, all of it stays in
+ * registers. Decode speed is set by the instructions here: count them. */
 #ifndef SLUICE_BACKEND_CUDA_BLOCKS_CUH
 #define SLUICE_BACKEND_CUDA_BLOCKS_CUH
 

@@ -194,6 +194,11 @@ DEVICE uint2 to_f16x4(float4 v) {
     return make_uint2(f16x2_pack(v.x, v.y), f16x2_pack(v.z, v.w));
 }
 
+DEVICE float4 from_f16x4(f16x2 low, f16x2 high) {
+    return make_float4(f16_to_float((uint16_t)low), f16_to_float(low >> 16), f16_to_float((uint16_t)high),
+                       f16_to_float(high >> 16));
+}
+
 /* ---- Fitting any range of values into f16: scale by a power of two that puts the largest near 2^13. */
 
 DEVICE uint32_t magnitude_bits(float4 v) {

@@ -3,7 +3,8 @@
  * From sm_90 on, a kernel starts while the one before it is still running, and may fetch what no kernel
  * writes: weights, and the step's description. It then calls begin_kernel(), which waits for all earlier work
  * and lets its successor start. Before that call it must write nothing to global memory. Every block has to
- * make it. */
+ * make it. A kernel may let its successor start sooner, by begin_small_kernel(), and may read more before it
+ * waits where follows_matvec() holds. */
 #ifndef SLUICE_BACKEND_CUDA_DEVICE_CUH
 #define SLUICE_BACKEND_CUDA_DEVICE_CUH
 

@@ -7,11 +7,6 @@ struct embed_args {
     const codebooks *books;
 };
 
-DEVICE float4 widen(f16x2 low, f16x2 high) {
-    return make_float4(f16_to_float((uint16_t)low), f16_to_float(low >> 16), f16_to_float((uint16_t)high),
-                       f16_to_float(high >> 16));
-}
-
 static __global__ void __launch_bounds__(WARP) embed_kernel(KERNEL_PARAMETERS(embed_args)) {
     const matrix &table = a.op.table;
     const int row = blockIdx.x, span = blockIdx.y, token = a.s.row[row].token;
@@ -37,8 +32,8 @@ static __global__ void __launch_bounds__(WARP) embed_kernel(KERNEL_PARAMETERS(em
             const int col = span * SPAN_COLS + 64 * t + 8 * i;
             if (col >= table.cols) continue;
             float *out = a.op.residual + ((int64_t)row * a.op.streams + stream) * table.cols + col;
-            store4(out, widen(weights[i].x, weights[i].y));
-            store4(out + 4, widen(weights[i].z, weights[i].w));
+            store4(out, from_f16x4(weights[i].x, weights[i].y));
+            store4(out + 4, from_f16x4(weights[i].z, weights[i].w));
         }
 }
 

@@ -106,9 +106,7 @@ struct float_tile {
     eight_values w[FLOAT_TILE_ROWS];
 
     DEVICE float4 widen(uint32_t low, uint32_t high) {
-        if (TYPE == QUANT_F16)
-            return make_float4(f16_to_float((uint16_t)low), f16_to_float(low >> 16),
-                               f16_to_float((uint16_t)high), f16_to_float(high >> 16));
+        if (TYPE == QUANT_F16) return from_f16x4(low, high);
         return make_float4(__uint_as_float(low << 16), __uint_as_float(low & 0xffff0000),
                            __uint_as_float(high << 16), __uint_as_float(high & 0xffff0000));
     }

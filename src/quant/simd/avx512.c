@@ -195,7 +195,7 @@ INLINE quad look_up_signed(codebook book, indices from, words signs, int sign_bi
 }
 
 INLINE floats odd(words nibble, float unit) {
-    const floats table = __builtin_convertvector((ints)(2 * lane_numbers() + 1), floats) * unit;
+    const floats table = to_floats(2 * lane_numbers() + 1) * unit;
     return (floats)_mm512_permutexvar_epi32((__m512i)nibble, (__m512i)table);
 }
 

@@ -61,7 +61,7 @@ INLINE quad look_up_signed(codebook book, indices from, words signs, int sign_bi
 }
 
 INLINE floats odd(words nibble, float unit) {
-    return __builtin_convertvector((ints)(2 * (nibble & 15) + 1), floats) * unit;
+    return to_floats(2 * (nibble & 15) + 1) * unit;
 }
 
 #endif

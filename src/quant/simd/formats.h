@@ -19,10 +19,6 @@ typedef struct {
 
 #define ZERO_BYTE 0x80u /* to shuffle() */
 
-INLINE floats to_floats(words value) {
-    return __builtin_convertvector((ints)value, floats);
-}
-
 INLINE words choose(ints condition, words yes, words no) {
     return ((words)condition & yes) | (~(words)condition & no);
 }

@@ -68,6 +68,10 @@ INLINE void store(void *to, words value) {
     memcpy(to, &value, sizeof value);
 }
 
+INLINE floats to_floats(words value) {
+    return __builtin_convertvector((ints)value, floats);
+}
+
 INLINE words lane_numbers(void) {
     words numbers = {0};
     foreach (lane, LANES) numbers[lane] = lane;
