@@ -219,6 +219,7 @@ typedef struct sluice_traffic {
     uint64_t ram_bytes, disk_bytes; /* moved to the device */
     uint64_t demoted_bytes;         /* moved from the device to RAM */
     uint64_t cpu_runs, cpu_bytes;   /* those of the RAM hits that the CPU computed where they lay */
+    double disk_seconds;            /* with at least one read in flight */
 } sluice_traffic;
 
 typedef struct sluice_engine_options {

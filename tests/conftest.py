@@ -56,6 +56,21 @@ def sluice(sluice_path: Path) -> Callable[..., subprocess.CompletedProcess]:
     return run
 
 
+@pytest.fixture
+def preload(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Callable[[str], None]:
+    """preload(source) makes the programs that this test runs call those C functions in place of libc's."""
+
+    def build(source: str) -> None:
+        shim = tmp_path / "shim.so"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=source, text=True, check=True
+        )
+        monkeypatch.setenv("LD_PRELOAD", str(shim))
+        monkeypatch.setenv("ASAN_OPTIONS", "verify_asan_link_order=0")
+
+    return build
+
+
 @pytest.fixture(scope="session")
 def shared() -> Path:
     """Reference material that is not part of the repository: beside it, or at SLUICE_SHARED_DIR."""

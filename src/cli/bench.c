@@ -15,7 +15,7 @@ typedef struct {
     bool json;
     sluice_bench_options options;
 
-    double memory_rate, link_rate, disk_rate; /* bytes a second */
+    double memory_rate, link_rate, disk_rate; /* bytes a second; the disk's is its best so far */
     double plain_speed;                       /* of the latest decode with no drafts */
     json_object *root;
     json_object *rows; /* one for each combination of depth and prompt length */
@@ -27,6 +27,17 @@ static double speed(const sluice_measurement *m) {
 
 static double per_token(const bench *b, const sluice_measurement *m, uint64_t count) {
     return (double)count / m->tokens / b->options.repeats;
+}
+
+/* While it was reading; 0 if it never was. */
+static double disk_rate_in(const sluice_traffic *t) {
+    return t && t->disk_seconds > 0 ? (double)t->disk_bytes / t->disk_seconds : 0;
+}
+
+/* The trial at the start is short, and a disk that was busy then would leave a floor that runs can beat. */
+static void learn_from(bench *b, const sluice_measurement *m) {
+    b->disk_rate = fmax(b->disk_rate, disk_rate_in(m->traffic));
+    if (m->decode && !m->drafted) b->plain_speed = speed(m);
 }
 
 static double cpu_rate(const bench *b) {
@@ -90,6 +101,9 @@ static void print_traffic(const bench *b, const sluice_measurement *m) {
            per_token(b, m, t->ram_bytes) / 1e6, per_token(b, m, t->disk_bytes) / 1e6,
            per_token(b, m, m->storage_read_bytes) / 1e6, per_token(b, m, t->demoted_bytes) / 1e6,
            describe_hits(&b->session, t).text);
+    if (t->disk_seconds > 0)
+        printf("    the disk was reading for %.2f ms/token, at %.2f GB/s\n",
+               1e3 * per_token(b, m, t->disk_bytes) / disk_rate_in(t), disk_rate_in(t) / 1e9);
     if (t->cpu_bytes)
         printf("    the CPU computed another %.2f MB/token where it lay, at %.1f GB/s\n",
                per_token(b, m, t->cpu_bytes) / 1e6, cpu_rate(b) / 1e9);
@@ -97,6 +111,7 @@ static void print_traffic(const bench *b, const sluice_measurement *m) {
 
 static void print_measurement(void *user, const sluice_measurement *m) {
     bench *b = user;
+    learn_from(b, m);
     char range[64];
     snprintf(range, sizeof range, "%.1f, %.1f", m->tokens / m->slowest_seconds,
              m->tokens / m->fastest_seconds);
@@ -111,8 +126,6 @@ static void print_measurement(void *user, const sluice_measurement *m) {
         printf("    with every draft rejected, a cycle costs %.2f plain steps: drafts pay above that many "
                "tokens a cycle\n",
                b->plain_speed / speed(m));
-    else if (m->decode)
-        b->plain_speed = speed(m);
     if (m->traffic) print_traffic(b, m);
     if (m->stage_count > 0) print_stages(b, m);
     flush_output();
@@ -148,6 +161,7 @@ static void put_traffic(json_object *object, const sluice_measurement *m) {
     put_count(object, "disk_reads", t->disk_reads);
     put_count(object, "ram_bytes", t->ram_bytes);
     put_count(object, "disk_bytes", t->disk_bytes);
+    put_number(object, "disk_seconds", t->disk_seconds);
     put_count(object, "demoted_bytes", t->demoted_bytes);
     put_count(object, "cpu_runs", t->cpu_runs);
     put_count(object, "cpu_bytes", t->cpu_bytes);
@@ -178,7 +192,7 @@ static void put_figures(const bench *b, json_object *row, const sluice_measureme
 /* A decode figure belongs to every row of its depth. The first row's figures also stand at the top level. */
 static void put_measurement(void *user, const sluice_measurement *m) {
     bench *b = user;
-    if (m->decode && !m->drafted) b->plain_speed = speed(m);
+    learn_from(b, m);
     const size_t lengths = b->prompts.count;
     for (size_t i = 0; i < b->depths.count * lengths; i++) {
         if (b->depths.item[i / lengths] != m->depth) continue;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/arith.h"
+#include "base/clock.h"
 #include "experts/state.h"
 
 _Static_assert(MAX_READS_IN_FLIGHT >= READ_AHEAD * EXPERT_PARTS, "each part is one read");
@@ -15,7 +16,8 @@ transfer move_prepare(expert_store *s, expert_id id, uint8_t *to) {
     return (transfer){id, from_disk, to};
 }
 
-static sluice_status start_read(expert_store *s, expert_id id, expert_read *r, sluice_error *err) {
+static sluice_status start_read(expert_store *s, ascent *a, expert_id id, sluice_error *err) {
+    expert_read *r = &a->read[a->started % READ_AHEAD];
     *r = (expert_read){.record = directory_find(&s->directory, id, TIER_RAM), .bounce = -1};
     if (!r->record) {
         r->bounce = (int)(s->next_bounce++ % BOUNCE_BUFFERS);
@@ -31,16 +33,14 @@ static sluice_status start_read(expert_store *s, expert_id id, expert_read *r, s
                                     .bytes = lead + layer->part_bytes[part]};
         s->traffic->disk_bytes += ROUND_UP(r->part[part].bytes, DISK_BLOCK_BYTES);
     }
+    if (a->started++ == a->ended) a->reading_since = clock_seconds();
     disk_start(s->disk, r->part, EXPERT_PARTS);
     return SLUICE_OK;
 }
 
 static sluice_status read_ahead(expert_store *s, ascent *a, sluice_error *err) {
-    for (; a->next < a->count && a->started - a->ended < READ_AHEAD; a->next++) {
-        if (!a->list[a->next].from_disk) continue;
-        TRY(start_read(s, a->list[a->next].id, &a->read[a->started % READ_AHEAD], err));
-        a->started++;
-    }
+    for (; a->next < a->count && a->started - a->ended < READ_AHEAD; a->next++)
+        if (a->list[a->next].from_disk) TRY(start_read(s, a, a->list[a->next].id, err));
     return SLUICE_OK;
 }
 
@@ -67,6 +67,7 @@ static sluice_status send(expert_store *s, ascent *a, const transfer *t, sluice_
     if (t->from_disk) {
         expert_read *r = &a->read[a->ended++ % READ_AHEAD];
         TRY(end_read(s, t->id, r, err));
+        if (a->ended == a->started) s->traffic->disk_seconds += clock_seconds() - a->reading_since;
         record = r->record;
         bounce = r->bounce;
         s->traffic->disk_reads++;

@@ -39,7 +39,8 @@ typedef struct {
     int count;
     expert_read read[READ_AHEAD];
     int started, ended;
-    int next; /* in the list */
+    int next;             /* in the list */
+    double reading_since; /* while any read is in flight */
 } ascent;
 
 /* Some of one layer's experts, which one operation runs. */

@@ -170,6 +170,7 @@ static void take_traffic(sluice_traffic *sum, const sluice_traffic **part) {
     sum->demoted_bytes += (*part)->demoted_bytes;
     sum->cpu_runs += (*part)->cpu_runs;
     sum->cpu_bytes += (*part)->cpu_bytes;
+    sum->disk_seconds += (*part)->disk_seconds;
     *part = NULL;
 }
 

@@ -250,6 +250,36 @@ def test_bench_counts_each_tier(sluice, tiny, device, tmp_path):
             assert counts["storage_read_bytes"] == pytest.approx(counts["disk_bytes"], rel=0.1)
 
 
+# Without O_DIRECT, threads read the experts. Their first reads, which are the trial's, are slow.
+BUSY_AT_FIRST = """
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+ssize_t pread(int fd, void *to, size_t bytes, off_t offset) {
+    static _Atomic int reads;
+    if (fcntl(fd, F_GETFL) & O_DIRECT) return -1;
+    if (gettid() != getpid() && reads++ < 2 * 48 * 3) usleep(20000);
+    return syscall(SYS_pread64, fd, to, bytes, offset);
+}
+"""
+
+
+def test_a_disk_that_is_busy_at_first_does_not_lower_the_floor(sluice, tiny, preload):
+    preload(BUSY_AT_FIRST)
+    bench = ["bench", "-m", tiny, "--device", "cpu", "--expert-cache", "1M", "-p", 64, "-n", 0, "-r", 1]
+    result = json.loads(sluice(*bench, "--json").stdout)
+    counts = result["prefill_experts"]
+    assert result["disk_method"] == "buffered reads on threads"
+    seconds = {
+        "disk": counts["disk_seconds"],
+        "link": counts["disk_bytes"] / result["link_gb_s"] / 1e9,
+        "memory": 64 * result["prefill_bytes_per_token"] / result["memory_gb_s"] / 1e9,
+    }
+    assert 0 < seconds["disk"] <= 64 / result["prefill_tok_s"]
+    assert 64 / result["prefill_floor_tok_s"] <= 1.001 * max(seconds.values())
+
+
 def test_bench_warms_on_the_start_of_a_trace_and_times_the_rest(sluice, tiny, tmp_path):
     def misses(steps, warm):
         trace = np.zeros((len(steps), 4, 75, 8), np.uint8)

@@ -4,11 +4,12 @@
 #include <liburing.h>
 #include <stdatomic.h>
 
+#include "base/clock.h"
 #include "experts/rig.h"
 #include "support/wrap.h"
 
 static bool denies_ring, refuses_direct, stutters;
-static atomic_int reads, failing_read, gathering, gathered;
+static atomic_int reads, failing_read, gathering, gathered, delay_us;
 
 WRAP(int, io_uring_queue_init, (unsigned entries, struct io_uring *ring, unsigned flags)) {
     return denies_ring ? -EPERM : real_io_uring_queue_init(entries, ring, flags);
@@ -27,6 +28,7 @@ WRAP(ssize_t, pread, (int fd, void *to, size_t bytes, off_t offset)) {
         atomic_fetch_add(&gathered, 1);
         while (atomic_load(&gathered) < atomic_load(&gathering)) usleep(1000);
     }
+    if (atomic_load(&delay_us) > 0) usleep(atomic_load(&delay_us));
     if (number == atomic_load(&failing_read) || (stutters && number % 3 == 0)) {
         memset(to, 0x55, bytes / 2);
         errno = number == atomic_load(&failing_read) ? EIO : EINTR;
@@ -51,7 +53,7 @@ static const rig_shape SHAPE = {.layers = 4, .experts = 12, .used = 4, .mixed = 
 
 static void write_experts(void) {
     denies_ring = refuses_direct = stutters = false;
-    failing_read = gathering = gathered = 0;
+    failing_read = gathering = gathered = delay_us = 0;
     rig_write(SHAPE);
 }
 
@@ -104,6 +106,23 @@ START_TEST(a_layers_reads_are_all_in_flight_at_once) {
 }
 END_TEST
 
+/* Both bounds hold however slow the machine is. */
+START_TEST(the_disks_time_counts_reads_that_overlap_once) {
+    enum { DELAY_US = 5000, EXPERT_LAYERS = 3 };
+    denies_ring = true;
+    open_full(0);
+    rig_pick_the_last();
+    delay_us = DELAY_US;
+    const double start = clock_seconds();
+    ASSERT_OK(rig_step(true, 1, 0));
+    const double step_seconds = clock_seconds() - start;
+    ck_assert_double_ge(rig_traffic(true).disk_seconds, EXPERT_LAYERS * DELAY_US * 1e-6);
+    ck_assert_double_le(rig_traffic(true).disk_seconds, step_seconds);
+    ck_assert_double_eq(rig_traffic(false).disk_seconds, 0);
+    rig_close();
+}
+END_TEST
+
 /* From a cold start, so that some reads are bound for RAM slots. The background may meet the failure first.
  */
 START_TEST(any_read_may_fail) {
@@ -149,6 +168,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, reads_fall_back_and_are_continued, 0, 4);
     tcase_add_test(cases, buffered_reads_leave_the_page_cache);
     tcase_add_test(cases, a_layers_reads_are_all_in_flight_at_once);
+    tcase_add_test(cases, the_disks_time_counts_reads_that_overlap_once);
     tcase_add_test(cases, any_read_may_fail);
     tcase_add_loop_test(cases, a_file_that_shrinks_gives_an_error_until_it_is_whole_again, 0, 2);
     suite_add_tcase(suite, cases);

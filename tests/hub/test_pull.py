@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import subprocess
 import time
 from pathlib import Path
 
@@ -135,12 +134,8 @@ def test_the_hub_is_out_of_reach(sluice, hub, model):
     assert done.stdout == "" and "Q8_0 is not downloaded: cannot reach 127.0.0.1:" in done.stderr
 
 
-def test_a_file_system_with_no_links(sluice, hub, model, monkeypatch, tmp_path):
-    source = "#include <errno.h>\nint symlink(const char *a, const char *b) { errno = EPERM; return -1; }"
-    shim = tmp_path / "exfat.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=source, text=True, check=True)
-    monkeypatch.setenv("LD_PRELOAD", str(shim))
-    monkeypatch.setenv("ASAN_OPTIONS", "verify_asan_link_order=0")
+def test_a_file_system_with_no_links(sluice, hub, model, preload):
+    preload("#include <errno.h>\nint symlink(const char *a, const char *b) { errno = EPERM; return -1; }")
     for _ in range(2):
         sluice("pull", model.name, "--verify")
     assert model.is_whole() and files_in(model.folder / "blobs") == set()

@@ -141,6 +141,7 @@ static void add_traffic(sluice_traffic *total, const sluice_traffic *before, con
     total->demoted_bytes += after->demoted_bytes - before->demoted_bytes;
     total->cpu_runs += after->cpu_runs - before->cpu_runs;
     total->cpu_bytes += after->cpu_bytes - before->cpu_bytes;
+    total->disk_seconds += after->disk_seconds - before->disk_seconds;
 }
 
 /* ---- Measurements */
