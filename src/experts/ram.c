@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/arith.h"
+#include "base/huge_pages.h"
 #include "base/pool.h"
 
 static int slots_per_piece(const directory *d, int class_index) {
@@ -15,13 +15,12 @@ static int slots_per_piece(const directory *d, int class_index) {
 
 static sluice_status map_piece(ram_tier *ram, slot *slots, int count, uint64_t record_bytes,
                                sluice_error *err) {
-    const uint64_t bytes = ROUND_UP(count * record_bytes, (uint64_t)sysconf(_SC_PAGESIZE));
-    uint8_t *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED)
+    uint64_t bytes = count * record_bytes;
+    uint8_t *data = huge_pages_map(&bytes);
+    if (!data)
         return FAIL(err, SLUICE_E_MEMORY,
                     "cannot allocate another %.2f GiB of RAM for experts: %s; lower --ram", in_gib(bytes),
                     strerror(errno));
-    madvise(data, bytes, MADV_HUGEPAGE);
     ram->piece[ram->pieces++] = (ram_piece){data, bytes, false};
     for (int i = 0; i < count; i++) slots[i].record = data + i * record_bytes;
     return SLUICE_OK;

@@ -8,6 +8,7 @@
 #include "base/arena.h"
 #include "base/arith.h"
 #include "base/clock.h"
+#include "base/huge_pages.h"
 
 static void cpu_close(backend *be) {
     pool_close(((cpu_backend *)be)->threads);
@@ -21,7 +22,7 @@ static void cpu_memory(backend *be, uint64_t *free_bytes, uint64_t *total_bytes)
 
 /* Weights are read once a token, so with small pages every one of them would miss the TLB. */
 static void prefer_huge_pages(uint8_t *memory, uint64_t bytes) {
-    const uint64_t page = 2 * MIB, skipped = -(uintptr_t)memory % page;
+    const uint64_t page = HUGE_PAGE_BYTES, skipped = -(uintptr_t)memory % page;
     if (bytes >= skipped + page) madvise(memory + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
 }
 
