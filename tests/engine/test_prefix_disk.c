@@ -1,5 +1,7 @@
+#include <linux/capability.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "engine/prefix_fixture.h"
@@ -231,6 +233,50 @@ START_TEST(whatever_else_has_a_pieces_name_makes_way) {
 }
 END_TEST
 
+/* Root obeys a file's mode only without its capabilities. Each test is a process of its own. */
+static void drop_capabilities(void) {
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct none[_LINUX_CAPABILITY_U32S_3] = {0};
+    ck_assert_int_eq(syscall(SYS_capset, &header, none), 0);
+}
+
+START_TEST(a_file_that_may_not_be_read_is_rebuilt) {
+    setting s = setting_for(narrow_model(_i), "forbidden", _i, 64);
+    const token_run run = random_run(8, 1);
+    ask_anew(&s, &run);
+    ck_assert_int_eq(chmod(look(&s).path[0].text, 0), 0);
+    drop_capabilities();
+    ck_assert_int_eq(ask_anew(&s, &run).cached, 0);
+    ck_assert_ptr_nonnull(strstr(s.log, "Permission denied"));
+    ck_assert_int_eq(ask_anew(&s, &run).cached, run.count - 1);
+}
+END_TEST
+
+START_TEST(a_full_folder_in_the_way_is_named_and_kept) {
+    setting s = setting_for(narrow_model(_i), "obstacle", _i, 64);
+    const token_run run = random_run(8, 1);
+    const record expected = ask_anew(&s, &run);
+    const file_path piece_path = look(&s).path[0];
+    const file_path obstacles[] = {piece_path, in_folder(&s, "unfinished")};
+    for (const file_path *path = obstacles; path < obstacles + COUNT_OF(obstacles); path++) {
+        ck_assert(unlink(piece_path.text) == 0 && mkdir(path->text, 0700) == 0);
+        const int folder = open(path->text, O_RDONLY);
+        ck_assert_int_eq(mkdirat(folder, "theirs", 0700), 0);
+
+        const record heard = ask_anew(&s, &run);
+        ck_assert(heard.cached == 0 && same_bits(&heard, &expected));
+        ck_assert_msg(strstr(s.log, strrchr(path->text, '/')) && strstr(s.log, "move it elsewhere") &&
+                          !strstr(s.log, "removed a file"),
+                      "the log says: %s", s.log);
+
+        ck_assert_int_eq(unlinkat(folder, "theirs", AT_REMOVEDIR), 0);
+        close(folder);
+        ask_anew(&s, &run);
+        ck_assert_int_eq(ask_anew(&s, &run).cached, run.count - 1);
+    }
+}
+END_TEST
+
 START_TEST(a_sound_prefix_is_found_behind_many_damaged_ones) {
     enum { SOUND = 5, DAMAGED = 6 };
     setting s = setting_for(narrow_model(_i), "behind", _i, 64);
@@ -422,6 +468,8 @@ Suite *test_suite(void) {
     tcase_add_loop_test(tests, other_weights_or_other_rounding_share_nothing, 0, FAMILIES);
     tcase_add_loop_test(tests, a_damaged_file_is_ignored_and_rebuilt, 0, FAMILIES);
     tcase_add_loop_test(tests, whatever_else_has_a_pieces_name_makes_way, 0, FAMILIES);
+    tcase_add_loop_test(tests, a_file_that_may_not_be_read_is_rebuilt, 0, FAMILIES);
+    tcase_add_loop_test(tests, a_full_folder_in_the_way_is_named_and_kept, 0, FAMILIES);
     tcase_add_loop_test(tests, a_sound_prefix_is_found_behind_many_damaged_ones, 0, FAMILIES);
     tcase_add_loop_test(tests, one_prompt_repairs_all_its_pieces, 0, FAMILIES);
     tcase_add_loop_test(tests, a_faulted_request_is_not_saved, 0, FAMILIES);

@@ -158,8 +158,11 @@ typedef struct {
 } stored_prefix;
 
 static void discard(const prefix_disk *d, const piece_name *name, const sluice_error *cause) {
-    prefix_folder_remove(&d->folder, name);
-    report(d, "removed a file from", cause);
+    sluice_error obstacle;
+    if (prefix_folder_remove(&d->folder, name, &obstacle) == SLUICE_OK)
+        report(d, "removed a file from", cause);
+    else
+        report(d, "cannot repair", &obstacle);
 }
 
 /* A file that has gone gives SLUICE_E_IO, and one that cannot be trusted SLUICE_E_FORMAT. The caller closes

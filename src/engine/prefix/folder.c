@@ -94,8 +94,17 @@ sluice_status prefix_folder_read(const prefix_folder *f, const piece_name *name,
                 strerror(cause));
 }
 
-void prefix_folder_remove(const prefix_folder *f, const piece_name *name) {
-    if (unlinkat(f->fd, name->text, 0) != 0) unlinkat(f->fd, name->text, AT_REMOVEDIR);
+static sluice_status free_name(const prefix_folder *f, const char *name, sluice_error *err) {
+    int result = unlinkat(f->fd, name, 0);
+    if (result != 0 && errno == EISDIR) result = unlinkat(f->fd, name, AT_REMOVEDIR);
+    if (result == 0 || errno == ENOENT) return SLUICE_OK;
+    return FAIL(err, SLUICE_E_IO,
+                FOLDER_NAME "/%s is in the way and cannot be removed (%s): move it elsewhere", name,
+                strerror(errno));
+}
+
+sluice_status prefix_folder_remove(const prefix_folder *f, const piece_name *name, sluice_error *err) {
+    return free_name(f, name->text, err);
 }
 
 bool prefix_folder_touch(const prefix_folder *f, const piece_name *name, struct timespec time) {
@@ -148,7 +157,7 @@ static sluice_status make_room(const prefix_folder *f, uint64_t bytes, sluice_er
 static sluice_status store_locked(const prefix_folder *f, const piece *p, struct timespec time,
                                   sluice_error *err) {
     const piece_name name = piece_name_of(p);
-    unlinkat(f->fd, UNFINISHED_NAME, 0);
+    TRY(free_name(f, UNFINISHED_NAME, err));
     TRY(make_room(f, piece_file_bytes(p), err));
     const int fd = openat(f->fd, UNFINISHED_NAME, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0) return FAIL(err, SLUICE_E_IO, "cannot create a file: %s", strerror(errno));

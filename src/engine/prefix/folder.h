@@ -31,7 +31,9 @@ sluice_status prefix_folder_list(const prefix_folder *f, piece_list *list, sluic
 /* Gives SLUICE_E_FORMAT for what will never be readable, and SLUICE_E_IO for a piece that has gone or a
  * failure that may pass. The caller closes `*fd` unless it is negative. */
 sluice_status prefix_folder_read(const prefix_folder *f, const piece_name *name, int *fd, sluice_error *err);
-void prefix_folder_remove(const prefix_folder *f, const piece_name *name);
+
+/* Whatever has the name, but for a folder that holds something: that is not ours to lose. */
+sluice_status prefix_folder_remove(const prefix_folder *f, const piece_name *name, sluice_error *err);
 
 /* Room is made by removing the pieces with the oldest times, and of equals the deepest. Give all the pieces
  * of a prefix one time, and none will outlive its parent. Touching returns whether the piece is there. */
