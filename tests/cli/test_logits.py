@@ -93,15 +93,19 @@ def test_golden(sluice, check_golden, name, options, tolerance, chunk):
 
 
 @pytest.fixture
-def emulated(sluice, build_dir):
+def emulated(sluice, build_dir, monkeypatch, card):
     """Like `sluice`, with the CUDA backend's kernels run on the CPU."""
     path = build_dir / "tests" / "sluice-emulated"
     if not path.is_file():
         pytest.skip(f"needs {path}, which `make test` builds")
+    monkeypatch.delenv("SLUICE_TEST_LARGE_GPU", raising=False)
+    if card == "large":
+        monkeypatch.setenv("SLUICE_TEST_LARGE_GPU", "1")
     return lambda *args: sluice(*args, "--device", "cuda", executable=path)
 
 
-@whole_and_in_threes
+# It is in decode that the cards differ: the large one has bulk copies, and room for longer rings.
+@pytest.mark.parametrize(("card", "chunk"), [("small", None), ("small", 3), ("large", 1)])
 @pytest.mark.parametrize("name", FIXTURES)
 def test_fixture_on_emulated_kernels(emulated, models, tmp_path, name, chunk):
     case, out = models / name, tmp_path / "logits.npy"
@@ -109,9 +113,10 @@ def test_fixture_on_emulated_kernels(emulated, models, tmp_path, name, chunk):
     assert_within(np.load(case / "logits.npy"), np.load(out), "half")
 
 
+@pytest.mark.parametrize(("card", "chunk"), [("small", None), ("large", 5)])
 @pytest.mark.parametrize("name", ["flash-iq-shards", "glm52"])
-def test_golden_on_emulated_kernels(emulated, check_golden, name):
-    check_golden(emulated, name, "half")
+def test_golden_on_emulated_kernels(emulated, check_golden, name, chunk):
+    check_golden(emulated, name, "half", *chunked(chunk))
 
 
 @pytest.mark.parametrize("name", FIXTURES)

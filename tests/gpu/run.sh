@@ -11,7 +11,8 @@ python=${PYTHON:-python3}
 for program in engine_drafts engine_batching; do
     SLUICE_SOURCE_DIR=$PWD SLUICE_TEST_DEVICE=cuda "$build/tests/$program"
 done
-SLUICE_BUILD_DIR=$build "$python" -m pytest -m gpu tests/cli tests/server
+# By name, so that a run that is cut short still says what passed.
+SLUICE_BUILD_DIR=$build "$python" -u -m pytest -v -m gpu tests/cli tests/server
 
 if ! command -v compute-sanitizer >/dev/null; then
     echo "SKIPPED: memcheck and racecheck, because compute-sanitizer is not on the PATH"
