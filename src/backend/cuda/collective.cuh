@@ -86,47 +86,62 @@ DEVICE int warp_sum_before(int value) {
     return through - value;
 }
 
-/* The same of the block's threads. */
-DEVICE int block_sum_before(int value) {
+struct block_sums {
+    int before, all;
+};
+
+/* The same of the block's threads, and the sum over all of them. */
+DEVICE block_sums block_scan(int value) {
     __shared__ int of_warp[WARP];
     const int before = warp_sum_before(value);
     __syncthreads();
     if (lane_id() == WARP - 1) of_warp[warp_id()] = before + value;
     __syncthreads();
-    return __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? of_warp[lane_id()] : 0) + before;
+    const int sum = lane_id() < (int)blockDim.x / WARP ? of_warp[lane_id()] : 0;
+    return {__reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? sum : 0) + before,
+            __reduce_add_sync(ALL_LANES, sum)};
 }
 
+/* The values within a rank are those whose rank_key() is above `key`, and up to `ties` of those at it. */
 struct rank_threshold {
-    uint32_t key; /* rank_key() of the value at that rank */
-    int ties;     /* how many values with this very key lie within the rank */
+    uint32_t key;
+    int ties;
 };
 
-/* Finds the `rank`-th highest of `count` values, 11 bits of its key at a time. The block's size divides
- * 2,048. */
+/* Finds what parts the `rank` highest of `count` values from the rest, 11 bits of its key at a time. The
+ * block's size divides 2,048. */
 DEVICE rank_threshold block_find_rank(const float *values, int count, int rank) {
-    constexpr int BINS = 2048;
+    constexpr int BINS = 2048, AT_ONCE = 8; /* reads, which would otherwise each wait for the count before */
     __shared__ int histogram[BINS];
     __shared__ rank_threshold found;
+    __shared__ bool is_parted; /* the bin lies wholly within the rank, so further bits do not matter */
     const int own_bins = BINS / blockDim.x, own_top = BINS - 1 - threadIdx.x * own_bins;
     rank_threshold so_far = {0, rank};
     uint32_t known = 0; /* the bits of so_far.key that are settled */
     for (int shift = 21; known != ~0u; shift = max(shift - 11, 0)) {
         for (int i = 0; i < own_bins; i++) histogram[own_top - i] = 0;
         __syncthreads();
-#pragma unroll 8
-        for (int i = threadIdx.x; i < count; i += blockDim.x) {
-            const uint32_t key = rank_key(values[i]);
-            if ((key & known) == so_far.key) atomicAdd(&histogram[(key & ~known) >> shift], 1);
+        for (int first = threadIdx.x; first < count; first += AT_ONCE * blockDim.x) {
+            float value[AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) value[i] = values[min(first + i * (int)blockDim.x, count - 1)];
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                const uint32_t key = rank_key(value[i]);
+                if (first + i * (int)blockDim.x < count && (key & known) == so_far.key)
+                    atomicAdd(&histogram[(key & ~known) >> shift], 1);
+            }
         }
         __syncthreads();
         int own = 0;
         for (int i = 0; i < own_bins; i++) own += histogram[own_top - i];
-        int wanted = so_far.ties - block_sum_before(own);
+        int wanted = so_far.ties - block_scan(own).before;
         for (int bin = own_top; bin > own_top - own_bins && wanted > 0; wanted -= histogram[bin--])
-            if (histogram[bin] >= wanted) found = {so_far.key | (uint32_t)bin << shift, wanted};
+            if (histogram[bin] >= wanted)
+                found = {so_far.key | (uint32_t)bin << shift, wanted}, is_parted = histogram[bin] == wanted;
         __syncthreads();
         so_far = found;
-        known = ~0u << shift;
+        known = is_parted ? ~0u : ~0u << shift;
     }
     return so_far;
 }
@@ -139,6 +154,10 @@ DEVICE float4 load4(const float *from) {
 
 DEVICE void store4(float *to, float4 v) {
     *(float4 *)to = v;
+}
+
+DEVICE float component(float4 v, int i) {
+    return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
 }
 
 DEVICE float4 splat4(float x) {

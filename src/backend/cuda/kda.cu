@@ -92,10 +92,6 @@ DEVICE void prepare(const kda_op &op, const head_weights &w, int task, const tas
     out.qkv[task][lane] = x;
 }
 
-DEVICE float component(float4 v, int i) {
-    return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w;
-}
-
 /* Neighbouring lanes have the same keys, which makes reading them from shared memory cheaper. */
 DEVICE int own_key_lane(void) {
     return lane_id() / 4;

@@ -52,7 +52,7 @@ static __global__ void __launch_bounds__(MAX_EXPERTS) group_kernel(KERNEL_PARAME
     const bool deferred = expert_set_has(&a.op.deferred, expert);
     const bool runs = next[expert] > 0 && !deferred && a.op.table[expert].part[EXPERT_GATE];
     const int count = runs ? next[expert] : 0, tasks = CEIL_DIV(count, TASK_VECTORS);
-    const int first = block_sum_before(count), first_task = block_sum_before(tasks);
+    const int first = block_scan(count).before, first_task = block_scan(tasks).before;
     for (int i = 0; i < tasks; i++)
         a.groups.tasks[first_task + i] = {expert, first + i * TASK_VECTORS,
                                           min((int)TASK_VECTORS, count - i * TASK_VECTORS)};

@@ -90,20 +90,13 @@ static __global__ void __launch_bounds__(MIX_WARPS *WARP, 2) mix_kernel(KERNEL_P
         float *partials = a.partials + (first * a.slices + slice) * PARTIALS;
         if (warp < count && lane == 0) partials[warp * a.slices * PARTIALS + HC_GATES] = squares;
         for (int r = 0; r < count; r++) {
-            float product[WARP_GATES] = {};
+            float product[4] = {};
 #pragma unroll
             for (int i = 0; i < HC_STREAMS; i++)
 #pragma unroll
                 for (int k = 0; k < WARP_GATES; k++)
                     product[k] = dot4(fn[k][i], batch[r][i][lane], product[k]);
-            /* Two exchanges leave product k with lanes 8k to 8k + 7, which then finish it alone. */
-            static_assert(WARP_GATES == 3, "the exchanges below");
-            const bool upper = lane & 16, odd = lane & 8;
-            const float even_sum = (upper ? product[2] : product[0]) +
-                                   __shfl_xor_sync(ALL_LANES, upper ? product[0] : product[2], 16);
-            const float odd_sum = product[1] + __shfl_xor_sync(ALL_LANES, product[1], 16);
-            const float sum = warp_sum<8>((odd ? odd_sum : even_sum) +
-                                          __shfl_xor_sync(ALL_LANES, odd ? even_sum : odd_sum, 8));
+            const float sum = warp_sum_of_each(product);
             if (lane % 8 == 0 && lane / 8 < WARP_GATES)
                 partials[r * a.slices * PARTIALS + warp * WARP_GATES + lane / 8] = sum;
         }

@@ -130,54 +130,48 @@ static __global__ void __launch_bounds__(SCORE_WARPS *WARP, 2) score_kernel(KERN
     }
 }
 
-/* Writes the slots of the pools that reach the threshold, in order. Each warp takes a run of pools: it
- * counts, learns how many the warps before it keep, and writes. */
+enum { OWN_POOLS = 16 }; /* that a thread compares at a time */
+
+/* A bit for each pool. */
+struct comparison {
+    uint32_t above, tied;
+    bool finite;
+};
+
+DEVICE comparison compare(const float *scores, int first, int pools, uint32_t threshold) {
+    static_assert(PAGE_TOKENS % OWN_POOLS == 0, "a row of scores has room for all that is read");
+    float4 four[OWN_POOLS / 4];
+#pragma unroll
+    for (int i = 0; i < OWN_POOLS / 4; i++) four[i] = load4(scores + first + 4 * i);
+    uint32_t above = 0, tied = 0, faulty = 0;
+#pragma unroll
+    for (int i = 0; i < OWN_POOLS; i++) {
+        const float score = component(four[i / 4], i % 4);
+        if (rank_key(score) > threshold) above |= 1 << i;
+        if (rank_key(score) == threshold) tied |= 1 << i;
+        if (!isfinite(score)) faulty |= 1 << i;
+    }
+    const uint32_t inside = (1 << min(pools - first, OWN_POOLS)) - 1;
+    return {above & inside, tied & inside, (faulty & inside) == 0};
+}
+
+/* Writes the slots of the best pools, in order. */
 DEVICE void write_best(const select_args &a, int row, const float *scores, int pools, int32_t *out) {
-    constexpr int STRIDE = 4 * WARP;
     const int size = a.op.keys.pool, sequence = a.s.row[row].sequence;
     const rank_threshold lowest = block_find_rank(scores, pools, a.op.top_tokens / size);
-    const int run = ROUND_UP(CEIL_DIV(pools, (int)blockDim.x / WARP), STRIDE), first = warp_id() * run,
-              end = min(first + run, pools);
-    bool finite = true;
-    /* Of a lane's four pools: a bit for each that is above the threshold, and four more for the ties. */
-    const auto compare = [&](int pool) {
-        const float4 four = pool < end ? load4(scores + pool) : splat4(0);
-        const float score[4] = {four.x, four.y, four.z, four.w};
-        uint32_t bits = 0;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const uint32_t key = rank_key(score[i]);
-            if (pool + i < end)
-                bits |= (key > lowest.key    ? 1
-                         : key == lowest.key ? 16
-                                             : 0)
-                        << i,
-                    finite &= isfinite(score[i]);
+    for (int from = 0, above = 0, ties = 0; from < pools; from += OWN_POOLS * blockDim.x) {
+        const int first = from + OWN_POOLS * threadIdx.x;
+        const comparison own =
+            first < pools ? compare(scores, first, pools, lowest.key) : comparison{0, 0, true};
+        if (!own.finite) raise_fault(a.s, row, FAULT_NOT_FINITE);
+        const block_sums counts = block_scan(__popc(own.above) | __popc(own.tied) << 16);
+        int tie = ties + (counts.before >> 16),
+            kept = above + (counts.before & 0xffff) + min(tie, lowest.ties);
+        for (uint32_t left = own.above | own.tied; left != 0; left &= left - 1) {
+            const int i = __ffs(left) - 1;
+            if (own.above >> i & 1 || tie++ < lowest.ties) out[size * kept++] = first + i;
         }
-        return bits;
-    };
-
-    int above = 0, ties = 0;
-#pragma unroll 4
-    for (int pool = first + 4 * lane_id(); pool < end; pool += STRIDE) {
-        const uint32_t bits = compare(pool);
-        above += __popc(bits % 16), ties += __popc(bits / 16);
-    }
-    if (!finite) raise_fault(a.s, row, FAULT_NOT_FINITE);
-    above = uniform(block_sum_before(above));
-    ties = uniform(block_sum_before(ties));
-    uint32_t next = compare(first + 4 * lane_id());
-    for (int from = first; from < end; from += STRIDE) {
-        const int pool = from + 4 * lane_id();
-        const uint32_t bits = next;
-        next = compare(pool + STRIDE);
-        const int own = __popc(bits % 16) | __popc(bits / 16) << 16, before = warp_sum_before(own);
-        int tie = ties + (before >> 16), kept = above + (before & 0xffff) + min(tie, lowest.ties);
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (bits >> i & 1 || (bits >> i & 16 && tie++ < lowest.ties)) out[size * kept++] = pool + i;
-        const int all = __shfl_sync(ALL_LANES, before + own, WARP - 1);
-        above += all & 0xffff, ties += all >> 16;
+        above += counts.all & 0xffff, ties += counts.all >> 16;
     }
     __syncthreads();
     for (int i = threadIdx.x * size; i < a.op.top_tokens; i += blockDim.x * size) {
