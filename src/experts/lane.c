@@ -23,9 +23,6 @@
 /* In a longer step so many rows pick each expert that the CPU could take very few. */
 enum { MOST_LANE_ROWS = 256 };
 
-/* Reading an expert from an SSD takes at least as long as sending so many over the link. */
-enum { COPIES_IN_A_READ = 3 };
-
 /* The later misses that caching an expert spares, for each pick that it has more than the one it evicts. The
  * picks that brought it here say less than earlier ones. Fitted to a trace of GLM-5.2. */
 #define REUSE_OF_ANY_PICK 0.2
@@ -118,6 +115,10 @@ static split_layer describe_misses(expert_store *s, int layer, const miss *misse
                          .count = count};
 }
 
+static double disk_seconds_per_byte(const sluice_traffic *t) {
+    return t->disk_bytes > 0 ? t->disk_seconds / (double)t->disk_bytes : INFINITY;
+}
+
 /* While the CPU computes, the host starts no more reads and no second round of copies. A layer that would
  * need either is left to the link, and so is one whose copies are hidden behind its reads. */
 int lane_take(expert_store *s, int layer, const experts_op *op, int misses) {
@@ -125,7 +126,9 @@ int lane_take(expert_store *s, int layer, const experts_op *op, int misses) {
     if (!lane->cpu || s->device_only || s->rows > MOST_LANE_ROWS) return misses;
     int on_disk = 0;
     for (int i = 0; i < misses; i++) on_disk += s->misses[i].on_disk;
-    if (misses - on_disk <= COPIES_IN_A_READ * on_disk || on_disk > READ_AHEAD) return misses;
+    if (on_disk > READ_AHEAD || splitter_waits_for_disk(&lane->splitter, misses - on_disk, on_disk,
+                                                        disk_seconds_per_byte(s->traffic)))
+        return misses;
 
     sort_misses(s->misses, misses);
     lane->layer = describe_misses(s, layer, s->misses + on_disk, misses - on_disk);

@@ -13,6 +13,9 @@ enum {
     MOST_SURPRISE = 8         /* a time counts as at most so many times the expected one */
 };
 
+/* Reading an expert from an SSD takes at least as long as sending so many over the link. */
+#define FEWEST_COPIES_IN_A_READ 3
+
 #define INTEREST (1.0 / 512)
 #define MOST_LOSS_SECONDS 0.025 /* in one layer: a stopped process is not a slow CPU */
 #define MOST_SAVED_SECONDS 0.1  /* so that a CPU that has become busy is soon noticed */
@@ -111,6 +114,12 @@ static split cheapest(const splitter *s, const split_layer *layer) {
         if (seconds < least) least = seconds, best = (split){.linked = linked};
     }
     return best;
+}
+
+bool splitter_waits_for_disk(const splitter *s, int in_ram, int on_disk, double disk_seconds_per_byte) {
+    if (on_disk == 0) return false;
+    const double copies_in_a_read = s->is_fixed ? 0 : disk_seconds_per_byte / s->costs.link_seconds_per_byte;
+    return in_ram <= on_disk * fmax(copies_in_a_read, FEWEST_COPIES_IN_A_READ);
 }
 
 split splitter_choose(const splitter *s, const split_layer *layer) {

@@ -65,6 +65,9 @@ splitter splitter_measuring(void);
 /* Always shares the bytes evenly. For where times mean nothing. */
 splitter splitter_even(void);
 
+/* Whether a layer's copies from RAM are hidden behind its reads, so that the CPU could only be in the way. */
+bool splitter_waits_for_disk(const splitter *s, int in_ram, int on_disk, double disk_seconds_per_byte);
+
 split splitter_choose(const splitter *s, const split_layer *layer);
 
 /* Follows every choice. */

@@ -173,6 +173,25 @@ START_TEST(one_stall_at_any_time_is_forgotten) {
 }
 END_TEST
 
+START_TEST(the_cpu_joins_a_layer_that_reads_only_if_the_link_would_end_last) {
+    splitter s = splitter_measuring();
+    s.costs.link_seconds_per_byte = 1 / 50e9;
+    ck_assert(!splitter_waits_for_disk(&s, 1, 0, INFINITY));
+    ck_assert(splitter_waits_for_disk(&s, 100, 1, INFINITY)); /* not yet timed */
+    ck_assert(splitter_waits_for_disk(&s, 7, 1, 1 / 2e9));
+    ck_assert(!splitter_waits_for_disk(&s, 26, 1, 1 / 2e9));
+    ck_assert(splitter_waits_for_disk(&s, 0, 1, 0));
+
+    s.costs.link_seconds_per_byte = 1 / 25e9;
+    ck_assert(!splitter_waits_for_disk(&s, 7, 1, 1 / 7e9));
+    ck_assert(splitter_waits_for_disk(&s, 6, 2, 1 / 7e9));
+
+    s = splitter_even(); /* whatever the times */
+    ck_assert(!splitter_waits_for_disk(&s, 4, 1, INFINITY));
+    ck_assert(splitter_waits_for_disk(&s, 3, 1, 0));
+}
+END_TEST
+
 Suite *test_suite(void) {
     Suite *suite = suite_create("split");
     TCase *cases = tcase_create("split");
@@ -183,6 +202,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, no_machine_is_slower_for_it, 0, 32);
     tcase_add_loop_test(cases, a_lane_rests_while_the_cpu_is_busy_and_then_returns, 0, 2);
     tcase_add_loop_test(cases, one_stall_at_any_time_is_forgotten, 0, 10);
+    tcase_add_test(cases, the_cpu_joins_a_layer_that_reads_only_if_the_link_would_end_last);
     suite_add_tcase(suite, cases);
     return suite;
 }
