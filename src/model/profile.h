@@ -9,6 +9,7 @@ typedef enum {
     STAGE_EMBED,
     STAGE_RESIDUAL,
     STAGE_KDA_IN,
+    STAGE_KDA_GATES,
     STAGE_KDA,
     STAGE_MLA_IN,
     STAGE_APPEND,
@@ -26,8 +27,7 @@ typedef enum {
     STAGE_HEAD,
     STAGE_SAMPLE,
     STAGES,
-    STAGE_END = STAGES,
-    SAME_STAGE
+    STAGE_END = STAGES
 } stage;
 
 enum { MAX_STAMPS = (MAX_LAYERS + 1) * STAGES };

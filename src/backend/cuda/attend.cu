@@ -15,7 +15,6 @@ struct attend_args {
     step s;
     attend_op op;
     int part_keys, parts;
-    bool keys_ready;    /* before the previous kernel ends */
     float *part_sums;   /* [rows][heads][parts][LATENT_DIM], not normalised; NULL if there is no merge */
     float2 *part_scale; /* [rows][heads][parts]: the highest score, and the total weight */
 };
@@ -134,16 +133,15 @@ static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KER
     const int first_key = blockIdx.z * a.part_keys;
     const int keys =
         min(selected_tokens(a.s.row[row].position, op.pool, op.top_tokens) - first_key, a.part_keys);
-    if (keys <= 0) return begin_kernel(stamp);
+    begin_kernel(stamp);
+    if (keys <= 0) return;
 
-    if (!a.keys_ready) wait_for_previous_kernel();
     const int32_t *slots = op.selection + row * most_selected_tokens(op.pool, op.top_tokens) + first_key;
     const auto slot_of = [&](int tile) {
         return tile * TILE_KEYS + lane < keys ? slots[tile * TILE_KEYS + lane] : -1;
     };
     int32_t next_slot = slot_of(1);
     gather_tile<WIDTH>(dynamic_shared(), op.latents, slot_of(0));
-    begin_kernel(stamp);
 
     f16x2 q[STEPS][4];
     read_queries<WIDTH>(q, a, row, first_head, half);
@@ -227,7 +225,7 @@ void cuda_attend(backend *be, const step *s, const attend_op *op) {
     assert(op->latents.type == QUANT_F16);
     const int most_keys = most_selected_tokens(op->pool, op->top_tokens),
               all_pairs = CEIL_DIV(op->heads, PAIR_HEADS);
-    attend_args a = {*s, *op, most_keys, 1, follows_matvec(cuda_of(be))};
+    attend_args a = {*s, *op, most_keys, 1};
     if (s->decode) {
         a.part_keys = ROUND_UP(CEIL_DIV(most_keys, ATTEND_SPLITS), TILE_KEYS);
         a.parts = CEIL_DIV(most_keys, a.part_keys);

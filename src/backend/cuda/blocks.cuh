@@ -29,9 +29,9 @@ struct span_view {
     template <int N>
     MEMBER void read(uint32_t (&out)[N], int offset, int bit, int more = 0) const {
         bit += 8 * skew;
-        const uint32_t *from = (const uint32_t *)(words + (offset + 4 * (bit >> 5)));
+        const uint32_t *from = (const uint32_t *)(words + offset) + (bit >> 5);
 #pragma unroll
-        for (int i = 0; i < N; i++) out[i] = __funnelshift_r(from[i], from[i + 1], held((bit & 31) + more));
+        for (int i = 0; i < N; i++) out[i] = __funnelshift_r(from[i], from[i + 1], (bit & 31) + more);
     }
 
     MEMBER void read_aligned(uint32_t (&out)[8], int offset) const {
@@ -120,16 +120,16 @@ struct group<QUANT_Q5_0> : plain_group<1, 16> {
 
 /* Nibbles that index a table of 16 signed bytes, which fits in four registers. */
 struct iq4_group : plain_group<1, 0> {
-    /* Four values, by their places in a half of the table, and by which half. */
-    DEVICE uint32_t four(uint4 table, uint32_t places, uint32_t halves) {
-        return pick_bytes(pick_bytes(table.x, table.y, places), pick_bytes(table.z, table.w, places), halves);
+    /* The values of the four low nibbles of `word`. */
+    DEVICE uint32_t look_up(uint4 table, uint32_t word) {
+        const uint32_t low = pick_bytes(table.x, table.y, word & 0x7777),
+                       high = pick_bytes(table.z, table.w, word & 0x7777);
+        return pick_bytes(low, high, 0x3210 | (word >> 1 & 0x4444));
     }
     MEMBER void look_up(const uint32_t (&bytes)[4], uint4 table) {
 #pragma unroll
         for (int k = 0; k < 4; k++) {
-            const uint32_t places = bytes[k] & 0x77777777, halves = 0x32103210 | (bytes[k] >> 1 & 0x44444444);
-            const uint32_t first = four(table, places, halves),
-                           second = four(table, high_half(places), high_half(halves));
+            const uint32_t first = look_up(table, bytes[k]), second = look_up(table, bytes[k] >> 16);
             q[k] = pick_bytes(first, second, 0x6420);
             q[k + 4] = pick_bytes(first, second, 0x7531);
         }
@@ -326,46 +326,51 @@ struct group<QUANT_IQ2_S> : iq2_group<2> {
     }
 };
 
+/* No magnitude is 0, so one subtraction negates all four bytes of an entry. */
+struct iq3_group : scaled_group<1, 0> {
+    book_view book;
+    MEMBER explicit iq3_group(const book_view &view) : book(view) {}
+    DEVICE uint32_t signed_four(uint32_t magnitudes, uint32_t signs_in_top_bits) {
+        const uint32_t minus = pick_bytes(signs_in_top_bits, 0, 0xba98);
+        return (magnitudes & ~minus) | ((0x01010100 - magnitudes) & minus);
+    }
+    DEVICE uint2 signed_eight(uint32_t first, uint32_t second, uint32_t seven, uint32_t eighth) {
+        return make_uint2(signed_four(first, seven * 0x10204080),
+                          signed_four(second, seven * 0x01020408 + (eighth << 31)));
+    }
+};
+
 /* d, entries[64], then for each group a word of 4 x 7 signs under a scale nibble */
 template <>
-struct group<QUANT_IQ3_XXS> : scaled_group<1, 0> {
-    book_view book;
+struct group<QUANT_IQ3_XXS> : iq3_group {
     uint32_t index[2], signs[1];
-    GROUP_CONSTRUCTOR : book(book) {
+    GROUP_CONSTRUCTOR : iq3_group(book) {
         span.read(index, 16 * t + 8 * h, 16);
         span.read(signs, 64 + 8 * t + 4 * h, 16);
         scale[0] = odd_scale(span.f16(0), signs[0] >> 28, 0.25f);
     }
-    /* No magnitude is 0, so one subtraction negates all four. */
-    MEMBER uint32_t four(int k, uint32_t selector) const {
-        const uint32_t magnitudes = book.by_byte(index[k / 4], k % 4);
-        return pick_bytes(magnitudes, 0x01010100 - magnitudes, selector);
-    }
     MEMBER uint2 eight(int i) const {
-        const uint32_t selectors = book.after(IQ3_SIGNS, seven_signs(signs[0], i));
-        return make_uint2(four(2 * i, selectors), four(2 * i + 1, high_half(selectors)));
+        const uint32_t seven = seven_signs(signs[0], i);
+        return signed_eight(book.by_byte(index[i / 2], i % 2 * 2), book.by_byte(index[i / 2], i % 2 * 2 + 1),
+                            seven, __popc(seven));
     }
 };
 
 /* d, entries' low bytes[64], entries' ninth bits[8], signs[32], scale nibbles[4] */
 template <>
-struct group<QUANT_IQ3_S> : scaled_group<1, 0> {
-    book_view book;
+struct group<QUANT_IQ3_S> : iq3_group {
     uint32_t low[2], signs[1], ninth;
-    GROUP_CONSTRUCTOR : book(book) {
+    GROUP_CONSTRUCTOR : iq3_group(book) {
         span.read(low, 16 * t + 8 * h, 16);
         span.read(signs, 72 + 8 * t + 4 * h, 16);
         ninth = span.field<uint16_t>(66 + 2 * t) >> 8 * h;
         scale[0] = odd_scale(span.f16(0), span.field<uint8_t>(106 + t) >> 4 * h & 15, 1);
     }
-    /* Every magnitude is odd, so inverting its other bits negates it. */
-    MEMBER uint32_t four(int k) const {
-        const uint32_t nibbles = signs[0] >> k % 2 * 4 & 0x0f0f0f0f;
-        const uint32_t minus = pick_bytes(byte_of(nibbles, k / 2) * 0x10204080, 0, 0xba98);
-        return book.by_byte(low[k / 4], k % 4, ninth << (8 - k) & 0x100) ^ (minus & 0xfefefefe);
+    MEMBER uint32_t entry(int k) const {
+        return book.by_byte(low[k / 4], k % 4, ninth << (8 - k) & 0x100);
     }
     MEMBER uint2 eight(int i) const {
-        return make_uint2(four(2 * i), four(2 * i + 1));
+        return signed_eight(entry(2 * i), entry(2 * i + 1), signs[0] >> 8 * i & 127, signs[0] >> (8 * i + 7));
     }
 };
 

@@ -33,20 +33,19 @@ static void cut_up(matvec_job &job, int warps) {
 
 /* The eight rows that a warp reads together fall in different banks if the pitch is an odd number of 16
  * bytes. That is worth a copy for each row only if the rows are long, and would otherwise collide four at a
- * time. Where they would collide in pairs, a gap after every four rows is enough. */
+ * time. */
 static void shape_slots(matvec_job &job, int stripes) {
     matvec_layout &layout = job.layout;
     const int bytes = MIN_OF(stripes * layout.stripe_bytes, layout.row_bytes);
-    const bool collisions_matter = 1 << layout.way_shift == MOST_WAYS && !is_float_type(job.type),
-               together = stripes == layout.stripes && (bytes % 64 != 0 || !collisions_matter);
+    const bool in_one_copy =
+        stripes == layout.stripes &&
+        (bytes % 64 != 0 || 1 << layout.way_shift < MOST_WAYS || is_float_type(job.type));
     layout.slot_stripes = stripes;
-    layout.pitch = together ? bytes : (CEIL_DIV(bytes + 14, 16) | 1) * 16;
-    if (!together && layout.pitch == layout.row_bytes) layout.pitch += 32;
-    layout.gap = together && collisions_matter && bytes % 64 == 32 && job.rows % 4 == 0 ? 16 : 0;
+    layout.pitch = in_one_copy ? bytes : (CEIL_DIV(bytes + 14, 16) | 1) * 16;
+    if (!in_one_copy && layout.pitch == layout.row_bytes) layout.pitch += 32;
     /* Lanes read a whole stripe, and a word more, even of a row that ends sooner. */
-    layout.slot_bytes = ROUND_UP((layout.band_rows - 1) * layout.pitch + layout.band_rows / 4 * layout.gap +
-                                     stripes * layout.stripe_bytes + 32,
-                                 128);
+    layout.slot_bytes =
+        ROUND_UP((layout.band_rows - 1) * layout.pitch + stripes * layout.stripe_bytes + 32, 128);
 }
 
 /* Returns whether there is room for two slots, and for the sums of two bands. */
@@ -55,8 +54,7 @@ static bool lay_out(const matvec_args &a, matvec_job &job, int slot_stripes, int
     matvec_layout &layout = job.layout;
     shape_slots(job, slot_stripes);
     layout.staged_stripes = staged_stripes;
-    layout.list_at = sizeof(ring_barriers) + sizeof(uint4) +
-                     book_entries(job.type) * book_copies(job.type) * sizeof(uint32_t);
+    layout.list_at = sizeof(uint4) + (book_entries(job.type) > 0 ? BOOK_WORDS * sizeof(uint32_t) : 0);
     const int pairs = a.picks ? job.matrices : 0, spans = staged_stripes * a.vectors << layout.way_shift;
     layout.staged_at = ROUND_UP(layout.list_at + pairs * (int)sizeof(expert_reading), 128);
     /* The picks lie where the vectors later will. */
@@ -84,13 +82,13 @@ static bool fit(const matvec_args &a, matvec_job &job, int shared_bytes) {
 }
 
 /* The time that a job's slowest block takes, as bytes. A tile of a further vector takes as long as some
- * 1,000. A job that must wait has only about half the time of one that runs ahead. */
+ * 1,000. */
 static double block_cost(const matvec_args &a, const matvec_job &job) {
     const matvec_layout &layout = job.layout;
     const int bands = layout.bands * job.matrices;
     const int band_cost = layout.band_rows * layout.row_bytes +
                           (a.picks ? 0 : ((a.vectors - 1) * layout.stripes << layout.warp_shift) * 1000);
-    return band_cost * (CEIL_DIV(bands, job.blocks) + 0.01 * bands / job.blocks) * (job.runs_ahead ? 1 : 2);
+    return band_cost * (CEIL_DIV(bands, job.blocks) + 0.01 * bands / job.blocks);
 }
 
 /* Gives each job a block, and each further one to the slowest job. Returns how many there are. */
@@ -155,8 +153,7 @@ void decode_project(cuda_backend *cuda, const step *s, const project_op *op) {
                            .x_stride = p->x_stride,
                            .head_stride = p->head_stride,
                            .y = p->y,
-                           .y_stride = p->w.rows,
-                           .runs_ahead = p->independent && follows_matvec(cuda)};
+                           .y_stride = p->w.rows};
     }
     run(cuda, a, MOST_VECTORS);
 }
@@ -194,7 +191,6 @@ void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
     expand.picks_ready = follows_matvec(cuda);
     expand.job[expand.jobs++] = experts_job(s, op, EXPERT_GATE, op->x, gate);
     expand.job[expand.jobs++] = experts_job(s, op, EXPERT_UP, op->x, up);
-    expand.job[0].runs_ahead = expand.job[1].runs_ahead = op->independent && follows_matvec(cuda);
     run(cuda, expand, EXPERT_VECTORS);
 
     contract.picks_ready = true;

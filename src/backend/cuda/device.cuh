@@ -3,9 +3,8 @@
  * From sm_90 on, a kernel starts while the one before it is still running, and may fetch what no kernel
  * writes: weights, and the step's description. It then calls begin_kernel(), which waits for all earlier work
  * and lets its successor start. Before that call it must write nothing to global memory. Every block has to
- * make it. A kernel may let its successor start sooner, by begin_small_kernel(). Where follows_matvec() holds
- * it may read more before it waits, and work that is independent of that kernel runs ahead: its blocks wait
- * only as they end, so that a finished kernel still implies that all earlier ones are. */
+ * make it. A kernel may let its successor start sooner, by begin_small_kernel(), and may read more before it
+ * waits where follows_matvec() holds. */
 #ifndef SLUICE_BACKEND_CUDA_DEVICE_CUH
 #define SLUICE_BACKEND_CUDA_DEVICE_CUH
 
@@ -100,8 +99,8 @@ void launch(cuda_backend *cuda, void (*kernel)(uint64_t *, Args), launch_shape s
 /* The parameters of every kernel. */
 #define KERNEL_PARAMETERS(Args) uint64_t *stamp, const __grid_constant__ Args a
 
-DEVICE void begin_kernel(uint64_t *stamp, bool runs_ahead = false) {
-    if (!runs_ahead) wait_for_previous_kernel();
+DEVICE void begin_kernel(uint64_t *stamp) {
+    wait_for_previous_kernel();
     release_next_kernel();
     if (stamp && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) *stamp = device_time_ns();
 }

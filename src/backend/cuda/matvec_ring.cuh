@@ -6,107 +6,99 @@
 
 #include "backend/cuda/matvec.cuh"
 
-DEVICE ring_barriers &barriers(void) {
-    return *(ring_barriers *)dynamic_shared();
-}
+struct ring_barriers {
+    phase_barrier filled[MOST_SLOTS], emptied[MOST_SLOTS];
 
-/* Every thread calls. Each warp that multiplies will give back each stripe. */
-DEVICE void open_ring(const matvec_layout &layout) {
-    if (threadIdx.x >= MOST_SLOTS) return;
-    barrier_open(&barriers().filled[threadIdx.x], 1);
-    barrier_open(&barriers().emptied[threadIdx.x], layout.slot_stripes << layout.warp_shift);
-}
-
-/* Pieces of one size, evenly spaced on both sides. */
-struct slot_copy {
-    uint8_t *to;
-    const uint8_t *from;
-    int pieces, bytes, to_stride, from_stride;
-
-    MEMBER bool is_aligned(void) const {
-        return ((uint32_t)(uintptr_t)from | bytes | (pieces > 1 ? from_stride : 0)) % 16 == 0;
+    /* Every thread calls. */
+    MEMBER void open(int readers) {
+        if (threadIdx.x < MOST_SLOTS)
+            barrier_open(&filled[threadIdx.x], 1), barrier_open(&emptied[threadIdx.x], readers);
     }
 };
 
-DEVICE slot_copy copy_of_rows(const matvec_layout &layout, uint8_t *to, const uint8_t *from, int rows,
-                              int bytes) {
-    if (layout.gap > 0) return {to, from, rows / 4, 4 * bytes, 4 * bytes + layout.gap, 4 * bytes};
-    if (layout.pitch == layout.row_bytes) return {to, from, 1, rows * bytes};
-    return {to, from, rows, bytes, layout.pitch, layout.row_bytes};
-}
-
 /* One warp must keep up with the memory here, so nearly every instruction is a copy. */
-DEVICE void copy_aligned(slot_copy c) {
+DEVICE void copy_aligned_rows(const matvec_layout &layout, uint8_t *to, const uint8_t *from, int rows,
+                              int bytes) {
     constexpr int STRIDE = 16 * WARP, AT_ONCE = 5;
-    c.to += 16 * lane_id(), c.from += 16 * lane_id();
+    to += 16 * lane_id(), from += 16 * lane_id();
 #pragma unroll 1
-    for (int left = c.bytes - 16 * lane_id(); left > 0;
-         left -= AT_ONCE * STRIDE, c.to += AT_ONCE * STRIDE, c.from += AT_ONCE * STRIDE)
+    for (int left = bytes - 16 * lane_id(); left > 0;
+         left -= AT_ONCE * STRIDE, to += AT_ONCE * STRIDE, from += AT_ONCE * STRIDE)
 #pragma unroll 4
-        for (int i = 0; i < c.pieces; i++)
+        for (int row = 0; row < rows; row++)
 #pragma unroll
             for (int at = 0; at < AT_ONCE * STRIDE; at += STRIDE)
                 if (at < left)
-                    async_copy(c.to + i * c.to_stride + at, c.from + (uint32_t)(i * c.from_stride) + at);
+                    async_copy(to + row * layout.pitch + at, from + (uint32_t)(row * layout.row_bytes) + at);
 }
 
-DEVICE void copy_unaligned(slot_copy c) {
+DEVICE void copy_any_rows(const matvec_layout &layout, uint8_t *to, const uint8_t *from, int rows,
+                          int bytes) {
 #pragma unroll 1
-    for (int i = 0; i < c.pieces; i++, c.to += c.to_stride, c.from += c.from_stride) {
-        const int skipped = (int)((uintptr_t)c.from % 16), end = skipped + c.bytes;
+    for (int row = 0; row < rows; row++, to += layout.pitch, from += layout.row_bytes) {
+        const int skipped = (int)((uintptr_t)from % 16), end = skipped + bytes;
 #pragma unroll 1
         for (int at = 16 * lane_id(); at < end; at += 16 * WARP)
-            async_copy(c.to + at, c.from - skipped + at, min(end - at, 16));
+            async_copy(to + at, from - skipped + at, min(end - at, 16));
     }
 }
 
 /* A warp's place in the ring. The whole warp makes each call. */
 struct ring_cursor {
+    ring_barriers &barriers;
     int slot, lap;
 
-    /* Of the slot, in shared memory. */
-    MEMBER int offset(const matvec_layout &layout) const {
-        return layout.ring_at + slot * layout.slot_bytes;
+    MEMBER uint8_t *data(const matvec_layout &layout) const {
+        return dynamic_shared() + layout.ring_at + slot * layout.slot_bytes;
     }
 
-    MEMBER ring_cursor after(const matvec_layout &layout, int slots) const {
-        const int laps = small_quotient(slot + slots, layout.slots);
-        return {slot + slots - laps * layout.slots, lap + laps};
+    MEMBER void advance(const matvec_layout &layout) {
+        if (++slot == layout.slots) slot = 0, lap++;
+    }
+
+    MEMBER const uint8_t *take(const matvec_layout &layout) const {
+        barrier_wait(&barriers.filled[slot], lap % 2u);
+        return data(layout);
+    }
+
+    MEMBER void give_back(const matvec_layout &layout) {
+        __syncwarp();
+        if (elect_lane()) barrier_arrive(&barriers.emptied[slot]);
+        advance(layout);
     }
 
     /* Starts copying `bytes` of each of `rows` rows into the next slot, once that is free. */
     MEMBER void fill(const matvec_layout &layout, const uint8_t *from, int rows, int bytes) {
-        if (lap > 0) barrier_wait(&barriers().emptied[slot], (lap - 1) % 2u);
-        slot_copy c = copy_of_rows(layout, dynamic_shared() + offset(layout), from, rows, bytes);
-        phase_barrier *filled = &barriers().filled[slot];
-        if (HAS_BULK_COPIES && c.is_aligned()) {
+        if (lap > 0) barrier_wait(&barriers.emptied[slot], (lap - 1) % 2u);
+        uint8_t *to = data(layout);
+        phase_barrier *filled = &barriers.filled[slot];
+        if (layout.pitch == layout.row_bytes) bytes *= rows, rows = 1;
+        const bool aligned =
+            ((uint32_t)(uintptr_t)from | bytes | (rows > 1 ? layout.row_bytes : 0)) % 16 == 0;
+        if (HAS_BULK_COPIES && aligned) {
             if (elect_lane()) {
-                barrier_arrive_expecting(filled, c.pieces * c.bytes);
+                barrier_arrive_expecting(filled, rows * bytes);
 #pragma unroll 4
-                for (int i = 0; i < c.pieces; i++, c.to += c.to_stride, c.from += c.from_stride)
-                    bulk_copy(c.to, c.from, c.bytes, filled);
+                for (int row = 0; row < rows; row++, to += layout.pitch, from += layout.row_bytes)
+                    bulk_copy(to, from, bytes, filled);
             }
         } else {
-            c.is_aligned() ? copy_aligned(c) : copy_unaligned(c);
+            if (aligned)
+                copy_aligned_rows(layout, to, from, rows, bytes);
+            else
+                copy_any_rows(layout, to, from, rows, bytes);
             barrier_tie_copies(filled);
             __syncwarp();
             if (lane_id() == 0) barrier_arrive(filled);
         }
-        if (++slot == layout.slots) slot = 0, lap++;
+        advance(layout);
     }
 };
-
-/* The whole warp calls, when it has read a stripe. */
-DEVICE void give_back_stripe(phase_barrier *emptied) {
-    fence_before_bulk_copies();
-    __syncwarp();
-    if (elect_lane()) barrier_arrive(emptied);
-}
 
 /* Where a row of a band lies in its slot. */
 DEVICE int slot_offset(const matvec_layout &layout, const uint8_t *band, int row) {
     const uint32_t start = (uint32_t)(uintptr_t)band;
-    return row * layout.pitch + row / 4 * layout.gap +
+    return row * layout.pitch +
            (layout.pitch == layout.row_bytes ? start : start + row * layout.row_bytes) % 16;
 }
 
