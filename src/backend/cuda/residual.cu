@@ -90,6 +90,7 @@ static __global__ void __launch_bounds__(MIX_WARPS *WARP, 2) mix_kernel(KERNEL_P
         float *partials = a.partials + (first * a.slices + slice) * PARTIALS;
         if (warp < count && lane == 0) partials[warp * a.slices * PARTIALS + HC_GATES] = squares;
         for (int r = 0; r < count; r++) {
+            static_assert(WARP_GATES <= 4, "warp_sum_of_each() takes four");
             float product[4] = {};
 #pragma unroll
             for (int i = 0; i < HC_STREAMS; i++)
