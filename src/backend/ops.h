@@ -79,6 +79,9 @@ typedef struct {
     const float *up;
     float clamp;
     float *y; /* out [rows][w.rows] */
+    /* A promise, which lets a GPU start sooner: if the operation before is a projection, then it makes no
+     * such promise itself, and neither of the two uses what the other writes. */
+    bool independent;
 } projection;
 
 typedef struct {
@@ -231,6 +234,7 @@ typedef struct {
     const int32_t *picks;        /* [rows][used] */
     const float *x;              /* [rows][hidden] */
     float *out;                  /* [rows][used][hidden], not weighted */
+    bool independent;            /* as of a projection; the operation before is not one of experts */
 } experts_op;
 
 /* ---- Sampling: see sampling.h. It uses only the `rows` of its step, at most DECODE_ROWS. */

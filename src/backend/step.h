@@ -23,6 +23,7 @@ typedef struct {
     int32_t start; /* position of the first token; at 0 the sequence's old state is ignored */
     int32_t count;
     int32_t first_row;
+    int32_t tentative; /* if not 0, in decode, KDA leaves the sequence's state as it was */
 } step_segment;
 
 typedef struct {

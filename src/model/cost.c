@@ -19,9 +19,9 @@ stage cost_stage_of(tensor_role role) {
     case T_KDA_V:
     case T_KDA_DECAY_A:
     case T_KDA_GATE_A:
-    case T_KDA_BETA: return STAGE_KDA_IN;
+    case T_KDA_BETA:
     case T_KDA_DECAY_B:
-    case T_KDA_GATE_B: return STAGE_KDA_GATES;
+    case T_KDA_GATE_B: return STAGE_KDA_IN;
     case T_KDA_Q_CONV:
     case T_KDA_K_CONV:
     case T_KDA_V_CONV: return STAGE_KDA;

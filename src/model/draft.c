@@ -2,8 +2,8 @@
  *
  * Most of a sequence needs no taking back. Pages and rings are indexed by position, so a rejected token's
  * entries are overwritten before anything reads them, and so is the key of a pool that it closed. KDA's state
- * is the exception. A step with drafts first copies it; if some fail, the copy returns, and the recurrences
- * run again on the logged inputs of the rows that were kept. That gives the bits of plain decoding. */
+ * is the exception. A step with drafts leaves it as it was, and the recurrences then run again on the logged
+ * inputs of the rows that were kept. That gives the bits of plain decoding. */
 #include <assert.h>
 
 #include "base/arith.h"
@@ -23,21 +23,14 @@ static step_run describe_unprofiled(model *m, const model_batch *batch) {
 /* ---- Settling */
 
 /* Returns whether any rows must run again. */
-static bool take_back(const step_run *run) {
-    const model *m = run->m;
-    const model_memory *memory = &m->memory;
-    const uint8_t *undo = memory->undo;
+static bool list_kept_rows(const step_run *run) {
     int again = 0;
-    for (int i = 0; i < run->batch->segments && memory->recurrent_bytes > 0; i++) {
+    for (int i = 0; i < run->batch->segments && run->m->config->kda_heads > 0; i++) {
         const model_segment *s = &run->batch->segment[i];
         if (s->drafts == 0) continue;
-        if (s->kept < s->count) {
-            m->be->call->copy(m->be, QUEUE_COMPUTE, memory->states + s->sequence * memory->state_bytes, undo,
-                              memory->recurrent_bytes);
-            run->host.kept[again] = run->host.segment[i];
-            run->host.kept[again++].count = s->kept;
-        }
-        undo += memory->recurrent_bytes;
+        assert(again < MAX_DRAFTING);
+        run->host.kept[again++] =
+            (step_segment){s->sequence, s->start, s->kept, run->host.segment[i].first_row, 0};
     }
     return again > 0;
 }
@@ -79,7 +72,7 @@ sluice_status model_settle(model *m, const model_batch *batch, sluice_error *err
     step_run run = describe_unprofiled(m, &plain);
     run.pass.watch = NULL;
     shift_tokens(&run);
-    const bool again = take_back(&run);
+    const bool again = list_kept_rows(&run);
     step_send(&run);
     if (again) be->call->replay(be, step_key(&run, PROGRAM_RECURRENCES), run_recurrences, &run);
     if (batch->decode)

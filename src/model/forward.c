@@ -31,13 +31,18 @@ static projection product_by_head(float *y, matrix w, const float *x, int heads,
         .w = w, .x = x, .x_stride = heads * stride, .heads = heads, .head_stride = stride, .y = y};
 }
 
+static projection independent(projection job) {
+    job.independent = true;
+    return job;
+}
+
 /* Runs the jobs whose matrix this layer has. */
 static void project(const forward_pass *f, stage name, const projection jobs[MAX_PROJECTIONS]) {
     project_op op = {0};
     for (int i = 0; i < MAX_PROJECTIONS; i++)
         if (jobs[i].w.data) op.job[op.count++] = jobs[i];
     if (op.count == 0) return;
-    begin(f, name);
+    if (name != SAME_STAGE) begin(f, name);
     f->be->call->project(f->be, &f->step, &op);
 }
 
@@ -98,15 +103,30 @@ static void recur(const forward_pass *f, const layer *l, const kda_inputs *in) {
     f->be->call->kda(f->be, &f->step, &op);
 }
 
+/* The decay and the gate take two products each. With one row, k and v go with the second ones, so that a GPU
+ * has weights to read while it waits for the first. */
+static void project_for_kda(const forward_pass *f, const matrix *w, const kda_inputs *in) {
+    const activations *a = f->a;
+    const projection q = product(in->qkv[0], w[T_KDA_Q], a->x), k = product(in->qkv[1], w[T_KDA_K], a->x),
+                     v = product(in->qkv[2], w[T_KDA_V], a->x), beta = product(in->beta, w[T_KDA_BETA], a->x);
+    const projection decay_low = product(a->kda.decay_low, w[T_KDA_DECAY_A], a->x),
+                     gate_low = product(a->kda.gate_low, w[T_KDA_GATE_A], a->x);
+    const projection decay = product(in->decay, w[T_KDA_DECAY_B], a->kda.decay_low),
+                     gate = product(a->kda.gate, w[T_KDA_GATE_B], a->kda.gate_low);
+    if (f->step.decode && f->step.rows == 1) {
+        PROJECT(f, STAGE_KDA_IN, q, decay_low, gate_low, beta);
+        PROJECT(f, SAME_STAGE, independent(k), independent(v), decay, gate);
+    } else {
+        PROJECT(f, STAGE_KDA_IN, q, k, v, decay_low, gate_low, beta);
+        PROJECT(f, SAME_STAGE, decay, gate);
+    }
+}
+
 static void kda(const forward_pass *f, const layer *l) {
     const activations *a = f->a;
     const matrix *w = l->w;
     const kda_inputs *in = f->step.decode && l->memory->log.beta ? &l->memory->log : &a->kda.in;
-    PROJECT(f, STAGE_KDA_IN, product(in->qkv[0], w[T_KDA_Q], a->x), product(in->qkv[1], w[T_KDA_K], a->x),
-            product(in->qkv[2], w[T_KDA_V], a->x), product(a->kda.decay_low, w[T_KDA_DECAY_A], a->x),
-            product(a->kda.gate_low, w[T_KDA_GATE_A], a->x), product(in->beta, w[T_KDA_BETA], a->x));
-    PROJECT(f, STAGE_KDA_GATES, product(in->decay, w[T_KDA_DECAY_B], a->kda.decay_low),
-            product(a->kda.gate, w[T_KDA_GATE_B], a->kda.gate_low));
+    project_for_kda(f, w, in);
     recur(f, l, in);
     PROJECT(f, STAGE_MIXER_OUT, product(a->branch, w[T_KDA_OUT], a->kda.out));
 }
@@ -217,6 +237,7 @@ static sluice_status run_experts(const forward_pass *f, const layer *l, sluice_e
     begin(f, STAGE_EXPERTS);
     if (f->store) return store_run_layer(f->store, l->index, &f->step, &op, err);
     op.table = f->weights->expert_table + (int64_t)l->index * c->experts;
+    op.independent = true;
     if (f->watch) TRY(watch_experts(f->watch, l->index, &f->step, &op, err));
     f->be->call->experts(f->be, &f->step, &op);
     return SLUICE_OK;
@@ -250,7 +271,7 @@ static void mix_and_route(void *context) {
 }
 
 /* A mixture's shared expert is a dense feed-forward. Its second half comes between the router and the
- * routed experts, so that their weights can be on the way while it runs. */
+ * routed experts, so that they can fetch their weights, and even start, while it runs. */
 static sluice_status run_layer(const forward_pass *f, int index, sluice_error *err) {
     layer l = layer_at(f, index);
     if (f->watch) watch_layer(f->watch, index);

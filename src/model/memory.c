@@ -26,7 +26,6 @@ static void lay_out_state(model_memory *memory, const model_config *config, int 
     for (int i = 0; i < layers; i++)
         if (config->layer[i].mixer == MIXER_KDA)
             memory->layer[i].kda = ARENA_ARRAY(state, kda_head_state, config->kda_heads);
-    memory->recurrent_bytes = (int64_t)state->used_bytes;
     for (int i = 0; i < layers; i++)
         if (config->layer[i].mixer == MIXER_MLA && config->index_pool > 1)
             memory->layer[i].ring = ARENA_ARRAY(state, index_ring, 1);
@@ -42,11 +41,10 @@ static void lay_out_kda_inputs(kda_inputs *in, const model_config *c, int64_t ro
     in->beta = floats(memory, rows * c->kda_heads);
 }
 
-static void lay_out_drafts(model_memory *memory, const model_config *config, int sequences, arena *states) {
+static void lay_out_drafts(model_memory *memory, const model_config *config, arena *states) {
     for (int i = 0; i < config->layers; i++)
         if (config->layer[i].mixer == MIXER_KDA)
             lay_out_kda_inputs(&memory->layer[i].log, config, DECODE_ROWS, states);
-    memory->undo = arena_take(states, memory->recurrent_bytes * MIN_OF(sequences, MAX_DRAFTING));
     memory->draft_x = floats(states, (int64_t)DECODE_ROWS * config->hidden);
 }
 
@@ -62,8 +60,7 @@ void memory_lay_out(model_memory *memory, const model_config *config, const mode
     memory->adjustments = ARENA_ARRAY(states, token_adjustment, (int64_t)limits->sequences * config->vocab);
     memory->page_table =
         ARENA_ARRAY(states, int32_t, (int64_t)limits->sequences * memory->pages_per_sequence);
-    if (loaded_layers(config, limits) > config->layers)
-        lay_out_drafts(memory, config, limits->sequences, states);
+    if (loaded_layers(config, limits) > config->layers) lay_out_drafts(memory, config, states);
 }
 
 static int widest_ffn(const model_config *config) {

@@ -26,9 +26,7 @@ typedef struct {
     layer_memory layer[MAX_LAYERS];
     uint8_t *states; /* [sequences][state_bytes] */
     int64_t state_bytes;
-    int64_t recurrent_bytes; /* the start of a state: KDA's, which cannot be cut back */
-    uint8_t *undo;           /* [sequences that check drafts][recurrent_bytes]: as it was before the step */
-    float *draft_x;          /* [DECODE_ROWS][hidden]: the draft block's `x`, which spares the trunk's */
+    float *draft_x; /* [DECODE_ROWS][hidden]: the draft block's `x`, which spares the trunk's */
     token_adjustment *adjustments; /* [sequences][vocab] */
     int32_t *page_table;           /* [sequences][pages_per_sequence] */
     int pages_per_sequence;

@@ -7,13 +7,16 @@
 static_assert((int)STAGES <= (int)MODEL_STAGES, "model_stages() must have room for all");
 
 static const char *const stage_names[STAGES] = {
-    [STAGE_EMBED] = "embedding",        [STAGE_RESIDUAL] = "residual, norm", [STAGE_KDA_IN] = "KDA q, k, v",
-    [STAGE_KDA_GATES] = "KDA gates",    [STAGE_KDA] = "KDA state",           [STAGE_MLA_IN] = "MLA latents",
-    [STAGE_APPEND] = "cache append",    [STAGE_QUERY] = "MLA queries",       [STAGE_ABSORB] = "MLA absorb",
-    [STAGE_SELECT] = "index select",    [STAGE_ATTEND] = "attention",        [STAGE_VALUES] = "MLA values",
-    [STAGE_MIXER_OUT] = "mixer output", [STAGE_FFN_IN] = "dense gate, up",   [STAGE_ROUTE] = "routing",
-    [STAGE_FFN_OUT] = "dense down",     [STAGE_EXPERTS] = "routed experts",  [STAGE_HEAD] = "output head",
-    [STAGE_SAMPLE] = "sampling",        [STAGE_JOIN] = "draft input",
+    [STAGE_EMBED] = "embedding",       [STAGE_RESIDUAL] = "residual, norm",
+    [STAGE_KDA_IN] = "KDA inputs",     [STAGE_KDA] = "KDA state",
+    [STAGE_MLA_IN] = "MLA latents",    [STAGE_APPEND] = "cache append",
+    [STAGE_QUERY] = "MLA queries",     [STAGE_ABSORB] = "MLA absorb",
+    [STAGE_SELECT] = "index select",   [STAGE_ATTEND] = "attention",
+    [STAGE_VALUES] = "MLA values",     [STAGE_MIXER_OUT] = "mixer output",
+    [STAGE_FFN_IN] = "dense gate, up", [STAGE_ROUTE] = "routing",
+    [STAGE_FFN_OUT] = "dense down",    [STAGE_EXPERTS] = "routed experts",
+    [STAGE_HEAD] = "output head",      [STAGE_SAMPLE] = "sampling",
+    [STAGE_JOIN] = "draft input",
 };
 
 const char *profiler_stage_name(stage s) {

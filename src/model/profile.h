@@ -9,7 +9,6 @@ typedef enum {
     STAGE_EMBED,
     STAGE_RESIDUAL,
     STAGE_KDA_IN,
-    STAGE_KDA_GATES,
     STAGE_KDA,
     STAGE_MLA_IN,
     STAGE_APPEND,
@@ -27,7 +26,8 @@ typedef enum {
     STAGE_HEAD,
     STAGE_SAMPLE,
     STAGES,
-    STAGE_END = STAGES
+    STAGE_END = STAGES,
+    SAME_STAGE
 } stage;
 
 enum { MAX_STAMPS = (MAX_LAYERS + 1) * STAGES };

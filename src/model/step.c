@@ -34,7 +34,7 @@ static void write_block(const model *m, step_run *run) {
     int64_t row = 0;
     for (int i = 0; i < run->batch->segments; i++) {
         const model_segment *s = &run->batch->segment[i];
-        block->segment[i] = (step_segment){s->sequence, s->start, s->count, (int32_t)row};
+        block->segment[i] = (step_segment){s->sequence, s->start, s->count, (int32_t)row, s->drafts > 0};
         for (int t = 0; t < s->count; t++, row++) {
             assert(s->tokens[t] >= 0 && s->tokens[t] < m->config->vocab);
             block->row[row] = (step_row){s->tokens[t], s->start + t, s->sequence, i};
@@ -199,24 +199,11 @@ static sluice_status begin_streaming(model *m, const step_run *run, sluice_error
     return SLUICE_OK;
 }
 
-/* See draft.c. */
-static void save_for_undo(const model *m, const model_batch *batch) {
-    const model_memory *memory = &m->memory;
-    int64_t saved = 0;
-    for (const model_segment *s = batch->segment; s < batch->segment + batch->segments; s++) {
-        if (s->drafts == 0 || memory->recurrent_bytes == 0) continue;
-        assert(saved < MAX_DRAFTING);
-        m->be->call->copy(m->be, QUEUE_COMPUTE, memory->undo + saved++ * memory->recurrent_bytes,
-                          memory->states + s->sequence * memory->state_bytes, memory->recurrent_bytes);
-    }
-}
-
 static sluice_status queue_step(model *m, step_run *run, sluice_error *err) {
     const model_batch *batch = run->batch;
     const int rows = run->pass.step.rows;
     if (m->store) TRY(begin_streaming(m, run, err));
     step_place(m, rows > DECODE_ROWS ? &m->long_step : &m->short_step, rows);
-    save_for_undo(m, batch);
     step_send(run);
     profiler_begin_step(&m->profile, m->be);
     if (m->watch) watch_begin_step(m->watch, batch->decode ? "decode" : "prefill", batch, rows);

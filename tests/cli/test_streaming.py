@@ -73,12 +73,14 @@ def test_full_size_experts_give_the_resident_bits_or_with_the_cpu_nearly(sluice,
             common = [model, (IDS * 8)[:count], "--device", "cuda", "--chunk", chunk, *NO_LANE]
             streamed = logits(*common, "--expert-cache", "400M", "--ram", "3G")
             assert np.array_equal(streamed, logits(*common))
-        for chunk in (1, 4, 40):
+        # The CPU is tried whatever its speed, but only where the cache has room for a layer's other misses.
+        for chunk, cache in [(1, "400M"), (4, "1G"), (20, "4G")]:
             common = [model, IDS[:80], "--device", "cuda", "--chunk", chunk]
-            shared = logits(*common, "--expert-cache", "400M", "--no-ssd-streaming")
+            shared = logits(*common, "--expert-cache", cache, "--no-ssd-streaming")
             resident = logits(*common)
             errors = np.linalg.norm(shared - resident, axis=1) / np.linalg.norm(resident, axis=1)
-            assert 0 < np.median(errors) < 0.05  # not 0, so the CPU took part
+            assert errors.any(), f"the CPU took no part in steps of {chunk}"
+            assert np.median(errors) < 0.05
     finally:
         model.unlink()
 

@@ -177,6 +177,7 @@ static const project_shape small_shapes[] = {
     {"long", {{JOB(IQ2_XS, 70, FLASH_HIDDEN)}, {JOB(F32, 37, FLASH_HIDDEN)}}, PLAIN},
     {"long", {{JOB(Q8_0, 50, GLM52_HIDDEN + 32)}, {JOB(BF16, 35, GLM52_HIDDEN + 32)}}, PLAIN},
     {"tall", {{JOB(IQ3_XXS, 4500, 256)}}, PLAIN},
+    {"long", {{JOB(IQ2_XXS, 44, FLASH_HIDDEN)}, {JOB(IQ3_XXS, 36, FLASH_HIDDEN)}}, PLAIN},
 };
 
 /* The projections of the real layers, in the formats of the benchmarked files. */
@@ -241,6 +242,8 @@ void project_cases(trial_suite *suite) {
         project_case(suite, SMALL, decode_rows(i % 2 ? 9 : 3, 0), &small_shapes[i]);
         project_case(suite, SMALL, prefill_rows(i % 4 == 2 ? 70 : 17, 0), &small_shapes[i]);
     }
+    const project_shape many_tiles = {"many-tiles", {{JOB(Q2_K, 900, GLM52_HIDDEN)}}, PLAIN};
+    project_case(suite, SMALL, decode_rows(1, 0), &many_tiles);
     for (size_t i = 0; i < COUNT_OF(real_shapes); i++) {
         project_case(suite, REAL, decode_rows(1, 0), &real_shapes[i]);
         project_case(suite, REAL, decode_rows(i % 2 ? 9 : 16, 0), &real_shapes[i]);

@@ -161,7 +161,7 @@ static step load_piece(trial *t, int first, int count) {
     step_row *rows = memcpy(must_allocate(count * sizeof *rows), piece.row + first, count * sizeof *rows);
     for (int i = 0; i < count; i++) {
         if (i == 0 || rows[i].sequence != rows[i - 1].sequence)
-            segments[piece.segments++] = (step_segment){rows[i].sequence, rows[i].position, 0, i};
+            segments[piece.segments++] = (step_segment){rows[i].sequence, rows[i].position, 0, i, 0};
         rows[i].segment = piece.segments - 1;
         segments[rows[i].segment].count++;
         piece.max_length = MAX_OF(piece.max_length, rows[i].position + 1);

@@ -67,7 +67,8 @@ static void run_head(void *context, int64_t item, int worker) {
     const step_segment *segment = &call->step->segment[item / op->heads];
     if (segment->count == 0) return;
     const int64_t head = item % op->heads;
-    kda_head_state *state = kda_state_of(op, segment->sequence) + head;
+    kda_head_state *state = kda_state_of(op, segment->sequence) + head, copy;
+    if (segment->tentative) state = memcpy(&copy, state, sizeof copy);
     if (segment->start == 0) memset(state->memory, 0, sizeof state->memory);
     for (int i = 0; i < segment->count; i++)
         advance(op, state, head, segment->first_row + i, segment->start + i);

@@ -1,20 +1,28 @@
 /* Sparse attention in the latent space. Reference: cpu_attend().
  *
  * All heads of a row read the same selected latents, so the heads are the rows of a tensor-core product.
- * A pair of warps serves 16 heads, each warp with half of the channels of the queries and of the result in
+ * A team of warps serves 16 heads, each warp with a share of the channels of the queries and of the result in
  * registers; they swap partial scores through shared memory. Latents are gathered 32 at a time, the next
  * tile while this one is used, and the softmax is kept online.
  *
- * In decode there are too few rows to fill the GPU, so a selection is cut into parts, by its greatest
- * length alone, and a second kernel merges them. */
+ * In decode there are too few rows to fill the GPU, so teams are larger, a selection is cut into parts, by
+ * its greatest length alone, and a second kernel merges them. */
 #include "backend/cuda/collective.cuh"
 
-enum { PAIR_HEADS = 16, MAX_PAIRS = 4, TILE_KEYS = 32, HALF_DIM = LATENT_DIM / 2 };
+enum {
+    TEAM_HEADS = 16,
+    MOST_WARPS = 8,
+    PREFILL_TEAM = 2,
+    DECODE_TEAM = 4,
+    TILE_KEYS = 32,
+    MERGE_THREADS = LATENT_DIM / 2
+};
 
 struct attend_args {
     step s;
     attend_op op;
     int part_keys, parts;
+    bool keys_ready;    /* before the previous kernel ends */
     float *part_sums;   /* [rows][heads][parts][LATENT_DIM], not normalised; NULL if there is no merge */
     float2 *part_scale; /* [rows][heads][parts]: the highest score, and the total weight */
 };
@@ -25,7 +33,7 @@ constexpr __host__ __device__ int key_pitch(int width) {
 }
 
 constexpr int shared_bytes(int width, int warps) {
-    return 2 * TILE_KEYS * key_pitch(width) + warps * PAIR_HEADS * TILE_KEYS * (int)sizeof(float);
+    return 2 * TILE_KEYS * key_pitch(width) + warps * TEAM_HEADS * TILE_KEYS * (int)sizeof(float);
 }
 
 /* Lane i has the slot of the tile's key i, or -1 past the end, which gives a row of zeros. */
@@ -43,26 +51,27 @@ DEVICE void gather_tile(uint8_t *tile, const latent_cache &cache, int32_t own_sl
     async_commit();
 }
 
-/* This warp's half of 16 heads' queries as left operands, scaled so that scores are logarithms to base 2.
+/* This warp's share of 16 heads' queries as left operands, scaled so that scores are logarithms to base 2.
  * Everything is read before anything is rotated, so that the reads overlap. */
-template <int WIDTH>
-DEVICE void read_queries(f16x2 (&out)[WIDTH / 32][4], const attend_args &a, int64_t row, int first_head,
-                         int half) {
+template <int WIDTH, int TEAM>
+DEVICE void read_queries(f16x2 (&out)[WIDTH / TEAM / 16][4], const attend_args &a, int64_t row,
+                         int first_head, int share) {
     constexpr float SCALE = 1.4426950408889634f / 16;
     static_assert(QK_DIM == 16 * 16, "the scale above");
-    constexpr int PAIRS = WIDTH / 16,
-                  PLAIN = (LATENT_DIM - WIDTH / 2) / 8; /* in the second half, RoPE comes after these */
+    constexpr int OWN = WIDTH / TEAM, PAIRS = OWN / 8,
+                  PLAIN = (LATENT_DIM - (TEAM - 1) * OWN) / 8; /* in the last share, RoPE comes after these */
+    const bool has_rope = share == TEAM - 1;
     const int t = lane_id() % 4;
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const int64_t query = row * a.op.heads + min(first_head + lane_id() / 4 + 8 * r, a.op.heads - 1);
-        const float *latent = a.op.latent_q + query * LATENT_DIM + WIDTH / 2 * half + 2 * t;
-        const float *last = half ? a.op.q + (query + 1) * QK_DIM - ROPE_DIMS + 2 * t : latent + 8 * PLAIN;
+        const float *latent = a.op.latent_q + query * LATENT_DIM + OWN * share + 2 * t;
+        const float *last = has_rope ? a.op.q + (query + 1) * QK_DIM - ROPE_DIMS + 2 * t : latent + 8 * PLAIN;
         float2 q[PAIRS];
 #pragma unroll
         for (int i = 0; i < PAIRS; i++)
             q[i] = *(const float2 *)(i < PLAIN ? latent + 8 * i : last + 8 * (i - PLAIN));
-        if (half)
+        if (has_rope)
 #pragma unroll
             for (int i = PLAIN; i < PAIRS; i++) q[i] = rotated(q[i], a.s, row, 4 * (i - PLAIN) + t);
 #pragma unroll
@@ -72,13 +81,15 @@ DEVICE void read_queries(f16x2 (&out)[WIDTH / 32][4], const attend_args &a, int6
 }
 
 /* A warp's running softmax for heads g and g + 8. `total` is this lane's share. */
+template <int CHANNELS>
 struct running_sum {
     float top[2], total[2];
-    float sum[HALF_DIM / 8][4];
+    float sum[CHANNELS / 8][4];
 };
 
 /* Turns a tile's scores into weights, rescaling what is already summed if a score beats all before. */
-DEVICE void weigh(running_sum &run, float (&scores)[TILE_KEYS / 8][4], int valid_keys) {
+template <int CHANNELS>
+DEVICE void weigh(running_sum<CHANNELS> &run, float (&scores)[TILE_KEYS / 8][4], int valid_keys) {
     float shrink[2];
 #pragma unroll
     for (int r = 0; r < 2; r++) {
@@ -101,11 +112,12 @@ DEVICE void weigh(running_sum &run, float (&scores)[TILE_KEYS / 8][4], int valid
     }
     if (!__any_sync(ALL_LANES, shrink[0] != 1 || shrink[1] != 1)) return;
 #pragma unroll
-    for (int i = 0; i < HALF_DIM / 2; i++) run.sum[i / 4][i % 4] *= shrink[i % 4 / 2];
+    for (int i = 0; i < CHANNELS / 2; i++) run.sum[i / 4][i % 4] *= shrink[i % 4 / 2];
 }
 
-DEVICE void write_result(const attend_args &a, const running_sum &run, int64_t row, int first_head,
-                         int half) {
+template <int CHANNELS>
+DEVICE void write_result(const attend_args &a, const running_sum<CHANNELS> &run, int64_t row, int first_head,
+                         int share) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const int head = first_head + lane_id() / 4 + 8 * r;
@@ -113,40 +125,62 @@ DEVICE void write_result(const attend_args &a, const running_sum &run, int64_t r
         if (head >= a.op.heads) continue;
         const int64_t query = row * a.op.heads + head, part = query * a.parts + blockIdx.z;
         float *out = (a.part_sums ? a.part_sums + part * LATENT_DIM : a.op.latent_q + query * LATENT_DIM) +
-                     half * HALF_DIM + lane_id() % 4 * 2;
+                     share * CHANNELS + lane_id() % 4 * 2;
 #pragma unroll
-        for (int n = 0; n < HALF_DIM / 8; n++)
+        for (int n = 0; n < CHANNELS / 8; n++)
             *(float2 *)(out + 8 * n) = make_float2(run.sum[n][2 * r] * scale, run.sum[n][2 * r + 1] * scale);
-        if (a.part_sums && half == 0 && lane_id() % 4 == 0)
+        if (a.part_sums && share == 0 && lane_id() % 4 == 0)
             a.part_scale[part] = make_float2(run.top[r], total);
     }
 }
 
-template <int WIDTH>
-static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KERNEL_PARAMETERS(attend_args)) {
-    constexpr int PITCH = key_pitch(WIDTH), TILE_BYTES = TILE_KEYS * PITCH, STEPS = WIDTH / 2 / 16;
+/* Each warp of a team gets the same bits. */
+template <int TEAM>
+DEVICE void add_up_scores(float (&scores)[TILE_KEYS / 8][4], float4 *swap) {
+    const auto of = [&](int warp, int n) -> float4 & {
+        return swap[(warp * (TILE_KEYS / 8) + n) * WARP + lane_id()];
+    };
+#pragma unroll
+    for (int n = 0; n < TILE_KEYS / 8; n++)
+        of(warp_id(), n) = make_float4(scores[n][0], scores[n][1], scores[n][2], scores[n][3]);
+    __syncthreads();
+    static_assert(TEAM == 2 || TEAM == 4, "pairs, and then their sums, which may come in either order");
+#pragma unroll
+    for (int n = 0; n < TILE_KEYS / 8; n++) {
+        float4 sum =
+            make_float4(scores[n][0], scores[n][1], scores[n][2], scores[n][3]) + of(warp_id() ^ 1, n);
+        if (TEAM == 4) sum = sum + (of(warp_id() ^ 2, n) + of(warp_id() ^ 3, n));
+#pragma unroll
+        for (int i = 0; i < 4; i++) scores[n][i] = component(sum, i);
+    }
+}
+
+template <int WIDTH, int TEAM>
+static __global__ void __launch_bounds__(MOST_WARPS *WARP) attend_kernel(KERNEL_PARAMETERS(attend_args)) {
+    constexpr int PITCH = key_pitch(WIDTH), TILE_BYTES = TILE_KEYS * PITCH, STEPS = WIDTH / TEAM / 16,
+                  CHANNELS = LATENT_DIM / TEAM;
     begin_small_kernel(a.s);
     const attend_op &op = a.op;
     const int64_t row = blockIdx.x;
-    const int lane = lane_id(), half = warp_id() % 2,
-              first_head = (blockIdx.y * (blockDim.x / WARP / 2) + warp_id() / 2) * PAIR_HEADS;
+    const int lane = lane_id(), share = warp_id() % TEAM,
+              first_head = (blockIdx.y * (blockDim.x / WARP / TEAM) + warp_id() / TEAM) * TEAM_HEADS;
     const int first_key = blockIdx.z * a.part_keys;
     const int keys =
         min(selected_tokens(a.s.row[row].position, op.pool, op.top_tokens) - first_key, a.part_keys);
-    begin_kernel(stamp);
-    if (keys <= 0) return;
+    if (keys <= 0) return begin_kernel(stamp);
 
+    if (!a.keys_ready) wait_for_previous_kernel();
     const int32_t *slots = op.selection + row * most_selected_tokens(op.pool, op.top_tokens) + first_key;
     const auto slot_of = [&](int tile) {
         return tile * TILE_KEYS + lane < keys ? slots[tile * TILE_KEYS + lane] : -1;
     };
     int32_t next_slot = slot_of(1);
     gather_tile<WIDTH>(dynamic_shared(), op.latents, slot_of(0));
+    begin_kernel(stamp);
 
     f16x2 q[STEPS][4];
-    read_queries<WIDTH>(q, a, row, first_head, half);
-    float4 *swap = (float4 *)(dynamic_shared() + 2 * TILE_BYTES) + lane;
-    running_sum run = {{-INFINITY, -INFINITY}};
+    read_queries<WIDTH, TEAM>(q, a, row, first_head, share);
+    running_sum<CHANNELS> run = {{-INFINITY, -INFINITY}};
 
     for (int tile = 0; tile * TILE_KEYS < keys; tile++) {
         const uint8_t *latents = dynamic_shared() + tile % 2 * TILE_BYTES;
@@ -158,25 +192,15 @@ static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KER
 
         float scores[TILE_KEYS / 8][4] = {};
 #pragma unroll
-        for (int k = 0; k < STEPS; k += 2)
+        for (int k = 0; k < STEPS; k++)
 #pragma unroll
-            for (int n = 0; n < TILE_KEYS / 8; n++) {
-                const uint4 b =
-                    load_tiles(latents + (8 * n + lane % 8) * PITCH + WIDTH * half + 32 * k + lane / 8 * 16);
+            for (int n = 0; n < TILE_KEYS / 8; n += 2) {
+                const uint4 b = load_tiles(latents + (8 * (n + lane / 16) + lane % 8) * PITCH +
+                                           32 * (STEPS * share + k) + lane / 8 % 2 * 16);
                 mma(scores[n], q[k][0], q[k][1], q[k][2], q[k][3], b.x, b.y);
-                mma(scores[n], q[k + 1][0], q[k + 1][1], q[k + 1][2], q[k + 1][3], b.z, b.w);
+                mma(scores[n + 1], q[k][0], q[k][1], q[k][2], q[k][3], b.z, b.w);
             }
-#pragma unroll
-        for (int n = 0; n < TILE_KEYS / 8; n++)
-            swap[(warp_id() * (TILE_KEYS / 8) + n) * WARP] =
-                make_float4(scores[n][0], scores[n][1], scores[n][2], scores[n][3]);
-        __syncthreads();
-#pragma unroll
-        for (int n = 0; n < TILE_KEYS / 8; n++) {
-            const float4 other = swap[((warp_id() ^ 1) * (TILE_KEYS / 8) + n) * WARP];
-            scores[n][0] += other.x, scores[n][1] += other.y, scores[n][2] += other.z,
-                scores[n][3] += other.w;
-        }
+        add_up_scores<TEAM>(scores, (float4 *)(dynamic_shared() + 2 * TILE_BYTES));
         weigh(run, scores, keys - tile * TILE_KEYS);
 
 #pragma unroll
@@ -185,22 +209,22 @@ static __global__ void __launch_bounds__(2 * MAX_PAIRS * WARP) attend_kernel(KER
             const f16x2 p[4] = {f16x2_pack(low[0], low[1]), f16x2_pack(low[2], low[3]),
                                 f16x2_pack(high[0], high[1]), f16x2_pack(high[2], high[3])};
 #pragma unroll
-            for (int n = 0; n < HALF_DIM / 8; n += 2) {
+            for (int n = 0; n < CHANNELS / 8; n += 2) {
                 const uint4 b = load_tiles_transposed(latents + (16 * k + lane % 16) * PITCH +
-                                                      2 * HALF_DIM * half + 16 * (n + lane / 16));
+                                                      2 * CHANNELS * share + 16 * (n + lane / 16));
                 mma(run.sum[n], p[0], p[1], p[2], p[3], b.x, b.y);
                 mma(run.sum[n + 1], p[0], p[1], p[2], p[3], b.z, b.w);
             }
         }
     }
-    write_result(a, run, row, first_head, half);
+    write_result(a, run, row, first_head, share);
 }
 
 /* Two blocks for each head of each row. All parts are read at once, since the time here is latency. */
-static __global__ void BESIDE_MATVEC(HALF_DIM) merge_parts_kernel(KERNEL_PARAMETERS(attend_args)) {
+static __global__ void BESIDE_MATVEC(MERGE_THREADS) merge_parts_kernel(KERNEL_PARAMETERS(attend_args)) {
     begin_small_kernel(a.s);
     const int64_t query = (int64_t)blockIdx.y * a.op.heads + blockIdx.x;
-    const int channel = blockIdx.z * HALF_DIM + threadIdx.x;
+    const int channel = blockIdx.z * MERGE_THREADS + threadIdx.x;
     const int parts =
         CEIL_DIV(selected_tokens(a.s.row[blockIdx.y].position, a.op.pool, a.op.top_tokens), a.part_keys);
     begin_kernel(stamp);
@@ -221,24 +245,30 @@ static __global__ void BESIDE_MATVEC(HALF_DIM) merge_parts_kernel(KERNEL_PARAMET
     a.op.latent_q[query * LATENT_DIM + channel] = sum / total;
 }
 
+template <int TEAM>
+static void launch_teams(cuda_backend *cuda, const attend_args &a) {
+    const int rows = a.s.rows, all_teams = CEIL_DIV(a.op.heads, TEAM_HEADS),
+              teams = MIN_OF(MIN_OF(all_teams, MOST_WARPS / TEAM), rows < 4 ? CEIL_DIV(rows, 2) : rows);
+    const int width = LATENT_DIM + a.op.latents.rope_dims;
+    launch(cuda,
+           width == LATENT_DIM ? attend_kernel<LATENT_DIM, TEAM>
+                               : attend_kernel<LATENT_DIM + ROPE_DIMS, TEAM>,
+           {dim3(rows, CEIL_DIV(all_teams, teams), a.parts), teams * TEAM * WARP,
+            shared_bytes(width, teams * TEAM)},
+           a);
+}
+
 void cuda_attend(backend *be, const step *s, const attend_op *op) {
     assert(op->latents.type == QUANT_F16);
-    const int most_keys = most_selected_tokens(op->pool, op->top_tokens),
-              all_pairs = CEIL_DIV(op->heads, PAIR_HEADS);
-    attend_args a = {*s, *op, most_keys, 1};
-    if (s->decode) {
-        a.part_keys = ROUND_UP(CEIL_DIV(most_keys, ATTEND_SPLITS), TILE_KEYS);
-        a.parts = CEIL_DIV(most_keys, a.part_keys);
-        arena scratch = scratch_of(be);
-        a.part_sums = ARENA_ARRAY(&scratch, float, (int64_t)s->rows * op->heads * a.parts * LATENT_DIM);
-        a.part_scale = ARENA_ARRAY(&scratch, float2, s->rows * op->heads * a.parts);
-    }
-    const int pairs =
-        MIN_OF(MIN_OF(all_pairs, MAX_PAIRS), s->rows < MAX_PAIRS ? CEIL_DIV(s->rows, 2) : MAX_PAIRS);
-    const int width = LATENT_DIM + op->latents.rope_dims;
-    const launch_shape shape = {dim3(s->rows, CEIL_DIV(all_pairs, pairs), a.parts), 2 * pairs * WARP,
-                                shared_bytes(width, 2 * pairs)};
-    launch(cuda_of(be),
-           width == LATENT_DIM ? attend_kernel<LATENT_DIM> : attend_kernel<LATENT_DIM + ROPE_DIMS>, shape, a);
-    if (s->decode) launch(cuda_of(be), merge_parts_kernel, {dim3(op->heads, s->rows, 2), HALF_DIM, 0}, a);
+    const int most_keys = most_selected_tokens(op->pool, op->top_tokens);
+    attend_args a = {*s, *op, most_keys, 1, follows_matvec(cuda_of(be))};
+    if (!s->decode) return launch_teams<PREFILL_TEAM>(cuda_of(be), a);
+
+    a.part_keys = ROUND_UP(CEIL_DIV(most_keys, ATTEND_SPLITS), TILE_KEYS);
+    a.parts = CEIL_DIV(most_keys, a.part_keys);
+    arena scratch = scratch_of(be);
+    a.part_sums = ARENA_ARRAY(&scratch, float, (int64_t)s->rows * op->heads * a.parts * LATENT_DIM);
+    a.part_scale = ARENA_ARRAY(&scratch, float2, s->rows * op->heads * a.parts);
+    launch_teams<DECODE_TEAM>(cuda_of(be), a);
+    launch(cuda_of(be), merge_parts_kernel, {dim3(op->heads, s->rows, 2), MERGE_THREADS, 0}, a);
 }

@@ -167,6 +167,10 @@ void cuda_experts(backend *be, const step *s, const experts_op *op) {
     (s->decode ? decode_experts : prefill_experts)(cuda_of(be), s, op);
 }
 
+void cuda_kda(backend *be, const step *s, const kda_op *op) {
+    (s->decode ? decode_kda : prefill_kda)(cuda_of(be), s, op);
+}
+
 /* ---- Opening and closing */
 
 static void cuda_close(backend *be) {
@@ -262,6 +266,11 @@ static void convert_codebooks(codebooks &books) {
     convert_iq2(books.iq2_xs, codebook_iq2_xs);
     convert_iq2(books.iq2_s, codebook_iq2_s);
     memcpy(books.iq3_xxs.entry, codebook_iq3_xxs, sizeof codebook_iq3_xxs);
+    for (uint32_t seven = 0; seven < 128; seven++) {
+        const uint32_t signs = seven | __builtin_parity(seven) << 7;
+        for (int j = 0; j < 8; j++)
+            books.iq3_xxs.entry[IQ3_SIGNS + seven] |= (j % 4 + 4 * (signs >> j & 1)) << 4 * j;
+    }
     memcpy(books.iq3_s.entry, codebook_iq3_s, sizeof codebook_iq3_s);
     memcpy(&books.iq4, codebook_iq4, sizeof books.iq4);
 }

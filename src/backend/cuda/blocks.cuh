@@ -7,6 +7,8 @@
 #ifndef SLUICE_BACKEND_CUDA_BLOCKS_CUH
 #define SLUICE_BACKEND_CUDA_BLOCKS_CUH
 
+#include <type_traits>
+
 #include "backend/cuda/formats.cuh"
 
 /* Most blocks are aligned to 2 bytes only, so a span begins `skew` bytes, 0 or 2, after `words`. */
@@ -25,13 +27,13 @@ struct span_view {
     }
 
     /* N words from `bit` bits after `offset`, a multiple of 4; it may touch one word more. `more` bits are
-     * skipped as well, if that crosses no word: two calls that differ only there share their loads. */
+     * skipped as well, if that passes no word's end: two calls that differ only there share their loads. */
     template <int N>
     MEMBER void read(uint32_t (&out)[N], int offset, int bit, int more = 0) const {
         bit += 8 * skew;
-        const uint32_t *from = (const uint32_t *)(words + offset) + (bit >> 5);
+        const uint32_t *from = (const uint32_t *)(words + (offset + 4 * (bit >> 5)));
 #pragma unroll
-        for (int i = 0; i < N; i++) out[i] = __funnelshift_r(from[i], from[i + 1], (bit & 31) + more);
+        for (int i = 0; i < N; i++) out[i] = __funnelshift_rc(from[i], from[i + 1], held((bit & 31) + more));
     }
 
     MEMBER void read_aligned(uint32_t (&out)[8], int offset) const {
@@ -120,16 +122,16 @@ struct group<QUANT_Q5_0> : plain_group<1, 16> {
 
 /* Nibbles that index a table of 16 signed bytes, which fits in four registers. */
 struct iq4_group : plain_group<1, 0> {
-    /* The values of the four low nibbles of `word`. */
-    DEVICE uint32_t look_up(uint4 table, uint32_t word) {
-        const uint32_t low = pick_bytes(table.x, table.y, word & 0x7777),
-                       high = pick_bytes(table.z, table.w, word & 0x7777);
-        return pick_bytes(low, high, 0x3210 | (word >> 1 & 0x4444));
+    /* Four values, by their places in a half of the table, and by which half. */
+    DEVICE uint32_t four(uint4 table, uint32_t places, uint32_t halves) {
+        return pick_bytes(pick_bytes(table.x, table.y, places), pick_bytes(table.z, table.w, places), halves);
     }
     MEMBER void look_up(const uint32_t (&bytes)[4], uint4 table) {
 #pragma unroll
         for (int k = 0; k < 4; k++) {
-            const uint32_t first = look_up(table, bytes[k]), second = look_up(table, bytes[k] >> 16);
+            const uint32_t places = bytes[k] & 0x77777777, halves = 0x32103210 | (bytes[k] >> 1 & 0x44444444);
+            const uint32_t first = four(table, places, halves),
+                           second = four(table, high_half(places), high_half(halves));
             q[k] = pick_bytes(first, second, 0x6420);
             q[k + 4] = pick_bytes(first, second, 0x7531);
         }
@@ -233,19 +235,28 @@ struct group<QUANT_Q5_K> : q4_group<16> {
     }
 };
 
-/* nibbles[128], top two bits[64], signed scales[16], d */
-template <>
-struct group<QUANT_Q6_K> : plain_group<2, 32> {
-    GROUP_CONSTRUCTOR {
-        uint32_t top[8];
-        span.read(q, t / 2 * 64 + 32 * h, t % 2 * 4);
-        span.read(top, 128 + t / 2 * 32, t % 2 * 4 - 4, 2 * h); /* lands in bits 4 and 5 */
+/* nibbles[128], top two bits[64], signed scales[16], d. With LIFT 2 the six bits stand at the top of a byte,
+ * where they are signed at no cost; the word before the span may then be touched. */
+template <int LIFT>
+struct q6_group : plain_group<2, LIFT ? 0 : 32> {
+    MEMBER q6_group(span_view span, int t, int h, const book_view &) {
+        uint32_t low[8], top[8];
+        span.read(low, t / 2 * 64 + 32 * h, t % 2 * 4 - LIFT);
+        span.read(top, 128 + t / 2 * 32, t % 2 * 4 - 4 - LIFT, 2 * h); /* lands above the nibble */
 #pragma unroll
-        for (int k = 0; k < 8; k++) q[k] = (q[k] & 0x0f0f0f0f) | (top[k] & 0x30303030);
+        for (int k = 0; k < 8; k++)
+            this->q[k] =
+                ((low[k] & 0x0f0f0f0fu << LIFT) | (LIFT ? 0x80808080 : 0)) ^ (top[k] & 0x30303030u << LIFT);
         const int steps = span.field<int16_t>(192 + 4 * t + 2 * h);
-        scale[0] = span.f16(208) * (float)(int)pick_bytes(steps, 0, 0x8880);
-        scale[1] = span.f16(208) * (float)(steps >> 8);
+        const float d = span.f16(208) / (1 << LIFT);
+        this->scale[0] = d * (float)(int)pick_bytes(steps, 0, 0x8880);
+        this->scale[1] = d * (float)(steps >> 8);
     }
+};
+
+template <>
+struct group<QUANT_Q6_K> : q6_group<0> {
+    using q6_group::q6_group;
 };
 
 /* ---- Codebook formats: an entry gives eight weights, or four in IQ3. Their signs come as seven bits and an
@@ -326,51 +337,46 @@ struct group<QUANT_IQ2_S> : iq2_group<2> {
     }
 };
 
-/* No magnitude is 0, so one subtraction negates all four bytes of an entry. */
-struct iq3_group : scaled_group<1, 0> {
-    book_view book;
-    MEMBER explicit iq3_group(const book_view &view) : book(view) {}
-    DEVICE uint32_t signed_four(uint32_t magnitudes, uint32_t signs_in_top_bits) {
-        const uint32_t minus = pick_bytes(signs_in_top_bits, 0, 0xba98);
-        return (magnitudes & ~minus) | ((0x01010100 - magnitudes) & minus);
-    }
-    DEVICE uint2 signed_eight(uint32_t first, uint32_t second, uint32_t seven, uint32_t eighth) {
-        return make_uint2(signed_four(first, seven * 0x10204080),
-                          signed_four(second, seven * 0x01020408 + (eighth << 31)));
-    }
-};
-
 /* d, entries[64], then for each group a word of 4 x 7 signs under a scale nibble */
 template <>
-struct group<QUANT_IQ3_XXS> : iq3_group {
+struct group<QUANT_IQ3_XXS> : scaled_group<1, 0> {
+    book_view book;
     uint32_t index[2], signs[1];
-    GROUP_CONSTRUCTOR : iq3_group(book) {
+    GROUP_CONSTRUCTOR : book(book) {
         span.read(index, 16 * t + 8 * h, 16);
         span.read(signs, 64 + 8 * t + 4 * h, 16);
         scale[0] = odd_scale(span.f16(0), signs[0] >> 28, 0.25f);
     }
+    /* No magnitude is 0, so one subtraction negates all four. */
+    MEMBER uint32_t four(int k, uint32_t selector) const {
+        const uint32_t magnitudes = book.by_byte(index[k / 4], k % 4);
+        return pick_bytes(magnitudes, 0x01010100 - magnitudes, selector);
+    }
     MEMBER uint2 eight(int i) const {
-        const uint32_t seven = seven_signs(signs[0], i);
-        return signed_eight(book.by_byte(index[i / 2], i % 2 * 2), book.by_byte(index[i / 2], i % 2 * 2 + 1),
-                            seven, __popc(seven));
+        const uint32_t selectors = book.after(IQ3_SIGNS, seven_signs(signs[0], i));
+        return make_uint2(four(2 * i, selectors), four(2 * i + 1, high_half(selectors)));
     }
 };
 
 /* d, entries' low bytes[64], entries' ninth bits[8], signs[32], scale nibbles[4] */
 template <>
-struct group<QUANT_IQ3_S> : iq3_group {
+struct group<QUANT_IQ3_S> : scaled_group<1, 0> {
+    book_view book;
     uint32_t low[2], signs[1], ninth;
-    GROUP_CONSTRUCTOR : iq3_group(book) {
+    GROUP_CONSTRUCTOR : book(book) {
         span.read(low, 16 * t + 8 * h, 16);
         span.read(signs, 72 + 8 * t + 4 * h, 16);
         ninth = span.field<uint16_t>(66 + 2 * t) >> 8 * h;
         scale[0] = odd_scale(span.f16(0), span.field<uint8_t>(106 + t) >> 4 * h & 15, 1);
     }
-    MEMBER uint32_t entry(int k) const {
-        return book.by_byte(low[k / 4], k % 4, ninth << (8 - k) & 0x100);
+    /* Every magnitude is odd, so inverting its other bits negates it. */
+    MEMBER uint32_t four(int k) const {
+        const uint32_t nibbles = signs[0] >> k % 2 * 4 & 0x0f0f0f0f;
+        const uint32_t minus = pick_bytes(byte_of(nibbles, k / 2) * 0x10204080, 0, 0xba98);
+        return book.by_byte(low[k / 4], k % 4, ninth << (8 - k) & 0x100) ^ (minus & 0xfefefefe);
     }
     MEMBER uint2 eight(int i) const {
-        return signed_eight(entry(2 * i), entry(2 * i + 1), signs[0] >> 8 * i & 127, signs[0] >> (8 * i + 7));
+        return make_uint2(four(2 * i), four(2 * i + 1));
     }
 };
 
@@ -421,10 +427,14 @@ struct group<QUANT_IQ1_M> : iq1_group<2> {
 
 #undef GROUP_CONSTRUCTOR
 
-/* eight(i) in the order that is cheapest for the format. */
+/* For products in integers, where a ZERO costs a step for each vector. */
 template <quant_type TYPE>
-DEVICE uint2 quickest_eight(const group<TYPE> &weights, int i) {
-    if constexpr (group<TYPE>::IN_IQ2_ORDER)
+using quickest_group = std::conditional_t<TYPE == QUANT_Q6_K, q6_group<2>, group<TYPE>>;
+
+/* eight(i) in the order that is cheapest for the format. */
+template <typename Group>
+DEVICE uint2 quickest_eight(const Group &weights, int i) {
+    if constexpr (Group::IN_IQ2_ORDER)
         return make_uint2(weights.four(weights.choices(i)), weights.four(high_half(weights.choices(i))));
     else
         return weights.eight(i);

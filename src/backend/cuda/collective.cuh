@@ -33,30 +33,35 @@ struct larger_value {
     }
 };
 
-/* Over each aligned group of LANES lanes. */
-template <int LANES = WARP, typename T, typename Combine>
+/* Over every STEP-th lane of each aligned group of LANES lanes. */
+template <int LANES = WARP, int STEP = 1, typename T, typename Combine>
 DEVICE T warp_reduce(T value, Combine combine) {
 #pragma unroll
-    for (int distance = LANES / 2; distance > 0; distance /= 2)
+    for (int distance = LANES / 2; distance >= STEP; distance /= 2)
         value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
     return value;
 }
 
-template <int LANES = WARP, typename T>
+template <int LANES = WARP, int STEP = 1, typename T>
 DEVICE T warp_sum(T value) {
-    return warp_reduce<LANES>(value, add_values());
+    return warp_reduce<LANES, STEP>(value, add_values());
 }
 
-/* Four sums at once: lanes 8i to 8i + 7 get that of value[i]. Each exchange halves the values that a lane
- * has. */
-DEVICE float warp_sum_of_each(const float (&value)[4]) {
-    const bool upper = lane_id() & 16, odd = lane_id() & 8;
-    float kept[2];
+/* Several sums at once: the i-th of COUNT equal groups of lanes gets that of value[i]. Each exchange halves
+ * the values that a lane has. */
+template <int STEP = 1, int LANES = WARP, int COUNT>
+DEVICE float warp_sum_of_each(const float (&value)[COUNT]) {
+    if constexpr (COUNT == 1) {
+        return warp_sum<LANES, STEP>(value[0]);
+    } else {
+        const bool upper = lane_id() & LANES / 2;
+        float kept[COUNT / 2];
 #pragma unroll
-    for (int i = 0; i < 2; i++)
-        kept[i] = (upper ? value[2 + i] : value[i]) +
-                  __shfl_xor_sync(ALL_LANES, upper ? value[i] : value[2 + i], 16);
-    return warp_sum<8>((odd ? kept[1] : kept[0]) + __shfl_xor_sync(ALL_LANES, odd ? kept[0] : kept[1], 8));
+        for (int i = 0; i < COUNT / 2; i++)
+            kept[i] = (upper ? value[COUNT / 2 + i] : value[i]) +
+                      __shfl_xor_sync(ALL_LANES, upper ? value[i] : value[COUNT / 2 + i], LANES / 2);
+        return warp_sum_of_each<STEP, LANES / 2>(kept);
+    }
 }
 
 /* Zero must be the identity of `combine`. */

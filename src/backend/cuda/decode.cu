@@ -10,7 +10,8 @@ enum {
     RESERVED_BYTES = 1536,     /* of a block's shared memory: the driver's, and the kernel's static arrays */
     LONGEST_WHOLE_ROWS = 1700, /* in bytes; a slot takes shorter rows whole, so as to need fewer copies */
     MOST_VECTORS = 8,
-    SUMS_BYTES = 16 << 10 /* in a block, unless two bands need more */
+    RING_MARGIN = 128,    /* for the word before a span, which a lane may touch */
+    SUMS_BYTES = 32 << 10 /* in a block, unless two bands need more */
 };
 
 static bool has_room_for_two(const cuda_backend *cuda) {
@@ -33,19 +34,20 @@ static void cut_up(matvec_job &job, int warps) {
 
 /* The eight rows that a warp reads together fall in different banks if the pitch is an odd number of 16
  * bytes. That is worth a copy for each row only if the rows are long, and would otherwise collide four at a
- * time. */
+ * time. Where they would collide in pairs, a gap after every four rows is enough. */
 static void shape_slots(matvec_job &job, int stripes) {
     matvec_layout &layout = job.layout;
     const int bytes = MIN_OF(stripes * layout.stripe_bytes, layout.row_bytes);
-    const bool in_one_copy =
-        stripes == layout.stripes &&
-        (bytes % 64 != 0 || 1 << layout.way_shift < MOST_WAYS || is_float_type(job.type));
+    const bool collisions_matter = 1 << layout.way_shift == MOST_WAYS && !is_float_type(job.type),
+               together = stripes == layout.stripes && (bytes % 64 != 0 || !collisions_matter);
     layout.slot_stripes = stripes;
-    layout.pitch = in_one_copy ? bytes : (CEIL_DIV(bytes + 14, 16) | 1) * 16;
-    if (!in_one_copy && layout.pitch == layout.row_bytes) layout.pitch += 32;
+    layout.pitch = together ? bytes : (CEIL_DIV(bytes + 14, 16) | 1) * 16;
+    if (!together && layout.pitch == layout.row_bytes) layout.pitch += 32;
+    layout.gap = together && collisions_matter && bytes % 64 == 32 && job.rows % 4 == 0 ? 16 : 0;
     /* Lanes read a whole stripe, and a word more, even of a row that ends sooner. */
-    layout.slot_bytes =
-        ROUND_UP((layout.band_rows - 1) * layout.pitch + stripes * layout.stripe_bytes + 32, 128);
+    layout.slot_bytes = ROUND_UP((layout.band_rows - 1) * layout.pitch + layout.band_rows / 4 * layout.gap +
+                                     stripes * layout.stripe_bytes + 32,
+                                 128);
 }
 
 /* Returns whether there is room for two slots, and for the sums of two bands. */
@@ -54,7 +56,8 @@ static bool lay_out(const matvec_args &a, matvec_job &job, int slot_stripes, int
     matvec_layout &layout = job.layout;
     shape_slots(job, slot_stripes);
     layout.staged_stripes = staged_stripes;
-    layout.list_at = sizeof(uint4) + (book_entries(job.type) > 0 ? BOOK_WORDS * sizeof(uint32_t) : 0);
+    layout.list_at = sizeof(ring_barriers) + sizeof(uint4) +
+                     book_entries(job.type) * book_copies(job.type) * sizeof(uint32_t);
     const int pairs = a.picks ? job.matrices : 0, spans = staged_stripes * a.vectors << layout.way_shift;
     layout.staged_at = ROUND_UP(layout.list_at + pairs * (int)sizeof(expert_reading), 128);
     /* The picks lie where the vectors later will. */
@@ -62,11 +65,11 @@ static bool lay_out(const matvec_args &a, matvec_job &job, int slot_stripes, int
                      MAX_OF(spans * staged_bytes(job.type), ROUND_UP(pairs * (int)sizeof(int32_t), 128));
 
     const int band_bytes = TILE_ROWS * (int)sizeof(float) << layout.warp_shift,
-              room = (shared_bytes - layout.sums_at - 2 * layout.slot_bytes) / band_bytes,
+              room = (shared_bytes - layout.sums_at - RING_MARGIN - 2 * layout.slot_bytes) / band_bytes,
               own_bands = CEIL_DIV(layout.bands * job.matrices, job.blocks) + (job.matrices > 1);
     layout.summed_bands =
         MIN_OF(MAX_OF(MIN_OF(SUMS_BYTES / band_bytes, room), 2 * a.vectors), own_bands * a.vectors);
-    layout.ring_at = layout.sums_at + layout.summed_bands * band_bytes;
+    layout.ring_at = layout.sums_at + layout.summed_bands * band_bytes + RING_MARGIN;
     layout.slots = MIN_OF((shared_bytes - layout.ring_at) / layout.slot_bytes, MOST_SLOTS);
     return layout.slots >= 2;
 }
@@ -82,13 +85,13 @@ static bool fit(const matvec_args &a, matvec_job &job, int shared_bytes) {
 }
 
 /* The time that a job's slowest block takes, as bytes. A tile of a further vector takes as long as some
- * 1,000. */
+ * 1,000. A job that must wait has only about half the time of one that runs ahead. */
 static double block_cost(const matvec_args &a, const matvec_job &job) {
     const matvec_layout &layout = job.layout;
     const int bands = layout.bands * job.matrices;
     const int band_cost = layout.band_rows * layout.row_bytes +
                           (a.picks ? 0 : ((a.vectors - 1) * layout.stripes << layout.warp_shift) * 1000);
-    return band_cost * (CEIL_DIV(bands, job.blocks) + 0.01 * bands / job.blocks);
+    return band_cost * (CEIL_DIV(bands, job.blocks) + 0.01 * bands / job.blocks) * (job.runs_ahead ? 1 : 2);
 }
 
 /* Gives each job a block, and each further one to the slowest job. Returns how many there are. */
@@ -153,7 +156,8 @@ void decode_project(cuda_backend *cuda, const step *s, const project_op *op) {
                            .x_stride = p->x_stride,
                            .head_stride = p->head_stride,
                            .y = p->y,
-                           .y_stride = p->w.rows};
+                           .y_stride = p->w.rows,
+                           .runs_ahead = p->independent && follows_matvec(cuda)};
     }
     run(cuda, a, MOST_VECTORS);
 }
@@ -191,6 +195,7 @@ void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
     expand.picks_ready = follows_matvec(cuda);
     expand.job[expand.jobs++] = experts_job(s, op, EXPERT_GATE, op->x, gate);
     expand.job[expand.jobs++] = experts_job(s, op, EXPERT_UP, op->x, up);
+    expand.job[0].runs_ahead = expand.job[1].runs_ahead = op->independent && follows_matvec(cuda);
     run(cuda, expand, EXPERT_VECTORS);
 
     contract.picks_ready = true;

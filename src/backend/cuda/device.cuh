@@ -3,8 +3,9 @@
  * From sm_90 on, a kernel starts while the one before it is still running, and may fetch what no kernel
  * writes: weights, and the step's description. It then calls begin_kernel(), which waits for all earlier work
  * and lets its successor start. Before that call it must write nothing to global memory. Every block has to
- * make it. A kernel may let its successor start sooner, by begin_small_kernel(), and may read more before it
- * waits where follows_matvec() holds. */
+ * make it. A kernel may let its successor start sooner, by begin_small_kernel(). Where follows_matvec() holds
+ * it may read more before it waits, and work that is independent of that kernel runs ahead: its blocks wait
+ * only as they end, so that a finished kernel still implies that all earlier ones are. */
 #ifndef SLUICE_BACKEND_CUDA_DEVICE_CUH
 #define SLUICE_BACKEND_CUDA_DEVICE_CUH
 
@@ -99,8 +100,8 @@ void launch(cuda_backend *cuda, void (*kernel)(uint64_t *, Args), launch_shape s
 /* The parameters of every kernel. */
 #define KERNEL_PARAMETERS(Args) uint64_t *stamp, const __grid_constant__ Args a
 
-DEVICE void begin_kernel(uint64_t *stamp) {
-    wait_for_previous_kernel();
+DEVICE void begin_kernel(uint64_t *stamp, bool runs_ahead = false) {
+    if (!runs_ahead) wait_for_previous_kernel();
     release_next_kernel();
     if (stamp && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) *stamp = device_time_ns();
 }
@@ -129,11 +130,13 @@ void cuda_route(backend *be, const step *s, const route_op *op);
 void cuda_experts(backend *be, const step *s, const experts_op *op);
 void cuda_sample(backend *be, const step *s, const sample_op *op);
 
-/* The two families of matrix kernels behind cuda_project() and cuda_experts(). */
+/* The operations that have other kernels for decode than for prefill. */
 void decode_project(cuda_backend *cuda, const step *s, const project_op *op);
 void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op);
+void decode_kda(cuda_backend *cuda, const step *s, const kda_op *op);
 void prefill_project(cuda_backend *cuda, const step *s, const project_op *op);
 void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op);
+void prefill_kda(cuda_backend *cuda, const step *s, const kda_op *op);
 
 /* Whether the next kernel can read, before it waits, all but the results of a projection or of experts. */
 static inline bool follows_matvec(const cuda_backend *cuda) {

@@ -7,6 +7,8 @@
 /* A span is SPAN_COLS weights of a row, and a group is 32 of those. */
 enum { GROUP_COLS = 32 };
 
+enum { IQ3_SIGNS = 256 };
+
 constexpr uint64_t IQ2_LEVELS = 0xd52be719f808; /* 8, -8, 25, -25, 43 and -43, a byte each */
 constexpr uint32_t IQ2_ORDER = 0x36251407;      /* weights 7, 0, 4, 1, 5, 2, 6, 3, a nibble each */
 
@@ -24,8 +26,10 @@ struct codebooks {
     codebook<256> iq2_xxs;
     codebook<512> iq2_xs;
     codebook<1024> iq2_s;
-    codebook<256> iq3_xxs; /* a byte for each weight */
-    codebook<512> iq3_s;
+    codebook<512> iq3_s; /* a byte for each weight */
+    /* The same, and from IQ3_SIGNS on an entry for each seven signs: two selectors of pick_bytes() that each
+     * choose between four magnitudes and their negatives. */
+    codebook<IQ3_SIGNS + 128> iq3_xxs;
     uint4 iq4; /* a head alone */
 };
 
@@ -58,14 +62,19 @@ struct book_view {
     const uint8_t *entries;
     uint32_t stride, own; /* bytes: from one entry to the next, at most 128; and to this lane's copy */
 
-    MEMBER book_view(quant_type type, const uint8_t *book, int copies = 1)
+    MEMBER book_view(quant_type type, const uint8_t *book, int copies = 1, uint32_t lane = 0)
         : head(codebook_of(type).bytes > 0 ? *(const uint4 *)book : uint4{}), entries(book + sizeof head),
-          stride(4 * copies), own(threadIdx.x % copies * 4) {}
+          stride(4 * copies), own(lane % copies * 4) {}
 
     /* The entry whose number is byte k of `word`, plus `more`. A dot product makes its address in one step.
      */
     MEMBER uint32_t by_byte(uint32_t word, int k, uint32_t more = 0) const {
         return *(const uint32_t *)(entries + __dp4a(word, stride << 8 * k, more * stride + own));
+    }
+
+    /* Entry `first` + `number`. */
+    MEMBER uint32_t after(int first, uint32_t number) const {
+        return *(const uint32_t *)(entries + first * stride + (number * stride | own));
     }
 
     MEMBER uint32_t by_halfword(uint32_t word, int k) const {
@@ -85,6 +94,10 @@ constexpr __host__ __device__ int span_bytes(quant_type type) {
 
 constexpr __host__ __device__ bool is_float_type(quant_type type) {
     return type == QUANT_F32 || type == QUANT_F16 || type == QUANT_BF16;
+}
+
+constexpr __host__ __device__ bool is_iq2_type(quant_type type) {
+    return type == QUANT_IQ2_XXS || type == QUANT_IQ2_XS || type == QUANT_IQ2_S;
 }
 
 /* Calls visit(type_tag<TYPE>()) for the type given at run time. */

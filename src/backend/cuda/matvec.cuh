@@ -19,10 +19,15 @@ enum {
     MOST_SLOTS = 8,
     EXPERT_VECTORS = 4, /* the most that one reading of an expert serves */
     FLOAT_TILE_ROWS = 4,
-    BOOK_WORDS = 8192 /* a codebook's entries are repeated until it has so many */
+    MOST_BOOK_WORDS = 12288
 };
 
-/* How a job's matrices are cut up, and where the parts lie in shared memory, after the codebook. */
+/* Shared memory begins with these, and the codebook follows. */
+struct ring_barriers {
+    phase_barrier filled[MOST_SLOTS], emptied[MOST_SLOTS];
+};
+
+/* How a job's matrices are cut up, and where the other parts lie in shared memory. */
 struct matvec_layout {
     int warp_shift, way_shift; /* there are 2 to this power */
     int stripes, bands, band_rows;
@@ -30,7 +35,8 @@ struct matvec_layout {
 
     /* The ring. A slot holds one stripe of a band, or all. */
     int slots, slot_stripes, slot_bytes;
-    int pitch; /* from row to row in a slot; if that is `row_bytes`, the band is one copy */
+    int pitch; /* from row to row in a slot; if that is `row_bytes`, rows are copied together */
+    int gap;   /* after every four rows that are copied together */
 
     int staged_stripes; /* of each vector, at a time */
     int summed_bands;   /* at a time, counting each once for each vector */
@@ -49,6 +55,7 @@ struct matvec_job {
     int x_stride, head_stride;
     float *y;
     int y_stride;
+    bool runs_ahead; /* of the previous kernel, on which it does not depend */
 
     int blocks; /* for each pass */
     matvec_layout layout;
@@ -90,6 +97,18 @@ constexpr __host__ __device__ int staged_bytes(quant_type type) {
 
 constexpr __host__ __device__ int book_entries(quant_type type) {
     return MAX_OF(codebook_of(type).bytes - (int)sizeof(uint4), 0) / (int)sizeof(uint32_t);
+}
+
+/* Of each entry: one for every bank, or as many as fit. */
+constexpr __host__ __device__ int book_copies(quant_type type) {
+    int copies = WARP;
+    while (copies * book_entries(type) > MOST_BOOK_WORDS) copies /= 2;
+    return copies;
+}
+
+/* a / b for numbers below 2^20, in a few instructions. */
+DEVICE int small_quotient(int a, int b) {
+    return (int)__fdividef((float)a + 0.5f, (float)b);
 }
 
 void launch_matvec(cuda_backend *cuda, launch_shape shape, const matvec_args &a);

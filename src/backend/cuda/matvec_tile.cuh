@@ -11,35 +11,76 @@
 
 #include "backend/cuda/matvec_vectors.cuh"
 
-/* ---- The codebook, at the start of shared memory */
+/* ---- The codebook */
 
-constexpr __host__ __device__ int book_copies(quant_type type) {
-    return book_entries(type) > 0 ? BOOK_WORDS / book_entries(type) : 1;
+DEVICE uint8_t *shared_book(void) {
+    return dynamic_shared() + sizeof(ring_barriers);
 }
 
 /* The block's first FEW_WARPS warps call. */
 DEVICE void spread_codebook(const codebooks *books, quant_type type) {
-    constexpr int THREADS = FEW_WARPS * WARP, OWN = BOOK_WORDS / 4 / THREADS;
+    constexpr int THREADS = FEW_WARPS * WARP, OWN = MOST_BOOK_WORDS / 4 / THREADS;
     const uint4 *head = (const uint4 *)((const uint8_t *)books + codebook_of(type).offset);
-    uint4 *to = (uint4 *)dynamic_shared();
+    uint4 *to = (uint4 *)shared_book();
     if (threadIdx.x == 0) *to = *head;
-    const int entries = book_entries(type);
+    const int entries = book_entries(type),
+              shift = __ffs(book_copies(type)) - 3; /* from a store to its entry */
     if (entries == 0) return;
     uint32_t word[OWN];
 #pragma unroll
     for (int i = 0; i < OWN; i++)
-        word[i] = ((const uint32_t *)(head + 1))[(i * THREADS + threadIdx.x) * entries / (BOOK_WORDS / 4)];
+        word[i] = ((const uint32_t *)(head + 1))[min((i * THREADS + (int)threadIdx.x) >> shift, entries - 1)];
 #pragma unroll
     for (int i = 0; i < OWN; i++)
-        to[1 + i * THREADS + threadIdx.x] = make_uint4(word[i], word[i], word[i], word[i]);
+        if (i * THREADS < entries << shift)
+            to[1 + i * THREADS + threadIdx.x] = make_uint4(word[i], word[i], word[i], word[i]);
 }
 
-/* ---- Products. Each adds to a warp's sums[TILE_ROWS] for a vector, or begins them. */
+/* ---- Products. Each adds to a warp's sums[TILE_ROWS] for a vector. */
+
+/* A lane's part of the products of rows g and g + 8. Gathering them is a long wait with little to do, so it
+ * is done during the next product. */
+struct lane_totals {
+    bool odd, stores;
+    float of_row[2];
+    float *sum; /* even lanes gather row g, and odd ones row g + 8 */
+
+    MEMBER float new_sum(void) const {
+        const float own =
+            (odd ? of_row[1] : of_row[0]) + __shfl_xor_sync(ALL_LANES, odd ? of_row[0] : of_row[1], 1);
+        return (stores ? *sum : 0) + (own + __shfl_xor_sync(ALL_LANES, own, 2));
+    }
+
+    MEMBER void store(float value) const {
+        if (stores) *sum = value;
+    }
+};
+
+/* A lane's part of a staged span. `bytes` is zero in the lanes that hold none, and stays so. Each group
+ * takes the registers of the one before. */
+struct vector_reader {
+    uint4 bytes[2] = {};
+    const uint8_t *own_bytes, *own_group; /* in the warp's first span */
+    bool has_bytes;
+
+    MEMBER vector_reader(const staged_span &first, int lane)
+        : own_bytes(held((const uint8_t *)&first.bytes[0][0][lane >> 2])),
+          own_group(held((const uint8_t *)&first.group[0][lane & 3])),
+          has_bytes(held(lane >> 3 ^ (lane & 3)) == 0) {}
+
+    /* Group h of the span that lies `offset` bytes on. */
+    MEMBER staged_group read(int offset, int h) {
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+            if (has_bytes) bytes[i] = ((const uint4 *)(own_bytes + offset))[16 * h + 8 * i];
+        return ((const staged_group *)(own_group + offset))[4 * h];
+    }
+};
 
 /* What a lane has of a tile: groups h of rows g and g + 8. */
 template <quant_type TYPE>
 struct integer_tile {
-    typedef group<TYPE> format;
+    typedef quickest_group<TYPE> format;
     uint2 q[2][2][4]; /* [h][row][i] */
     float scale[2][2][format::SCALES], offset[2][2][format::SCALES];
 
@@ -59,25 +100,27 @@ struct integer_tile {
         }
     }
 
-    /* `x` is zero in the lanes that hold no part of a vector, and stays so. */
-    template <int HALVES>
-    MEMBER void multiply(const staged_span &staged, uint4 (&x)[HALVES][2], bool begins, float *sums) const {
-        const int g = lane_id() / 4, t = lane_id() % 4;
-        sums += g + t % 2 * 8;
-        const float before = begins ? 0 : *sums;
-        float total[2] = {0, 0};
+    /* Or the compiler may decode again for each further vector. */
+    MEMBER void hold(void) {
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            uint2 &eight = q[i / 8][i / 4 % 2][i % 4];
+            eight = make_uint2(held((int)eight.x), held((int)eight.y));
+        }
+    }
+
+    MEMBER void multiply(vector_reader &vector, int span_offset, float (&total)[2]) const {
+        total[0] = total[1] = 0;
 #pragma unroll
         for (int h = 0; h < 2; h++) {
-            if (g / 2 == t)
-                x[h % HALVES][0] = staged.bytes[h][0][g], x[h % HALVES][1] = staged.bytes[h][1][g];
-            const auto about = staged.group[h][t];
-            const uint32_t outside = __float_as_int(about.scale) >> 31; /* the weights there are any bits */
+            const staged_group about = vector.read(span_offset, h);
+            const uint4(&x)[2] = vector.bytes;
+            const bool inside = __float_as_int(about.scale) >= 0; /* elsewhere the weights are any bits */
             int32_t c[format::SCALES][4] = {};
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 mma_bytes(c[i * format::SCALES / 4], q[h][0][i].x, q[h][1][i].x, q[h][0][i].y, q[h][1][i].y,
-                          i % 2 ? x[h % HALVES][i / 2].z : x[h % HALVES][i / 2].x,
-                          i % 2 ? x[h % HALVES][i / 2].w : x[h % HALVES][i / 2].y);
+                          i % 2 ? x[i / 2].z : x[i / 2].x, i % 2 ? x[i / 2].w : x[i / 2].y);
 #pragma unroll
             for (int r = 0; r < 2; r++) {
                 float own = 0;
@@ -89,14 +132,9 @@ struct integer_tile {
                     own = fmaf(scale[h][r][k], product, own);
                     if (format::HAS_OFFSET) own = fmaf(offset[h][r][k], sum, own);
                 }
-                total[r] = fmaf(__uint_as_float(__float_as_uint(own) & ~outside), about.scale, total[r]);
+                if (inside) total[r] = fmaf(own, about.scale, total[r]);
             }
         }
-        /* Even lanes gather row g, and odd ones row g + 8. */
-        float own =
-            (t % 2 ? total[1] : total[0]) + __shfl_xor_sync(ALL_LANES, t % 2 ? total[0] : total[1], 1);
-        own += __shfl_xor_sync(ALL_LANES, own, 2);
-        if (t < 2) *sums = before + own;
     }
 };
 
@@ -122,14 +160,14 @@ struct float_tile {
         }
     }
 
-    MEMBER void multiply(const float4 *staged, bool begins, float *sums) const {
+    MEMBER void multiply(const float4 *staged, float *sums) const {
         const int lane = lane_id();
         float row[FLOAT_TILE_ROWS];
 #pragma unroll
         for (int r = 0; r < FLOAT_TILE_ROWS; r++)
             row[r] = dot4(w[r].high, staged[WARP + lane], dot4(w[r].low, staged[lane]));
         const float own = warp_sum_of_each(row);
-        if (lane % 8 == 0) sums[lane / 8] = (begins ? 0 : sums[lane / 8]) + own;
+        if (lane % 8 == 0) sums[lane / 8] += own;
     }
 };
 

@@ -24,13 +24,14 @@ struct eight_values {
     float4 low, high;
 };
 
+struct __align__(16) staged_group {
+    float scale;             /* -0 past the vector's end */
+    float whole_sum, sum[2]; /* of the integers: of all, and of each 16 */
+};
+
 struct staged_span {
-    uint4 bytes[2][2][8]; /* [h][16 of the group's values][2t, and 1 for the low bytes] */
-    struct __align__(16) {
-        float scale;             /* -0 past the vector's end */
-        float whole_sum, sum[2]; /* of the integers: of all, and of each 16 */
-    }
-    group[2][4]; /* [h][t] */
+    uint4 bytes[2][2][8];     /* [h][16 of the group's values][2t, and 1 for the low bytes] */
+    staged_group group[2][4]; /* [h][t] */
 };
 static_assert(sizeof(staged_span) == staged_bytes(QUANT_Q8_0), "as the launcher counts it");
 
@@ -75,8 +76,6 @@ DEVICE uint8_t *staged_spans(const matvec_args &a, const matvec_job &job, int wa
     return dynamic_shared() + job.layout.staged_at + way * job.layout.staged_stripes * a.vectors * span_bytes;
 }
 
-constexpr uint64_t IQ2_TYPES = 1ull << QUANT_IQ2_XXS | 1ull << QUANT_IQ2_XS | 1ull << QUANT_IQ2_S;
-
 enum { AT_ONCE = 4 }; /* spans whose reads a warp overlaps */
 
 /* The next span that a warp prepares. */
@@ -114,7 +113,7 @@ DEVICE void stage_some(const matvec_job &job, const matrix_work &work, staging &
         if (is_float_type(job.type))
             stage_floats(x[i], (float4 *)next.to);
         else
-            stage_integers(x[i], inside[i], IQ2_TYPES >> job.type & 1, *(staged_span *)next.to);
+            stage_integers(x[i], inside[i], is_iq2_type(job.type), *(staged_span *)next.to);
         next.to += sets * staged_bytes(job.type);
     }
 }

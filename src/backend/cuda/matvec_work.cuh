@@ -12,11 +12,6 @@ DEVICE const uint8_t *picked_matrix(const matvec_args &a, const matvec_job &job,
     return expert_set_has(&a.deferred, expert) ? nullptr : (const uint8_t *)a.table[expert].part[job.part];
 }
 
-/* a / b for numbers below 2^20, in a few instructions. */
-DEVICE int small_quotient(int a, int b) {
-    return (int)__fdividef((float)a + 0.5f, (float)b);
-}
-
 /* A further vector adds about a third to the time. */
 DEVICE int reading_cost(int vectors) {
     return 2 + vectors;

@@ -124,6 +124,19 @@ DEVICE uint8_t *dynamic_shared(void) {
     return dynamic_bytes;
 }
 
+/* The same value, but the compiler cannot see where it came from. To spare registers it would otherwise work
+ * it out anew in every round of a loop. */
+DEVICE int held(int value) {
+    asm("" : "+r"(value));
+    return value;
+}
+
+/* Only for an address in shared memory. */
+template <typename T>
+DEVICE T *held(T *shared) {
+    return (T *)__cvta_shared_to_generic((uint32_t)held((int)shared_address(shared)));
+}
+
 /* Starts a copy of 16 aligned bytes. */
 DEVICE void async_copy(void *shared, const void *global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
@@ -216,6 +229,14 @@ DEVICE bool elect_lane(void) {
     return chosen;
 #else
     return threadIdx.x % 32 == 0;
+#endif
+}
+
+/* Between a thread's reads of shared memory and the arrival that lets a bulk copy overwrite it. The arrival
+ * alone does not wait for reads that are still under way. */
+DEVICE void fence_before_bulk_copies(void) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 

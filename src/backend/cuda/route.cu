@@ -12,7 +12,6 @@ struct route_args {
 /* Lane l holds experts l, l + 32, and so on. */
 template <int PER_LANE>
 static __global__ void __launch_bounds__(WARP) route_kernel(KERNEL_PARAMETERS(route_args)) {
-    __shared__ float scores[PER_LANE * WARP];
     begin_small_kernel(a.s);
     const route_op &op = a.op;
     const int64_t row = blockIdx.x;
@@ -30,7 +29,7 @@ static __global__ void __launch_bounds__(WARP) route_kernel(KERNEL_PARAMETERS(ro
     bool finite = true;
 #pragma unroll
     for (int k = 0; k < PER_LANE; k++) {
-        const float biased = (scores[k * WARP + lane] = sigmoid(logit[k])) + bias[k];
+        const float biased = sigmoid(logit[k]) + bias[k];
         finite &= isfinite(biased);
         keys[k] = k * WARP + lane < op.experts ? max(rank_key(biased), 1u) : 0;
     }
@@ -51,11 +50,16 @@ static __global__ void __launch_bounds__(WARP) route_kernel(KERNEL_PARAMETERS(ro
         if (lane == i) pick = expert;
     }
     if (op.forced) pick = forced;
-    __syncwarp();
+    if (lane < op.used) op.picks[row * op.used + lane] = pick;
 
-    const float score = lane < op.used ? scores[pick] : 0, total = warp_sum(score);
+    float picked_logit = 0;
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) {
+        const float found = __shfl_sync(ALL_LANES, logit[k], pick % WARP);
+        if (pick / WARP == k) picked_logit = found;
+    }
+    const float score = lane < op.used ? sigmoid(picked_logit) : 0, total = warp_sum(score);
     if (lane >= op.used) return;
-    op.picks[row * op.used + lane] = pick;
     op.weights[row * op.used + lane] = (op.normalize ? score / (total + ROUTER_SUM_EPS) : score) * op.scale;
 }
 

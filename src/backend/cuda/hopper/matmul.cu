@@ -2,7 +2,8 @@
  *
  * A block multiplies 256 rows by a whole task. As in the portable kernel, each warp decodes its own rows into
  * registers. Here the products run in the background, so it decodes the next weights meanwhile, and the
- * vectors never pass through registers. */
+ * vectors never pass through registers. Where multiprocessors would be idle, two or four blocks share a task.
+ */
 #include "backend/cuda/hopper/wgmma.cuh"
 #include "backend/cuda/matmul_task.cuh"
 
@@ -10,7 +11,7 @@ enum {
     WARPS = 16,
     THREADS = WARPS * WARP,
     BLOCK_ROWS = WARPS * TILE_ROWS,
-    FEW_VECTORS = 32,                /* a task with no more takes a narrower product */
+    FEWEST_VECTORS = 32,             /* of a product; a block takes the narrowest that will do */
     HALF_STAGE = TASK_VECTORS * 128, /* bytes: eight pieces of every vector */
     STAGE_BYTES = 2 * HALF_STAGE,
     STAGES = 3, /* one arriving, one in use, and one that the last product may still be reading */
@@ -94,11 +95,14 @@ DEVICE void run_task(const matmul_batch &a, const block_task &task, const task_v
 static __global__ void __launch_bounds__(THREADS, 1) matmul_hopper_kernel(KERNEL_PARAMETERS(matmul_batch)) {
     __shared__ task_vectors vectors;
     begin_kernel(stamp);
-    const block_task task = find_task(a, BLOCK_ROWS, 0, TASK_VECTORS, vectors);
-    if (task.count > FEW_VECTORS)
+    const int share = TASK_VECTORS / gridDim.z;
+    const block_task task = find_task(a, BLOCK_ROWS, blockIdx.z * share, share, vectors);
+    if (task.count > 2 * FEWEST_VECTORS)
         run_task<TASK_VECTORS>(a, task, vectors);
+    else if (task.count > FEWEST_VECTORS)
+        run_task<2 * FEWEST_VECTORS>(a, task, vectors);
     else if (task.count > 0)
-        run_task<FEW_VECTORS>(a, task, vectors);
+        run_task<FEWEST_VECTORS>(a, task, vectors);
 }
 
 bool matmul_hopper(cuda_backend *cuda, const matmul_batch &batch) {
@@ -110,6 +114,10 @@ bool matmul_hopper(cuda_backend *cuda, const matmul_batch &batch) {
         shape.shared_bytes = MAX_OF(shape.shared_bytes, shared_bytes(job->w.type));
     }
     if (a.x.spans < FEWEST_SPANS) return false;
+    dim3 &blocks = shape.blocks;
+    while (blocks.z < TASK_VECTORS / FEWEST_VECTORS &&
+           2 * (int64_t)blocks.x * blocks.y * blocks.z <= cuda->multiprocessors)
+        blocks.z *= 2;
     launch(cuda, matmul_hopper_kernel, shape, a);
     return true;
 }

@@ -15,12 +15,22 @@ DEVICE uint64_t describe_vectors(const void *shared) {
 
 #define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 
-/* c[64][8 * N] += a[64][16] * b[16][8 * N], for 32 and for 128 vectors. */
+/* c[64][8 * N] += a[64][16] * b[16][8 * N], for 32, 64 and 128 vectors. */
 DEVICE void wgmma(float (&c)[4][4], f16x2 a0, f16x2 a1, f16x2 a2, f16x2 a3, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
                  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15 "
                  "}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
                  : FOUR(0), FOUR(1), FOUR(2), FOUR(3)
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(b)
+                 : "memory");
+}
+
+DEVICE void wgmma(float (&c)[8][4], f16x2 a0, f16x2 a1, f16x2 a2, f16x2 a3, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+                 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
+                 "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31 "
+                 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+                 : FOUR(0), FOUR(1), FOUR(2), FOUR(3), FOUR(4), FOUR(5), FOUR(6), FOUR(7)
                  : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(b)
                  : "memory");
 }

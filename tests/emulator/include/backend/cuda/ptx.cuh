@@ -109,6 +109,16 @@ DEVICE uint4 load_tiles_transposed(const void *row, emulator::site where = {}) {
 
 /* ---- Memory */
 
+DEVICE int held(int value) {
+    return value;
+}
+
+template <typename T>
+DEVICE T *held(T *shared, emulator::site where = {}) {
+    emulator::check_shared(shared, 1, where);
+    return shared;
+}
+
 DEVICE uint8_t *dynamic_shared(void) {
     return emulator::dynamic_shared_memory();
 }
@@ -170,6 +180,8 @@ DEVICE void sync_first_warps(int warps, emulator::site where = {}) {
 DEVICE bool elect_lane(void) {
     return emulator::running_lane == 0;
 }
+
+DEVICE void fence_before_bulk_copies(void) {}
 
 DEVICE void barrier_arrive_expecting(phase_barrier *b, uint32_t bytes, emulator::site where = {}) {
     emulator::arrive_in_phase(b, bytes, where);
