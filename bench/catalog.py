@@ -55,12 +55,13 @@ def varied(run: Run, name: str, title: str, *options: str, traced: bool = False)
 
 
 def with_and_without_lane(run: Run) -> tuple[Run, Run]:
-    return run, varied(run, "no-lane", "no CPU lane", "--cpu-experts", "off")
+    return run, replace(varied(run, "no-lane", "no CPU lane", "--cpu-experts", "off"), prefill=run.prefill)
 
 
 RESIDENT = resident_flash("flash", "Flash")
-ON_24G = Run("flash-24g", "Flash, 24 GiB VRAM + RAM", FLASH, VRAM_24G + NO_DISK)
-IN_RAM = Run("glm52-ram", "GLM-5.2 IQ2_XXS, VRAM + RAM", GLM52, NO_DISK)
+PROMPTS = (32, 256, 4096)  # the CPU's lane joins in the first two
+ON_24G = Run("flash-24g", "Flash, 24 GiB VRAM + RAM", FLASH, VRAM_24G + NO_DISK, PROMPTS)
+IN_RAM = Run("glm52-ram", "GLM-5.2 IQ2_XXS, VRAM + RAM", GLM52, NO_DISK, PROMPTS)
 THREE_TIERS = (*VRAM_24G, "--ram", "48G")
 
 # Neighbours with the same model share one file.
