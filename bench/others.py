@@ -30,7 +30,7 @@ def measure_peer(llama_bench: Path, run: Run, file: str, repeats: int) -> Json:
     try:
         rows = json.loads(output)
         return {
-            "build": f"{rows[0]['build_number']} ({rows[0]['backends']})",
+            "build": f"{rows[0]['build_commit']} ({rows[0]['backends']})",
             "command": shlex.join(["llama-bench", "-m", "MODEL", *arguments]),
             "figures": [
                 {"prefill": row["n_prompt"], "depth": row["n_depth"], "tok_s": row["avg_ts"]} for row in rows

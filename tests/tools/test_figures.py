@@ -72,7 +72,7 @@ def test_the_peer_takes_a_turn_and_its_failure_loses_nothing(figures, results, s
     assert "did not print" in figures(*run, printer(tmp_path / "peer", "[]"), status=1).stderr
     assert "| Tiny Flash | decode |" in figures("tables").stdout
 
-    build = {"build_number": 7, "backends": "CPU", "n_depth": 0}
+    build = {"build_commit": "7abcdef", "backends": "CPU", "n_depth": 0}
     rows = [build | {"n_prompt": 32, "avg_ts": 4.25}, build | {"n_prompt": 0, "avg_ts": 1.5}]
     figures(*run, printer(tmp_path / "peer", json.dumps(rows)))
     beside = figures("tables").stdout.partition("on the same file")[2].partition("###")[0]
