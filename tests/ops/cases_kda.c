@@ -1,4 +1,4 @@
-/* Kimi Delta Attention. Every case is also run in pieces, which holds chunks against the whole. */
+/* Kimi Delta Attention. Cases are also run in pieces, which holds chunks against the whole. */
 #include <math.h>
 
 #include "base/arith.h"
@@ -18,8 +18,8 @@ static void fill_history(trial *t, const kda_op *op, const step_segment *segment
 
 static void kda_case(trial_suite *suite, trial_size size, layout rows, int heads, bool outliers) {
     trial t;
-    if (!trial_begin(&t, suite, size, &rows, "kda/%s/%dheads", outliers ? "outliers" : "plain", heads))
-        return;
+    const char *kind = rows.tentative ? "tentative" : outliers ? "outliers" : "plain";
+    if (!trial_begin(&t, suite, size, &rows, "kda/%s/%dheads", kind, heads)) return;
     const int width = heads * KDA_DIM;
     const int64_t states = (int64_t)t.sequences * (heads + 1); /* with a gap between sequences */
     operation call = {KDA, .kda = {.heads = heads, .decay_floor = -5, .norm_eps = 1e-5f}};
@@ -59,6 +59,11 @@ static void kda_case(trial_suite *suite, trial_size size, layout rows, int heads
     trial_end(&t);
 }
 
+static layout tentative(layout rows) {
+    rows.tentative = true;
+    return rows;
+}
+
 void kda_cases(trial_suite *suite) {
     for (int i = 0; i < USUAL_LAYOUTS; i++)
         kda_case(suite, SMALL, usual_layout(i, 13), i < 7 ? 2 + i % 2 : 1, false);
@@ -67,6 +72,8 @@ void kda_cases(trial_suite *suite) {
         kda_case(suite, SMALL, prefill_rows(2, start), 1, false);
     }
     kda_case(suite, SMALL, (layout){.decode = true, .run = {{7, DECODE_ROWS}}}, 1, true);
+    for (int rows = 1; rows <= DECODE_ROWS; rows *= 2)
+        kda_case(suite, SMALL, tentative(decode_rows(rows, 13)), 2, false);
     kda_case(suite, SMALL, prefill_rows(40, MODEL_CONTEXT - 200), 1, true);
     kda_case(suite, REAL, decode_rows(1, 1000), MODEL_HEADS, false);
     kda_case(suite, REAL, decode_rows(8, 1000), MODEL_HEADS, false);

@@ -81,7 +81,8 @@ void lay_out_step(trial *t, const layout *shape) {
     step_segment *segments = memset(new_array(t, "segments", INPUT, segment_bytes), 0, segment_bytes);
     step_row *rows = new_rows(t, "rows", INPUT, sizeof *rows);
     for (int i = 0, row = 0; i < runs; i++) {
-        segments[i] = (step_segment){sequences[i], shape->run[i].start, shape->run[i].count, row, 0};
+        segments[i] = (step_segment){sequences[i], shape->run[i].start, shape->run[i].count, row,
+                                     shape->tentative && i % 2 == 0};
         for (int j = 0; j < segments[i].count; j++)
             rows[row++] = (step_row){0, segments[i].start + j, sequences[i], i};
     }

@@ -35,6 +35,7 @@ typedef struct {
 /* The shape of a step. Each run of tokens belongs to a sequence of its own. */
 typedef struct {
     bool decode, rope;
+    bool tentative; /* of every other run, from the first */
     struct {
         int start, count;
     } run[MAX_RUNS];    /* a count of 0 ends the list */
