@@ -26,4 +26,9 @@ DECLARE_CODES(codebook_iq2_s);
 DECLARE_CODES(codebook_iq3_xxs);
 DECLARE_CODES(codebook_iq3_s);
 
+/* Of a run's eight signs, some formats store seven. The last makes the number of negative weights even. */
+static inline uint32_t even_signs(uint32_t bits) {
+    return (bits & 127) | (uint32_t)__builtin_parity(bits & 127) << 7;
+}
+
 #endif

@@ -191,11 +191,6 @@ static inline uint64_t with_signs(uint64_t magnitudes, uint32_t signs) {
     return (magnitudes ^ negative * 0xff) + negative;
 }
 
-/* Seven signs are stored; the eighth makes the number of negative weights even. */
-static inline uint32_t even_signs(uint32_t bits) {
-    return (bits & 127) | (uint32_t)__builtin_parity(bits & 127) << 7;
-}
-
 /* A stored scale s stands for the odd number 2s + 1. */
 static inline float odd(uint32_t scale) {
     return (float)(2 * scale + 1);

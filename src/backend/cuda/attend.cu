@@ -14,6 +14,7 @@ enum {
     MOST_WARPS = 8,
     PREFILL_TEAM = 2,
     DECODE_TEAM = 4,
+    FEW_ROWS = 3,
     TILE_KEYS = 32,
     MERGE_THREADS = LATENT_DIM / 2
 };
@@ -247,8 +248,10 @@ static __global__ void BESIDE_MATVEC(MERGE_THREADS) merge_parts_kernel(KERNEL_PA
 
 template <int TEAM>
 static void launch_teams(cuda_backend *cuda, const attend_args &a) {
-    const int rows = a.s.rows, all_teams = CEIL_DIV(a.op.heads, TEAM_HEADS),
-              teams = MIN_OF(MIN_OF(all_teams, MOST_WARPS / TEAM), rows < 4 ? CEIL_DIV(rows, 2) : rows);
+    /* A block's teams share its latents. With few rows, it pays more to spread them over more blocks. */
+    const int rows = a.s.rows, worth_sharing = rows <= FEW_ROWS ? CEIL_DIV(rows, 2) : rows;
+    const int all_teams = CEIL_DIV(a.op.heads, TEAM_HEADS),
+              teams = MIN_OF(MIN_OF(all_teams, MOST_WARPS / TEAM), worth_sharing);
     const int width = LATENT_DIM + a.op.latents.rope_dims;
     launch(cuda,
            width == LATENT_DIM ? attend_kernel<LATENT_DIM, TEAM>

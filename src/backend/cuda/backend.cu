@@ -267,7 +267,7 @@ static void convert_codebooks(codebooks &books) {
     convert_iq2(books.iq2_s, codebook_iq2_s);
     memcpy(books.iq3_xxs.entry, codebook_iq3_xxs, sizeof codebook_iq3_xxs);
     for (uint32_t seven = 0; seven < 128; seven++) {
-        const uint32_t signs = seven | __builtin_parity(seven) << 7;
+        const uint32_t signs = even_signs(seven);
         for (int j = 0; j < 8; j++)
             books.iq3_xxs.entry[IQ3_SIGNS + seven] |= (j % 4 + 4 * (signs >> j & 1)) << 4 * j;
     }

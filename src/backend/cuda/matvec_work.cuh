@@ -20,7 +20,6 @@ DEVICE int reading_cost(int vectors) {
 /* Lists the picked experts, so that picks of one are served together, and returns the list's length. Every
  * thread calls, and takes a pair. `absent` says whether it met one that has no address. */
 DEVICE int list_readings(const matvec_args &a, const matvec_job &job, bool &absent) {
-    __shared__ int of_warp[MANY_WARPS + 1];
     int32_t *picks = (int32_t *)(dynamic_shared() + job.layout.staged_at);
     const int pairs = job.matrices;
     if (!a.picks_ready) wait_for_previous_kernel();
@@ -40,14 +39,11 @@ DEVICE int list_readings(const matvec_args &a, const matvec_job &job, bool &abse
                 if (pair > own && vectors < a.vectors) served |= (uint64_t)pair << 16 * vectors++;
             }
         absent |= own < pairs && !data && !expert_set_has(&a.deferred, expert);
-        const int entry = data && place == 0 ? 1 | reading_cost(vectors) << 16 : 0,
-                  in_warp = warp_sum_before(entry);
-        if (lane_id() == WARP - 1) of_warp[warp_id()] = in_warp + entry;
-        __syncthreads();
-        const int sum = lane_id() < (int)blockDim.x / WARP ? of_warp[lane_id()] : 0;
-        const int before = listed + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? sum : 0) + in_warp;
+        const int entry = data && place == 0 ? 1 | reading_cost(vectors) << 16 : 0;
+        const block_sums entries = block_scan(entry);
+        const int before = listed + entries.before;
         if (entry) readings_of(job)[before & 0xffff] = {data, served, vectors, before >> 16};
-        listed += __reduce_add_sync(ALL_LANES, sum);
+        listed += entries.all;
     }
     return listed & 0xffff;
 }

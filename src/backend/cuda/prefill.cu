@@ -52,15 +52,14 @@ static __global__ void __launch_bounds__(MAX_EXPERTS) group_kernel(KERNEL_PARAME
     const bool deferred = expert_set_has(&a.op.deferred, expert);
     const bool runs = next[expert] > 0 && !deferred && a.op.table[expert].part[EXPERT_GATE];
     const int count = runs ? next[expert] : 0, tasks = CEIL_DIV(count, TASK_VECTORS);
-    const int first = block_scan(count).before, first_task = block_scan(tasks).before;
+    const block_sums of_pairs = block_scan(count), of_tasks = block_scan(tasks);
     for (int i = 0; i < tasks; i++)
-        a.groups.tasks[first_task + i] = {expert, first + i * TASK_VECTORS,
-                                          min((int)TASK_VECTORS, count - i * TASK_VECTORS)};
-    if (expert == MAX_EXPERTS - 1)
-        *a.groups.pair_count = first + count, *a.groups.task_count = first_task + tasks;
+        a.groups.tasks[of_tasks.before + i] = {expert, of_pairs.before + i * TASK_VECTORS,
+                                               min((int)TASK_VECTORS, count - i * TASK_VECTORS)};
+    if (expert == 0) *a.groups.pair_count = of_pairs.all, *a.groups.task_count = of_tasks.all;
     __shared__ int8_t state[MAX_EXPERTS];
     state[expert] = runs ? 0 : deferred ? DEFERRED : ABSENT;
-    next[expert] = first;
+    next[expert] = of_pairs.before;
     __syncthreads();
 
 #pragma unroll 8
