@@ -42,7 +42,13 @@ class Figure:
         return 0 if self.kind == "decode" else self["tokens"], self.row["depth"]
 
     @property
+    def peer_in_same_run(self) -> float | None:
+        theirs = self.entry.get("peer", {}).get("figures", [])
+        return next((p["tok_s"] for p in theirs if (p["prefill"], p["depth"]) == self.key), None)
+
+    @property
     def peer(self) -> PeerFigure | None:
+        """From a separate run. A figure from the same run is shown in its place."""
         if PEER_CARD not in re.split(r"\W+", self.entry["card"]):
             return None
         key = (self.entry["run"], *self.key)
@@ -116,16 +122,15 @@ def peer_row(f: Figure, peer: PeerFigure, tok_s: float) -> dict[str, str]:
 
 def same_run_table(entry: Json) -> list[str]:
     peer = entry["peer"]
-    theirs = {(figure["prefill"], figure["depth"]): figure["tok_s"] for figure in peer["figures"]}
     rows = [
         {
             "Work": f.work,
             "Sluice": speed(f["tok_s"]),
-            PEER: speed(theirs[f.key]),
-            "Ratio": f"{f['tok_s'] / theirs[f.key]:.2f}",
+            PEER: speed(theirs),
+            "Ratio": f"{f['tok_s'] / theirs:.2f}",
         }
         for f in figures_of([entry])
-        if f.key in theirs
+        if (theirs := f.peer_in_same_run)
     ]
     method = (
         f"In tok/s. {PEER} is build {peer['build']}, and its figures are means, from\n`{peer['command']}`."
@@ -186,9 +191,8 @@ def tables(entries: Sequence[Json], profiled_runs: Sequence[str]) -> str:
             f"### Beside {PEER}\n\nIn tok/s. {PEER} {PEER_VERSION} was measured in a separate run, on an "
             f"{PEER_CARD} on {PEER_DATE}, with\n`{PEER_COMMAND}`.\n† It was {PEER_PATCH}."
         )
-        blocks += table(
-            peer_title, 3, [peer_row(f, p, p.tok_s) for f in figures if (p := f.peer) and p.tok_s]
-        )
+        apart = [f for f in figures if not f.peer_in_same_run]
+        blocks += table(peer_title, 3, [peer_row(f, p, p.tok_s) for f in apart if (p := f.peer) and p.tok_s])
         for entry in own:
             blocks += same_run_table(entry) if "peer" in entry else []
             blocks += format_table(entry) if "formats" in entry else []
@@ -228,17 +232,14 @@ def draw_pair(y: int, f: Figure, theirs: float | None, scale: float) -> Iterator
 
 
 def chart(entries: Sequence[Json]) -> str:
-    pairs = [(f, peer.tok_s) for f in figures_of(entries) if (peer := f.peer)]
+    pairs = [(f, f.peer_in_same_run or peer.tok_s) for f in figures_of(entries) if (peer := f.peer)]
     if not pairs:
         raise ValueError(f"no run that {PEER} has figures for was measured on an {PEER_CARD}")
     card = pairs[0][0].entry["card"]  # of several variants, the first
     pairs = [pair for pair in pairs if pair[0].entry["card"] == card]
 
     parts = [box(BARS_X, 8, BAR_HEIGHT, OURS), text(BARS_X + 20, 20, "Sluice")]
-    parts += [
-        box(BARS_X + 90, 8, BAR_HEIGHT, THEIRS),
-        text(BARS_X + 110, 20, f"{PEER} {PEER_VERSION}, {PEER_DATE}"),
-    ]
+    parts += [box(BARS_X + 90, 8, BAR_HEIGHT, THEIRS), text(BARS_X + 110, 20, PEER)]
     y = 36
     for kind in ("decode", "prefill"):
         panel = [(f, theirs) for f, theirs in pairs if f.kind == kind]

@@ -50,8 +50,12 @@ def test_measures_merges_and_reports(figures, results, sluice_path, tmp_path):
     assert "### Drafts" in tables and tables.count("| Tiny Flash, 2 users, 2 drafts |") == 1
     assert "llama.cpp" not in tables
 
-    def pretend(card):
-        entry = stored["runs"][0] | {"run": "flash", "card": card}
+    def bars():
+        figures("chart", "--out", picture)
+        return [float(bar.get("width")) for bar in ElementTree.parse(picture).findall("{*}rect")][-2:]
+
+    def pretend(card, **more):
+        entry = stored["runs"][0] | {"run": "flash", "card": card, **more}
         entry["bench"] = entry["bench"] | {"results": [entry["bench"] | {"decode_tok_s": 141.4}]}
         other.write_text(json.dumps(stored | {"runs": [entry]}))
         figures("merge", other)
@@ -62,9 +66,15 @@ def test_measures_merges_and_reports(figures, results, sluice_path, tmp_path):
     pretend("NVIDIA H200")
     assert len(json.loads(results.read_text())["runs"]) == 5
     assert figures("tables").stdout.count("| 141 | 70.7 | 2.00 |") == 1
-    figures("chart", "--out", picture)
-    *_, ours, theirs = (float(bar.get("width")) for bar in ElementTree.parse(picture).findall("{*}rect"))
+    ours, theirs = bars()
     assert ours == 2 * theirs
+
+    same_run = {"build": "b", "command": "c", "figures": [{"prefill": 0, "depth": 0, "tok_s": 141.4}]}
+    pretend("NVIDIA H200", peer=same_run)
+    tables = figures("tables").stdout
+    assert "| decode | 141 | 141 | 1.00 |" in tables and "| 141 | 70.7 |" not in tables
+    ours, theirs = bars()
+    assert ours == theirs
 
 
 def test_the_peer_takes_a_turn_and_its_failure_loses_nothing(figures, results, sluice_path, tmp_path):
