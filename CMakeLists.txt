@@ -33,10 +33,10 @@ find_dependency(XXHASH xxhash)
 find_dependency(EVENT event)
 find_dependency(URING uring)
 
-file(GLOB_RECURSE arithmetic_sources CONFIGURE_DEPENDS src/quant/*.c src/backend/cpu/*.c)
-file(GLOB backend_sources CONFIGURE_DEPENDS src/backend/*.c)
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.c src/gguf/*.c src/text/*.c src/experts/*.c
-  src/model/*.c src/engine/*.c)
+file(GLOB_RECURSE arithmetic_sources CONFIGURE_DEPENDS src/formats/quant/*.c src/ops/cpu/*.c)
+file(GLOB backend_sources CONFIGURE_DEPENDS src/ops/*.c)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.c src/formats/gguf/*.c src/text/*.c src/runtime/*.c
+  src/models/*.c src/diagnose/*.c src/engine/*.c)
 add_library(sluice_core STATIC ${library_sources} ${backend_sources} ${arithmetic_sources})
 target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} ${URING} Threads::Threads m)

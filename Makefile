@@ -8,7 +8,7 @@ DESTDIR     ?=
 # The system's interpreter is the one that sees the python3-* packages below.
 PYTHON      ?= /usr/bin/python3
 
-BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev libevent-dev libedit-dev \
+BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev libevent-dev libmicrohttpd-dev libedit-dev \
                   libxxhash-dev libcurl4-openssl-dev libssl-dev
 # Ubuntu's Chromium is a snap, which we leave to the user. Without a browser, the page's test skips.
 BROWSER_PACKAGES := $(if $(shell grep -sx ID=debian /etc/os-release),chromium chromium-driver python3-selenium)

@@ -7,11 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/cpu.h"
-#include "backend/scratch.h"
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/machine.h"
+#include "ops/cpu/cpu.h"
+#include "ops/scratch.h"
 
 enum { HIDDEN = 4096, WIDTH = 2048, MOST_ROWS = 512, MOST_LISTED = 32, MOST_CALLS = 1 << 14, EXIT_USAGE = 2 };
 

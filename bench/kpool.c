@@ -8,14 +8,14 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "backend/backend.h"
-#include "backend/rank.h"
-#include "backend/scratch.h"
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/pool.h"
 #include "base/random.h"
 #include "kpool_host.h"
+#include "ops/backend.h"
+#include "ops/rank.h"
+#include "ops/scratch.h"
 
 enum { LAYERS = 11, LEAST_TOKENS = 4096, BATCHES = 5, MOST_RUNS = 1000, EXIT_USAGE = 2 };
 enum { ON_DEVICE, ON_HOST, COPIES_ONLY, METHODS };

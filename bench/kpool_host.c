@@ -1,7 +1,7 @@
 #include "kpool_host.h"
 
-#include "backend/rank.h"
-#include "quant/half.h"
+#include "formats/quant/half.h"
+#include "ops/rank.h"
 
 /* The loops are plain C, shaped for the compiler to vectorise for the CPU that runs them. */
 #if defined(__x86_64__) && !defined(__clang__)

@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-#include "backend/shapes.h"
+#include "ops/shapes.h"
 
 enum {
     INDEX_HEADS = 32,

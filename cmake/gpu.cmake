@@ -11,7 +11,7 @@ if(NOT SLUICE_CUDA OR NOT SLUICE_NVCC)
   elseif(SLUICE_CUDA)
     message(NOTICE "nvcc was not found, so this build runs on the CPU only")
   endif()
-  add_library(sluice_gpu STATIC src/backend/cuda/absent.c)
+  add_library(sluice_gpu STATIC src/ops/cuda/absent.c)
   target_link_libraries(sluice_gpu PUBLIC sluice_core)
   return()
 endif()
@@ -41,14 +41,14 @@ set(CMAKE_CUDA_FLAGS_RELEASE "-O2") # assertions stay on
 set(kernel_warnings -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers,-Wno-unused-parameter
   $<$<BOOL:${SLUICE_WERROR}>:-Werror=all-warnings>)
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS src/backend/cuda/*.cu)
+file(GLOB kernel_sources CONFIGURE_DEPENDS src/ops/cuda/*.cu)
 add_library(sluice_gpu STATIC ${kernel_sources})
 target_link_libraries(sluice_gpu PUBLIC sluice_core)
 target_compile_options(sluice_gpu PRIVATE ${kernel_warnings})
 
 # Hopper's own instructions need a target of their own, which no other GPU can run.
 if(SLUICE_HOPPER AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
-  add_library(sluice_hopper OBJECT src/backend/cuda/hopper/matmul.cu)
+  add_library(sluice_hopper OBJECT src/ops/cuda/hopper/matmul.cu)
   set_target_properties(sluice_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_include_directories(sluice_hopper PRIVATE include src)
   target_compile_options(sluice_hopper PRIVATE ${kernel_warnings} -gencode=arch=compute_90a,code=sm_90a)

@@ -160,6 +160,7 @@ typedef struct sluice_chat {
     sluice_effort effort;
     sluice_history history;
     bool continue_last; /* the last message is the start of the assistant's reply */
+    size_t token_limit; /* a longer prompt gives SLUICE_E_CONTEXT, without being tokenized whole; 0 is none */
 } sluice_chat;
 
 /* Reads the names that clients use: none, off, minimal, low, medium, high, xhigh, max. */
@@ -174,6 +175,9 @@ sluice_status sluice_prompt_from_text(sluice_prompt **out, const sluice_model *m
                                       sluice_error *err);
 sluice_status sluice_prompt_from_tokens(sluice_prompt **out, const sluice_model *m, const int32_t *tokens,
                                         size_t count, sluice_error *err);
+/* As sluice_prompt_from_text(), with a `token_limit` as in sluice_chat. */
+sluice_status sluice_prompt_from_text_within(sluice_prompt **out, const sluice_model *m, sluice_text text,
+                                             size_t token_limit, sluice_error *err);
 void sluice_prompt_free(sluice_prompt *prompt);
 
 size_t sluice_prompt_length(const sluice_prompt *prompt);
@@ -194,6 +198,10 @@ typedef enum sluice_device {
 } sluice_device;
 
 enum { SLUICE_MAX_PARALLEL = 64 };
+
+/* As a context: the largest, up to 262,144, that keeps a resident model resident, and costs a streamed one
+ * under 5% of its planned speed. */
+enum { SLUICE_CONTEXT_AUTO = -1 };
 
 /* Drafts are guesses at the next few tokens, which one step then checks. They change no reply. With
  * SLUICE_DRAFT_AUTO their number follows what they are measured to cost and to gain. */
@@ -253,6 +261,8 @@ typedef struct sluice_engine_options {
 
     sluice_cpu_experts cpu_experts;
     int draft; /* tokens to draft for each step, or a SLUICE_DRAFT_ value; ignored with no draft block */
+
+    uint64_t reserved_host_bytes; /* that the caller will use itself: the plan counts them */
 } sluice_engine_options;
 
 typedef struct sluice_engine_info {
@@ -278,6 +288,10 @@ typedef struct sluice_engine_info {
 
     const struct sluice_memory_plan *plan; /* the one that it opened with */
     bool drafts;                           /* the draft block is loaded */
+
+    /* NULL, or why the engine has failed for good: its GPU is lost, or a file of its model has changed. Every
+     * request then ends with this error. All that is left to do is to close it. */
+    const sluice_error *failure;
 } sluice_engine_info;
 
 /* Where an engine's memory would go at its full context, and how fast it could be. */
@@ -310,6 +324,8 @@ typedef struct sluice_memory_plan {
 
     int cache_tokens; /* that running requests share: a context for each if that fits, and at least one */
     bool drafts;      /* the draft block is counted, and its experts are among `experts` */
+
+    uint64_t reserved_host_bytes; /* as in the options */
 } sluice_memory_plan;
 
 /* Fills `plan`, whose size is set, as sluice_engine_open() would plan now. It reads no weights. With

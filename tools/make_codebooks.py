@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write src/quant/codebooks.c from the codebook values in the `gguf` package."""
+"""Write src/formats/quant/codebooks.c from the codebook values in the `gguf` package."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from gguf import quants
 PREAMBLE = r"""/* codebooks.c - written by tools/make_codebooks.py.
  * A codebook's weights take only a few values, its levels. So an entry is listed as four hex digits
  * that hold a level's number for each weight, the first weight lowest, and the compiler expands it. */
-#include "quant/codebooks.h"
+#include "formats/quant/codebooks.h"
 
 /* clang-format off */
 /* LEVELS has a byte for each level, the first lowest. */
@@ -59,7 +59,7 @@ def main() -> None:
     ]
     parts.append(f"const int8_t codebook_iq4[16] = {{{', '.join(map(str, quants.IQ4_NL.kvalues))}}};")
     parts.append("/* clang-format on */\n")
-    (Path(__file__).resolve().parent.parent / "src/quant/codebooks.c").write_text("\n".join(parts))
+    (Path(__file__).resolve().parent.parent / "src/formats/quant/codebooks.c").write_text("\n".join(parts))
 
 
 if __name__ == "__main__":

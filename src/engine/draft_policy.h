@@ -6,7 +6,7 @@
 #ifndef SLUICE_ENGINE_DRAFT_POLICY_H
 #define SLUICE_ENGINE_DRAFT_POLICY_H
 
-#include "model/plan.h"
+#include "models/plan.h"
 
 typedef struct {
     double seconds; /* a running mean; 0 until known */

@@ -10,7 +10,7 @@
 #ifndef SLUICE_ENGINE_DRAFTER_H
 #define SLUICE_ENGINE_DRAFTER_H
 
-#include "engine/bench/routes.h"
+#include "diagnose/bench/routes.h"
 #include "engine/draft_policy.h"
 #include "engine/sequence.h"
 

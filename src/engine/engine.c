@@ -7,7 +7,7 @@
 
 #include "base/arith.h"
 #include "base/clock.h"
-#include "engine/bench/memory_rate.h"
+#include "diagnose/bench/memory_rate.h"
 #include "engine/sized.h"
 
 _Static_assert((int)SLUICE_MAX_DRAFTS == (int)MAX_DRAFTS, "sluice.h states the most drafts");
@@ -41,7 +41,7 @@ static sluice_status read_options(sluice_engine *e, const sluice_engine_options 
     if ((unsigned)o->cpu_experts > SLUICE_CPU_EXPERTS_OFF)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a choice for the CPU's experts", o->cpu_experts);
     e->info.parallel = o->parallel ? o->parallel : 1;
-    return model_file_context(e->file, o->context, &e->info.context, err);
+    return model_file_context(e->file, MAX_OF(o->context, 0), &e->info.context, err);
 }
 
 /* How much of the reason why no GPU opened still applies once the CPU has been chosen. */

@@ -4,8 +4,8 @@
 
 #include "base/arith.h"
 #include "base/utf8.h"
+#include "diagnose/synth/synth.h"
 #include "engine/sampler.h"
-#include "model/synth/synth.h"
 
 /* A whole context is allocated at open, and few conversations fill the million tokens that a file allows. */
 enum { DEFAULT_CONTEXT = 32768, MAX_LABEL_BYTES = 200 };

@@ -3,7 +3,7 @@
 #ifndef SLUICE_ENGINE_MODEL_FILE_H
 #define SLUICE_ENGINE_MODEL_FILE_H
 
-#include "model/source.h"
+#include "models/source.h"
 #include "text/chat.h"
 
 struct sluice_model {

@@ -6,7 +6,7 @@
 #include "base/arith.h"
 #include "engine/engine.h"
 #include "engine/sized.h"
-#include "model/cost.h"
+#include "models/cost.h"
 
 sluice_status engine_plan(sluice_engine *e, const plan_machine *machine, sluice_error *err) {
     const sluice_engine_options *o = &e->options;
@@ -144,6 +144,7 @@ sluice_memory_plan engine_describe_plan(const sluice_engine *e, bool imagined) {
         .prefix_cache_bytes = plan->limits.host_reserve_bytes,
         .buffer_bytes = plan->buffer_bytes,
         .program_bytes = plan->program_bytes,
+        .reserved_host_bytes = e->options.reserved_host_bytes,
         .device_budget_bytes = plan->unified ? plan->both.bytes : plan->device.bytes,
         .host_budget_bytes = plan->unified ? 0 : plan->host.bytes,
     };

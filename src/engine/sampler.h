@@ -4,7 +4,7 @@
 #ifndef SLUICE_ENGINE_SAMPLER_H
 #define SLUICE_ENGINE_SAMPLER_H
 
-#include "model/model.h"
+#include "models/model.h"
 #include "text/reply.h"
 
 typedef struct sampler sampler;

@@ -3,8 +3,8 @@
 #ifndef SLUICE_SERVER_API_H
 #define SLUICE_SERVER_API_H
 
+#include "base/emit.h"
 #include "server/answer.h"
-#include "server/emit.h"
 
 typedef void error_writer(buffer *out, const refusal *why);
 

@@ -1,7 +1,7 @@
 #include "server/conversation.h"
 
 #include "base/arith.h"
-#include "server/emit.h"
+#include "base/emit.h"
 
 void conversation_free(conversation *c) {
     for (size_t i = 0; i < c->turns.count; i++) {

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #include "base/buffer.h"
-#include "gguf/gguf.h"
+#include "formats/gguf/gguf.h"
 
 enum { TOKEN_NONE = -1, TOKENIZER_MAX_STOPS = 3 };
 

@@ -2,11 +2,11 @@
 #include <signal.h>
 #include <vector>
 
-#include "backend/cuda/ptx.cuh"
+#include "ops/cuda/ptx.cuh"
 #define _Noreturn [[noreturn]] /* C's spelling */
 extern "C" {
 #include "base/random.h"
-#include "quant/half.h"
+#include "formats/quant/half.h"
 #include "support/harness.h"
 }
 

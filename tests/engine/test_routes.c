@@ -1,7 +1,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "engine/bench/routes.h"
+#include "diagnose/bench/routes.h"
 #include "support/harness.h"
 
 enum { LAYERS = 3, EXPERTS = 12, USED = 8, STEPS = 2 };

@@ -8,8 +8,8 @@
 
 #include "base/arith.h"
 #include "base/random.h"
-#include "experts/store.h"
 #include "gguf/files.h"
+#include "runtime/experts/store.h"
 #include "support/lazy_backend.h"
 
 enum { MOST_PICKS = 8192, BORROWED_BYTE = 0xb0 };

@@ -3,9 +3,9 @@
  */
 #include <math.h>
 
-#include "backend/scratch.h"
 #include "experts/rig.h"
-#include "experts/state.h"
+#include "ops/scratch.h"
+#include "runtime/experts/state.h"
 
 enum { LAYERS = 3, EXPERTS = 16, USED = 4, HIDDEN = 128, WIDTH = 96, MOST_ROWS = 64, NO_LIMIT = -1 };
 

@@ -2,7 +2,7 @@
 #include <stdalign.h>
 #include <string.h>
 
-#include "experts/layout.h"
+#include "runtime/experts/layout.h"
 #include "support/harness.h"
 
 enum { EXPERTS = 3, WEIGHTS = 256 };

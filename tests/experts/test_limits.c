@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "base/arith.h"
-#include "gguf/gguf.h"
-#include "model/synth/synth.h"
+#include "diagnose/synth/synth.h"
+#include "formats/gguf/gguf.h"
 #include "support/harness.h"
 #include "support/lazy_backend.h"
 

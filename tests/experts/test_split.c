@@ -3,7 +3,7 @@
 
 #include "base/arith.h"
 #include "base/random.h"
-#include "experts/split.h"
+#include "runtime/experts/split.h"
 #include "support/harness.h"
 
 enum { MOST_MISSES = 64 };

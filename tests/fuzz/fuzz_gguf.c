@@ -9,10 +9,10 @@
 #include <unistd.h>
 
 #include "base/utf8.h"
+#include "formats/gguf/writer.h"
 #include "fuzz/fuzz.h"
-#include "gguf/writer.h"
-#include "model/catalog.h"
 #include "model/dialects.h"
+#include "models/catalog.h"
 
 #define SHARD_BREAK "\n-SHARD-\n"
 #define SPARSE_BYTES (1024 * GIB)

@@ -4,8 +4,8 @@
 #include <cuda_runtime.h>
 
 extern "C" {
-#include "backend/backend.h"
 #include "base/random.h"
+#include "ops/backend.h"
 #include "support/harness.h"
 }
 #include "support/wrap.h"

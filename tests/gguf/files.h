@@ -6,7 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "gguf/writer.h"
+#include "formats/gguf/writer.h"
 #include "support/harness.h"
 
 /* Writes the header, leaves the data a hole, and frees the writer. */

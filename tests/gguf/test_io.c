@@ -6,8 +6,8 @@
 #include <sys/uio.h>
 
 #include "base/arith.h"
+#include "formats/gguf/io.h"
 #include "gguf/files.h"
-#include "gguf/io.h"
 
 static int calls, failing_call = -1, failure;
 

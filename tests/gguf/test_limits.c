@@ -5,9 +5,9 @@
 #include <time.h>
 
 #include "base/arith.h"
-#include "gguf/shard.h"
-#include "model/catalog.h"
+#include "formats/gguf/shard.h"
 #include "model/dialects.h"
+#include "models/catalog.h"
 
 #define SPARSE_BYTES (1024 * GIB)
 

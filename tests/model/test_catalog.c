@@ -1,7 +1,7 @@
 /* Binding the tiny models' tensor tables, whole and with one tensor changed. */
 #include "base/arith.h"
+#include "diagnose/synth/plan.h"
 #include "gguf/files.h"
-#include "model/synth/plan.h"
 
 static synth_plan plan;
 static gguf *file;

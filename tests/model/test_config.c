@@ -3,8 +3,8 @@
 
 #include "base/arith.h"
 #include "base/random.h"
-#include "model/config.h"
 #include "model/dialects.h"
+#include "models/config.h"
 
 enum { NO_DRAFT = -1 };
 

@@ -3,9 +3,9 @@
 
 #include "base/arith.h"
 #include "base/random.h"
+#include "diagnose/synth/plan.h"
 #include "gguf/files.h"
-#include "model/plan.h"
-#include "model/synth/plan.h"
+#include "models/plan.h"
 
 enum { FLASH, GLM_IQ2, GLM_Q2K, TINY, MODELS };
 static model_source *source[MODELS];

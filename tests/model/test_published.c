@@ -1,7 +1,7 @@
 /* The catalog and the synthetic models against the tensor tables of the published files, row by row. */
 #include "base/arith.h"
+#include "diagnose/synth/plan.h"
 #include "model/dialects.h"
-#include "model/synth/plan.h"
 
 #define TABLES "../shared/formats/tensors/"
 

@@ -9,10 +9,10 @@
 
 #include "base/arith.h"
 #include "base/random.h"
-#include "experts/state.h"
+#include "diagnose/synth/synth.h"
 #include "gguf/files.h"
-#include "model/model.h"
-#include "model/synth/synth.h"
+#include "models/model.h"
+#include "runtime/experts/state.h"
 #include "support/lazy_backend.h"
 #include "support/wrap.h"
 

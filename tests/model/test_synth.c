@@ -9,8 +9,8 @@
 
 #include "base/arith.h"
 #include "base/random.h"
+#include "diagnose/synth/plan.h"
 #include "gguf/files.h"
-#include "model/synth/plan.h"
 #include "text/tokenizer.h"
 
 #define FLASH "GLM-5.3-Flash-UD-Q2_K_XL"

@@ -2,10 +2,10 @@
 #include <math.h>
 #include <string.h>
 
-#include "backend/scratch.h"
 #include "base/arith.h"
 #include "base/random.h"
 #include "ops/models.h"
+#include "ops/scratch.h"
 #include "ops/trial.h"
 
 /* Three products in a chain, each with both operands rounded. */

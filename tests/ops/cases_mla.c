@@ -2,10 +2,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "backend/scratch.h"
 #include "base/arith.h"
 #include "base/random.h"
 #include "ops/models.h"
+#include "ops/scratch.h"
 #include "ops/trial.h"
 
 /* From here on a latent's offset needs more than 32 bits in bytes, and more than 31 in values. */

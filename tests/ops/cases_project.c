@@ -1,10 +1,10 @@
 /* The embedding and the dense projections. */
 #include <math.h>
 
-#include "backend/scratch.h"
 #include "base/arith.h"
 #include "base/random.h"
 #include "ops/models.h"
+#include "ops/scratch.h"
 #include "ops/trial.h"
 
 static void embed_case(trial_suite *suite, trial_size size, layout shape, quant_type type, int hidden,

@@ -1,10 +1,10 @@
 /* The residual streams, in each of their modes. */
 #include <math.h>
 
-#include "backend/scratch.h"
 #include "base/arith.h"
 #include "base/random.h"
 #include "ops/models.h"
+#include "ops/scratch.h"
 #include "ops/trial.h"
 
 typedef enum { ONE_STREAM, HYPER, MEAN /* four streams, merged for the last time */ } stream_mode;

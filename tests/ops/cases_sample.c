@@ -1,10 +1,10 @@
 /* Sampling: the device draws the very token that the reference draws. */
 #include <math.h>
 
-#include "backend/scratch.h"
 #include "base/arith.h"
 #include "base/random.h"
 #include "ops/models.h"
+#include "ops/scratch.h"
 #include "ops/trial.h"
 
 typedef enum { PLAIN, TIED, ADJUSTED, FAULTY } sample_twist;

@@ -2,12 +2,12 @@
  * pools with the same key, and the rest of a selection, with its order, must be the reference's. */
 #include <math.h>
 
-#include "backend/scratch.h"
 #include "base/arith.h"
 #include "base/random.h"
+#include "formats/quant/half.h"
 #include "ops/models.h"
+#include "ops/scratch.h"
 #include "ops/trial.h"
-#include "quant/half.h"
 
 typedef enum {
     DISTINCT,

@@ -2,8 +2,8 @@
 #include <assert.h>
 #include <math.h>
 
+#include "formats/quant/half.h"
 #include "ops/trial.h"
-#include "quant/half.h"
 
 static const char *name_of(trial *t, const void *want) {
     const trial_array *a = array_holding(t, want);

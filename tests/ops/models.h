@@ -2,7 +2,7 @@
 #ifndef SLUICE_TESTS_OPS_MODELS_H
 #define SLUICE_TESTS_OPS_MODELS_H
 
-#include "quant/quant.h"
+#include "formats/quant/quant.h"
 
 #define TYPE_IN_LIST(name, id, weights, bytes) QUANT_##name,
 static const quant_type all_types[] = {QUANT_TYPES(TYPE_IN_LIST)};

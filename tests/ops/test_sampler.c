@@ -1,9 +1,9 @@
 /* The CPU's draws follow the exact distribution. A GPU is held to the CPU's very tokens in cases_sample.c. */
 #include <math.h>
 
-#include "backend/backend.h"
-#include "backend/scratch.h"
 #include "base/arith.h"
+#include "ops/backend.h"
+#include "ops/scratch.h"
 #include "support/harness.h"
 
 enum { VOCAB = 12, DRAWS = 40000 };

@@ -6,7 +6,7 @@
 #ifndef SLUICE_TESTS_OPS_TRIAL_H
 #define SLUICE_TESTS_OPS_TRIAL_H
 
-#include "backend/backend.h"
+#include "ops/backend.h"
 
 /* Bounds on a row's relative L2 error. Rounding to f16 moves a value by up to 4.9e-4. The CPU's products
  * round only their input, by up to 1.5e-5 of the largest value in each 16. */

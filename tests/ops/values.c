@@ -4,8 +4,8 @@
 
 #include "base/arith.h"
 #include "base/random.h"
+#include "formats/quant/half.h"
 #include "ops/trial.h"
-#include "quant/half.h"
 
 /* Bell-shaped, with a deviation of 1: the sum of four uniform values. */
 static float random_normal(uint64_t *state) {

@@ -7,7 +7,7 @@
 
 #include "base/arith.h"
 #include "base/random.h"
-#include "quant/dot.h"
+#include "formats/quant/dot.h"
 #include "support/harness.h"
 
 #define LIST(name, id, weights, bytes) QUANT_##name,

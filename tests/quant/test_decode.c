@@ -5,8 +5,8 @@
 
 #include "base/arith.h"
 #include "base/random.h"
-#include "quant/half.h"
-#include "quant/quant.h"
+#include "formats/quant/half.h"
+#include "formats/quant/quant.h"
 #include "support/harness.h"
 
 enum { HASHED_WEIGHTS = 1 << 20, LISTED_WEIGHTS = 512, SAMPLE_WEIGHTS = 1 << 16, GUARD = 0xa5 };

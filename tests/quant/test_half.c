@@ -2,7 +2,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "quant/half.h"
+#include "formats/quant/half.h"
 #include "support/harness.h"
 
 enum { SIGN = 0x8000, INFINITE = 0x7c00 };

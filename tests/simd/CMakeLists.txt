@@ -17,7 +17,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   # The unchanged AVX-512 source on any processor, with each intrinsic in portable C.
   find_path(SIMDE simde/x86/avx512.h)
   if(SIMDE)
-    set(source ${PROJECT_SOURCE_DIR}/src/quant/simd/avx512.c)
+    set(source ${PROJECT_SOURCE_DIR}/src/formats/quant/simd/avx512.c)
     add_library(simulated_avx512 OBJECT ${source})
     target_include_directories(simulated_avx512 PRIVATE ${PROJECT_SOURCE_DIR}/src simulated)
     target_compile_options(simulated_avx512 PRIVATE -O1 -Wno-psabi)

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "quant/half.h"
+#include "formats/quant/half.h"
 #include "quant/products.h"
 
 enum { ROOM_BYTES = 1 << 19 };

@@ -6,7 +6,7 @@
 #ifndef SLUICE_TESTS_LAZY_BACKEND_H
 #define SLUICE_TESTS_LAZY_BACKEND_H
 
-#include "backend/backend.h"
+#include "ops/backend.h"
 
 enum { EAGER_COMPUTE = 1 << QUEUE_COMPUTE, EAGER_TRANSFER = 1 << QUEUE_TRANSFER, LAZY_SETTINGS = 3 };
 

@@ -1,5 +1,5 @@
 #include "base/json.h"
-#include "gguf/writer.h"
+#include "formats/gguf/writer.h"
 #include "text/chat.h"
 #include "text/fixture.h"
 

@@ -17,8 +17,8 @@
 #ifndef SLUICE_ENGINE_PREFIX_CACHE_H
 #define SLUICE_ENGINE_PREFIX_CACHE_H
 
-#include "backend/host_block.h"
 #include "engine/sequence.h"
+#include "ops/host_block.h"
 
 enum { MAX_PREFIXES = 256, SNAPSHOT_NONE = -1 };
 

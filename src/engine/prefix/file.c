@@ -9,7 +9,7 @@
 #define XXH_STATIC_LINKING_ONLY /* for a hash state that needs no allocation */
 #include <xxhash.h>
 
-#include "gguf/io.h"
+#include "formats/gguf/io.h"
 
 #define MAGIC "SLUICEPX"
 

@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "engine/prefix/fingerprint.h"
-#include "model/memory.h"
+#include "models/memory.h"
 
 enum {
     LEAST_SNAPSHOTS = 2, /* or a short request would displace the long conversation */

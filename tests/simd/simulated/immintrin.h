@@ -9,7 +9,7 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/gfni.h>
 
-#include "quant/half.h"
+#include "formats/quant/half.h"
 
 #define target(features) /* of an attribute */
 #define __builtin_cpu_supports(feature) 1

@@ -7,7 +7,7 @@
 #if defined(__FLT16_MAX__) && (defined(__F16C__) || defined(__aarch64__))
 #define EMULATOR_NATIVE_F16
 #else
-#include "quant/half.h"
+#include "formats/quant/half.h"
 #endif
 
 namespace emulator {

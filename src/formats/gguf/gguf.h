@@ -1,0 +1,61 @@
+/* gguf.h - reads a GGUF file, or a set of shards, as one table of keys and tensors. It knows no model.
+ * Opening reads headers only, and checks that every tensor lies inside its file. Nothing is mapped,
+ * so a file that shrinks later gives an error, not a signal. Once open, any thread may use it. */
+#ifndef SLUICE_FORMATS_GGUF_GGUF_H
+#define SLUICE_FORMATS_GGUF_GGUF_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+#include "formats/quant/quant.h"
+
+enum { GGUF_MAX_DIMS = 4 };
+
+typedef struct gguf gguf;
+typedef struct gguf_value gguf_value; /* a scalar, a string, or an array of either */
+
+/* Bytes inside the header: not terminated, not checked as UTF-8, valid until gguf_close(). */
+typedef struct {
+    const char *data;
+    size_t size;
+} gguf_string;
+
+typedef struct {
+    const char *name;
+    quant_type type;
+    int dims;
+    uint64_t ne[GGUF_MAX_DIMS]; /* fastest first; 1 beyond `dims` */
+    int shard;
+    uint64_t offset; /* from the start of the shard's file; tensors may share bytes */
+    uint64_t bytes;
+} gguf_tensor;
+
+/* `path` is a single file, or any shard of a set. */
+sluice_status gguf_open(gguf **out, const char *path, sluice_error *err);
+void gguf_close(gguf *file);
+
+int gguf_shard_count(const gguf *file);
+const char *gguf_shard_path(const gguf *file, int shard);
+uint64_t gguf_shard_bytes(const gguf *file, int shard);
+
+size_t gguf_tensor_count(const gguf *file);
+const gguf_tensor *gguf_tensor_at(const gguf *file, size_t index);
+const gguf_tensor *gguf_find_tensor(const gguf *file, const char *name); /* NULL if absent */
+
+/* Reads `bytes` bytes from `offset` within the tensor: all of them, or an error. */
+sluice_status gguf_read(const gguf *file, const gguf_tensor *tensor, uint64_t offset, void *out,
+                        uint64_t bytes, sluice_error *err);
+
+const gguf_value *gguf_find(const gguf *file, const char *key); /* NULL if absent */
+bool gguf_is_array(const gguf_value *value);
+size_t gguf_length(const gguf_value *value); /* 1 for a scalar, 0 for NULL */
+
+/* Element `index` (0 for a scalar). False if `value` is NULL, is too short or holds another kind.
+ * Integers of any width and booleans read as integers; integers read as floats too. */
+bool gguf_integer(const gguf_value *value, size_t index, int64_t *out);
+bool gguf_float(const gguf_value *value, size_t index, double *out);
+bool gguf_text(const gguf_value *value, size_t index, gguf_string *out);
+
+#endif

@@ -1,0 +1,36 @@
+/* activation.h - scalar functions of the model, shared by the host and by GPU kernels.
+ * Each passes a NaN on, which fminf() and fmaxf() would hide. */
+#ifndef SLUICE_OPS_ACTIVATION_H
+#define SLUICE_OPS_ACTIVATION_H
+
+#include <math.h>
+
+#include "base/portable.h"
+
+#define L2_NORM_EPS 1e-6f
+#define ROUTER_SUM_EPS 1e-20f
+
+PORTABLE float sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+    return __fdividef(1.0f, 1.0f + __expf(-x));
+#else
+    return 1.0f / (1.0f + expf(-x));
+#endif
+}
+
+PORTABLE float silu(float x) {
+    return x * sigmoid(x);
+}
+
+PORTABLE float relu(float x) {
+    return x < 0 ? 0 : x;
+}
+
+/* The gate is limited from above only, and before its SiLU. */
+PORTABLE float swiglu(float gate, float up, float clamp) {
+    gate = gate > clamp ? clamp : gate;
+    up = up > clamp ? clamp : up < -clamp ? -clamp : up;
+    return silu(gate) * up;
+}
+
+#endif

@@ -1,0 +1,63 @@
+/* cpu.h - the CPU backend's own parts. The cpu_ operations are plain f32 code, and the specification that
+ * all others are tested against. Those in fast/ replace the costly ones, unless the reference is asked for.
+ * Each splits its work so that the thread count changes no bit. */
+#ifndef SLUICE_OPS_CPU_CPU_H
+#define SLUICE_OPS_CPU_CPU_H
+
+#include "base/pool.h"
+#include "formats/quant/dot.h"
+#include "ops/backend.h"
+
+typedef struct {
+    backend base;
+    backend_calls calls;
+    pool *threads;
+    const dot_kernels *kernels; /* NULL in the reference */
+} cpu_backend;
+
+/* What the tasks of one operation share. */
+typedef struct {
+    const step *step;
+    const void *op;
+    void *scratch;
+} cpu_call;
+
+static inline void cpu_parallel(backend *be, int64_t items, pool_task *task, void *context) {
+    pool_run(((cpu_backend *)be)->threads, items, task, context);
+}
+
+static inline void cpu_for_each(backend *be, const step *s, const void *op, int64_t items, pool_task *task) {
+    cpu_call call = {s, op, be->scratch};
+    cpu_parallel(be, items, task, &call);
+}
+
+static inline void cpu_fault(const step *s, int64_t row, int32_t fault) {
+    __atomic_fetch_or(&s->faults[s->row[row].segment], fault, __ATOMIC_RELAXED);
+}
+
+void cpu_embed(backend *be, const step *s, const embed_op *op);
+void cpu_residual(backend *be, const step *s, const residual_op *op);
+void cpu_project(backend *be, const step *s, const project_op *op);
+void cpu_kda(backend *be, const step *s, const kda_op *op);
+void cpu_append(backend *be, const step *s, const append_op *op);
+void cpu_select(backend *be, const step *s, const select_op *op);
+void cpu_attend(backend *be, const step *s, const attend_op *op);
+void cpu_route(backend *be, const step *s, const route_op *op);
+void cpu_experts(backend *be, const step *s, const experts_op *op);
+void cpu_sample(backend *be, const step *s, const sample_op *op);
+
+/* Writes scores[first] to scores[last - 1] for a row. `first` is the first pool of a page. */
+typedef void pool_scorer(const cpu_backend *cpu, const step *s, const select_op *op, int64_t row, int first,
+                         int last, float *scores);
+void cpu_select_by(backend *be, const step *s, const select_op *op, pool_scorer *scorer);
+
+/* A head's query as it meets the cache: its latent part, then any RoPE channels, rotated. */
+void cpu_attend_query(const step *s, const attend_op *op, int64_t row, int head,
+                      float q[LATENT_DIM + ROPE_DIMS]);
+
+void fast_project(backend *be, const step *s, const project_op *op);
+void fast_select(backend *be, const step *s, const select_op *op);
+void fast_attend(backend *be, const step *s, const attend_op *op);
+void fast_experts(backend *be, const step *s, const experts_op *op);
+
+#endif

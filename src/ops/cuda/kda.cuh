@@ -1,0 +1,142 @@
+/* kda.cuh - one token of Kimi Delta Attention, for the kernels of decode and of prefill. Reference:
+ * cpu_kda().
+ *
+ * A head's 64 KiB memory lies in registers. A thread holds 16 key channels of a few value channels, and value
+ * channels do not depend on each other. Everywhere else a lane has four channels of a head. */
+#ifndef SLUICE_OPS_CUDA_KDA_CUH
+#define SLUICE_OPS_CUDA_KDA_CUH
+
+#include "ops/cuda/collective.cuh"
+
+enum { Q, K, V, PARTS, KEY_LANES = 8, KEY_QUADS = KDA_DIM / KEY_LANES / 4, VALUE_LANES = WARP / KEY_LANES };
+static_assert(KDA_DIM == 4 * WARP && KDA_TAPS == 4, "a lane prepares four channels, each with four taps");
+
+struct kda_args {
+    step s;
+    kda_op op;
+    bool state_ready; /* before the previous kernel ends */
+};
+
+DEVICE step_segment uniform(const step_segment &given) {
+    return {uniform(given.sequence), uniform(given.start), uniform(given.count), uniform(given.first_row),
+            uniform(given.tentative)};
+}
+
+/* Of a lane's channels, in the arrays that are [rows][width]. */
+DEVICE int64_t channels_at(const kda_op &op, int64_t row, int head) {
+    return (row * op.heads + head) * KDA_DIM + 4 * lane_id();
+}
+
+/* ---- Before the recurrence */
+
+struct prepared_token {
+    float4 qkv[PARTS][WARP], decay[WARP];
+    float beta;
+};
+
+DEVICE float *ring_channels(kda_head_state *state, int position, int part) {
+    return &state->ring[position & (RING_TOKENS - 1)][part][4 * lane_id()];
+}
+
+/* `token` counts from the segment's start, and may lie before it. */
+DEVICE float4 conv_input(const kda_op &op, const step_segment &segment, int head, int token, int part) {
+    const int position = segment.start + token;
+    const float *from = token >= 0
+                            ? op.qkv[part] + channels_at(op, segment.first_row + token, head)
+                            : ring_channels(kda_state_of(&op, segment.sequence) + head, position, part);
+    return position >= 0 ? load4(from) : splat4(0);
+}
+
+/* `taps` are by channel, and the four inputs `t` by token. */
+DEVICE float4 convolved(const float4 (&taps)[4], const float4 *t, int part) {
+    const float4 x = make_float4(silu(dot4(taps[0], make_float4(t[0].x, t[1].x, t[2].x, t[3].x))),
+                                 silu(dot4(taps[1], make_float4(t[0].y, t[1].y, t[2].y, t[3].y))),
+                                 silu(dot4(taps[2], make_float4(t[0].z, t[1].z, t[2].z, t[3].z))),
+                                 silu(dot4(taps[3], make_float4(t[0].w, t[1].w, t[2].w, t[3].w))));
+    return part == V ? x : x * rsqrtf((warp_sum(dot4(x, x)) + L2_NORM_EPS) * (part == Q ? KDA_DIM : 1));
+}
+
+DEVICE float4 decay_of(const kda_op &op, float4 biased, float rate) {
+    return map4(biased, [&](float x) { return __expf(op.decay_floor * sigmoid(rate * x)); });
+}
+
+/* ---- The recurrence */
+
+template <int VALUES>
+struct alignas(VALUES * sizeof(float)) value_channels {
+    float at[VALUES];
+};
+
+/* A thread's cells. Neighbouring lanes have the same keys, which makes reading those from shared memory
+ * cheaper. */
+template <int VALUES>
+struct memory_share {
+    typedef value_channels<VALUES> values;
+    int key_lane, first_value;
+    values cell[KEY_QUADS][4]; /* [m][e] is key channel 32m + 4 * key_lane + e */
+
+    /* Of the `warp`-th of the warps that share a head. */
+    MEMBER explicit memory_share(int warp)
+        : key_lane(lane_id() / VALUE_LANES),
+          first_value((warp * VALUE_LANES + lane_id() % VALUE_LANES) * VALUES) {}
+
+    MEMBER values &stored(kda_head_state *state, int i) const {
+        return *(values *)&state->memory[4 * (i / 4 * KEY_LANES + key_lane) + i % 4][first_value];
+    }
+
+    MEMBER void load(kda_head_state *state, const step_segment &segment) {
+#pragma unroll
+        for (int i = 0; i < 4 * KEY_QUADS; i++)
+            cell[i / 4][i % 4] = segment.start > 0 ? stored(state, i) : values{};
+    }
+
+    MEMBER void store(kda_head_state *state) const {
+#pragma unroll
+        for (int i = 0; i < 4 * KEY_QUADS; i++) stored(state, i) = cell[i / 4][i % 4];
+    }
+
+    /* Writes this warp's channels of out[KDA_DIM]. */
+    MEMBER void advance(const prepared_token &token, float *out) {
+        float4 k[KEY_QUADS];
+        float recalled[VALUES] = {}, correction[VALUES], read[VALUES] = {};
+#pragma unroll
+        for (int m = 0; m < KEY_QUADS; m++) {
+            const float4 decay = token.decay[KEY_LANES * m + key_lane];
+            k[m] = token.qkv[K][KEY_LANES * m + key_lane];
+#pragma unroll
+            for (int i = 0; i < 4 * VALUES; i++) {
+                const int e = i / VALUES, j = i % VALUES;
+                recalled[j] = fmaf(cell[m][e].at[j] *= component(decay, e), component(k[m], e), recalled[j]);
+            }
+        }
+        const values v = *(const values *)((const float *)token.qkv[V] + first_value);
+#pragma unroll
+        for (int j = 0; j < VALUES; j++)
+            correction[j] = (v.at[j] - warp_sum<WARP, VALUE_LANES>(recalled[j])) * token.beta;
+#pragma unroll
+        for (int m = 0; m < KEY_QUADS; m++) {
+            const float4 q = token.qkv[Q][KEY_LANES * m + key_lane];
+#pragma unroll
+            for (int i = 0; i < 4 * VALUES; i++) {
+                const int e = i / VALUES, j = i % VALUES;
+                cell[m][e].at[j] = fmaf(correction[j], component(k[m], e), cell[m][e].at[j]);
+                read[j] = fmaf(cell[m][e].at[j], component(q, e), read[j]);
+            }
+        }
+        const float sum = warp_sum_of_each<VALUE_LANES>(read);
+        constexpr int SHARING = KEY_LANES / VALUES;
+        if (key_lane % SHARING == 0) out[first_value + key_lane / SHARING] = sum;
+    }
+};
+
+/* ---- After it */
+
+DEVICE float4 gate_of(float4 norm, float4 logit) {
+    return norm * map4(logit, [](float x) { return sigmoid(x); });
+}
+
+DEVICE float4 gated_norm(const kda_op &op, float4 out, float4 gate) {
+    return out * rsqrtf(warp_sum(dot4(out, out)) / KDA_DIM + op.norm_eps) * gate;
+}
+
+#endif

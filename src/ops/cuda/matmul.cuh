@@ -1,0 +1,53 @@
+/* matmul.cuh - matrices times many vectors on tensor cores, for prefill.
+ * A launch is cut into tasks: one matrix times a few of the vectors. */
+#ifndef SLUICE_OPS_CUDA_MATMUL_CUH
+#define SLUICE_OPS_CUDA_MATMUL_CUH
+
+#include "ops/cuda/pack.cuh"
+
+/* Some of the pairs (row * used + pick) that picked one expert. */
+struct expert_task {
+    int32_t expert, first, count; /* a range of expert_groups.pairs */
+};
+
+/* In device memory. */
+struct expert_groups {
+    int32_t *pairs; /* sorted by expert */
+    expert_task *tasks;
+    int32_t *pair_count, *task_count;
+};
+
+enum { TASK_VECTORS = 128 }; /* the most in a task */
+
+struct matmul_job {
+    matrix w;        /* all heads of a projection; `data` is unused for experts */
+    float *y;        /* [vectors][w.rows] */
+    int part;        /* for experts */
+    int first_block; /* set at launch */
+};
+
+/* Matrices of one width, and the vectors that they all multiply. */
+struct matmul_batch {
+    int jobs;
+    matmul_job job[MAX_PROJECTIONS];
+    packed_vectors x;
+    int heads, vectors; /* for projections; `vectors` counts one head's */
+
+    /* For experts. Pair p multiplies vector p / pairs_per_vector, and its result is row p of y. */
+    const expert_address *table;
+    expert_groups groups;
+    int pairs_per_vector, most_tasks;
+
+    const codebooks *books; /* set at launch */
+};
+
+/* Which kernel runs depends on the GPU and the matrices, never on the vectors. */
+void matmul(cuda_backend *cuda, const matmul_batch &batch);
+
+/* Returns false if the batch does not suit it. Only for a Hopper GPU, in a build for one. */
+bool matmul_hopper(cuda_backend *cuda, const matmul_batch &batch);
+
+/* A projection whose matrix is F32, in f32. */
+void matmul_f32(cuda_backend *cuda, const projection &job, int rows);
+
+#endif

@@ -1,0 +1,106 @@
+/* The projections and the experts of a prefill step, as packing and matrix products.
+ * Reference: cpu_project(), cpu_experts(). */
+#include "ops/cuda/collective.cuh"
+#include "ops/cuda/matmul.cuh"
+
+static bool same_input(const projection &a, const projection &b) {
+    return a.x == b.x && a.up == b.up && a.clamp == b.clamp && a.w.cols == b.w.cols &&
+           a.x_stride == b.x_stride && a.heads == b.heads && a.head_stride == b.head_stride;
+}
+
+/* Consecutive jobs with one input share its packing and a launch. */
+void prefill_project(cuda_backend *cuda, const step *s, const project_op *op) {
+    const projection *end = op->job + op->count;
+    for (const projection *p = op->job; p < end;) {
+        if (p->w.type == QUANT_F32) {
+            matmul_f32(cuda, *p++, s->rows);
+            continue;
+        }
+        arena scratch = scratch_of(&cuda->base);
+        matmul_batch batch = {};
+        batch.heads = MAX_OF(p->heads, 1);
+        batch.vectors = s->rows;
+        batch.x = pack_vectors(cuda,
+                               {p->x, p->up, p->clamp, p->w.cols, s->rows * batch.heads, batch.heads,
+                                p->x_stride, p->head_stride},
+                               &scratch);
+        for (const projection *first = p; p < end && p->w.type != QUANT_F32 && same_input(*p, *first); p++)
+            batch.job[batch.jobs++] = {p->w, p->y};
+        matmul(cuda, batch);
+    }
+}
+
+struct group_args {
+    step s;
+    experts_op op;
+    expert_groups groups;
+};
+
+/* Sorts the pairs by expert and cuts them into tasks: one block, with a thread for each expert. The order
+ * within an expert varies from run to run, and changes no result. */
+static __global__ void __launch_bounds__(MAX_EXPERTS) group_kernel(KERNEL_PARAMETERS(group_args)) {
+    __shared__ int next[MAX_EXPERTS]; /* first a count, then where the expert's next pair goes */
+    constexpr int DEFERRED = -1, ABSENT = -2;
+    const int expert = threadIdx.x, pairs = a.s.rows * a.op.used;
+    next[expert] = 0;
+    __syncthreads();
+    begin_kernel(stamp);
+#pragma unroll 8
+    for (int pair = threadIdx.x; pair < pairs; pair += MAX_EXPERTS) atomicAdd(&next[a.op.picks[pair]], 1);
+    __syncthreads();
+
+    const bool deferred = expert_set_has(&a.op.deferred, expert);
+    const bool runs = next[expert] > 0 && !deferred && a.op.table[expert].part[EXPERT_GATE];
+    const int count = runs ? next[expert] : 0, tasks = CEIL_DIV(count, TASK_VECTORS);
+    const block_sums of_pairs = block_scan(count), of_tasks = block_scan(tasks);
+    for (int i = 0; i < tasks; i++)
+        a.groups.tasks[of_tasks.before + i] = {expert, of_pairs.before + i * TASK_VECTORS,
+                                               min((int)TASK_VECTORS, count - i * TASK_VECTORS)};
+    if (expert == 0) *a.groups.pair_count = of_pairs.all, *a.groups.task_count = of_tasks.all;
+    __shared__ int8_t state[MAX_EXPERTS];
+    state[expert] = runs ? 0 : deferred ? DEFERRED : ABSENT;
+    next[expert] = of_pairs.before;
+    __syncthreads();
+
+#pragma unroll 8
+    for (int pair = threadIdx.x; pair < pairs; pair += MAX_EXPERTS) {
+        const int picked = a.op.picks[pair];
+        if (state[picked] == 0) a.groups.pairs[atomicAdd(&next[picked], 1)] = pair;
+        if (state[picked] == ABSENT) raise_fault(a.s, pair / a.op.used, FAULT_EXPERT_ABSENT);
+    }
+}
+
+void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
+    const int pairs = s->rows * op->used;
+    const int most_tasks = MIN_OF(pairs / TASK_VECTORS + op->experts, pairs);
+    arena scratch = scratch_of(&cuda->base);
+    expert_groups groups = {};
+    groups.pairs = ARENA_ARRAY(&scratch, int32_t, pairs);
+    groups.tasks = ARENA_ARRAY(&scratch, expert_task, most_tasks);
+    groups.pair_count = ARENA_ARRAY(&scratch, int32_t, 2);
+    groups.task_count = groups.pair_count + 1;
+    float *gate = ARENA_ARRAY(&scratch, float, (int64_t)pairs * op->width),
+          *up = ARENA_ARRAY(&scratch, float, (int64_t)pairs * op->width);
+    launch(cuda, group_kernel, {dim3(1), MAX_EXPERTS, 0}, group_args{*s, *op, groups});
+
+    matmul_batch expand = {};
+    expand.table = op->table;
+    expand.groups = groups;
+    expand.most_tasks = most_tasks;
+    matmul_batch contract = expand;
+
+    expand.x = pack_vectors(cuda, {op->x, nullptr, 0, op->hidden, s->rows, 1, op->hidden, 0}, &scratch);
+    expand.pairs_per_vector = op->used;
+    for (const int part : {EXPERT_GATE, EXPERT_UP})
+        expand.job[expand.jobs++] = {
+            {nullptr, op->type[part], op->width, op->hidden}, part == EXPERT_GATE ? gate : up, part};
+    matmul(cuda, expand);
+
+    contract.x = pack_vectors(
+        cuda, {gate, up, op->clamp, op->width, pairs, 1, op->width, 0, groups.pairs, groups.pair_count},
+        &scratch);
+    contract.pairs_per_vector = 1;
+    contract.job[contract.jobs++] = {
+        {nullptr, op->type[EXPERT_DOWN], op->hidden, op->width}, op->out, EXPERT_DOWN};
+    matmul(cuda, contract);
+}

@@ -1,0 +1,266 @@
+/* ops.h - the operations that a forward pass is made of. The code in cpu/ is their specification.
+ *
+ * Every pointer is device memory aligned to 16 bytes, except that a quantised matrix needs only the
+ * alignment of an array of its blocks: the largest power of two, up to 16, that divides their size.
+ * Activations are f32, one row for each row of the step. An operation reads and writes nothing but
+ * the arrays it names and the backend's scratch memory. */
+#ifndef SLUICE_OPS_OPS_H
+#define SLUICE_OPS_OPS_H
+
+#include "formats/quant/quant.h"
+#include "ops/step.h"
+
+/* `rows` rows of `cols` weights, in the file's block format; `cols` is a multiple of WIDTH_STEP.
+ * Float formats are aligned to 16 bytes. No operation writes a matrix. */
+typedef struct {
+    const void *data;
+    quant_type type;
+    int rows, cols;
+} matrix;
+
+/* ---- Embedding: each residual stream of a row starts as its token's row of the table.
+ * A GPU rounds it to 11 bits, like any other weights. */
+
+typedef struct {
+    matrix table;
+    int streams;
+    float *residual; /* out [rows][streams][table.cols] */
+} embed_op;
+
+/* ---- Residual: adds one sublayer's result to the streams, then makes the next sublayer's input. */
+
+typedef struct {
+    const float *fn;    /* [HC_GATES][HC_STREAMS * hidden] */
+    const float *base;  /* [HC_GATES] */
+    const float *scale; /* [3]: pre, post, comb */
+} hc_weights;
+
+/* What mHC computes before a sublayer and applies after it. */
+typedef struct {
+    float post[HC_STREAMS];
+    float comb[HC_STREAMS][HC_STREAMS]; /* [from][to] */
+} hc_gates;
+
+typedef struct {
+    int hidden;
+    int streams;     /* 1 or HC_STREAMS */
+    float *residual; /* in and out [rows][streams][hidden] */
+    hc_gates *gates; /* [rows], with mHC: read for the result, then written if `hc.fn` is given */
+
+    /* The result: the weighted experts in pick order, then `branch`. With neither, nothing is added. */
+    int picks;
+    const float *expert_out;   /* [rows][picks][hidden] */
+    const float *pick_weights; /* [rows][picks] */
+    const float *branch;       /* [rows][hidden], or NULL */
+
+    /* The input: the streams merged by mHC, or by their mean where `hc.fn` is NULL, then RMSNorm.
+     * A row that is not finite raises FAULT_NOT_FINITE. */
+    hc_weights hc;
+    int sinkhorn_iterations;
+    float hc_eps, norm_eps;
+    const float *norm; /* [hidden] */
+    float *x;          /* out [rows][hidden] */
+} residual_op;
+
+/* ---- Projections: y = W x for several matrices at once. No job reads another's output.
+ * F32 matrices are multiplied in f32. For others a GPU may round weights to 11 bits, and x, of any
+ * range, to 11 bits or to 16 bits of its largest neighbour. Sums are f32 or exact. */
+
+enum { MAX_PROJECTIONS = 6 };
+
+typedef struct {
+    matrix w;
+    const float *x; /* [rows][x_stride] */
+    int x_stride;
+    /* With several heads, head h is the h-th equal share of w's rows (a multiple of 128), and reads
+     * x from column h * head_stride. 0 heads means 1. */
+    int heads, head_stride;
+    /* If given, the input is SwiGLU: silu(min(x, clamp)) * (up limited to +-clamp). Laid out like x. */
+    const float *up;
+    float clamp;
+    float *y; /* out [rows][w.rows] */
+    /* A promise, which lets a GPU start sooner: if the operation before is a projection, then it makes no
+     * such promise itself, and neither of the two uses what the other writes. */
+    bool independent;
+} projection;
+
+typedef struct {
+    int count;
+    projection job[MAX_PROJECTIONS];
+} project_op;
+
+/* ---- KDA: convolution, the gated delta rule and the gated norm, between a layer's projections.
+ * `width` below is heads * KDA_DIM. */
+
+typedef struct {
+    float memory[KDA_DIM][KDA_DIM];      /* [key channel][value channel] */
+    float ring[RING_TOKENS][3][KDA_DIM]; /* q, k and v before the convolution, by position */
+} kda_head_state;
+
+typedef struct {
+    int heads;
+    const float *qkv[3];     /* each [rows][width] */
+    const float *conv[3];    /* each [width][KDA_TAPS]; the last tap is the current token */
+    const float *decay;      /* [rows][width] */
+    const float *decay_bias; /* [width] */
+    const float *decay_rate; /* [heads]: exp(A_log) */
+    float decay_floor;       /* log-decay = decay_floor * sigmoid(rate * (decay + bias)) */
+    const float *beta;       /* [rows][heads], before its sigmoid */
+    const float *gate;       /* [rows][width], before its sigmoid */
+    const float *norm;       /* [KDA_DIM] */
+    float norm_eps;
+    kda_head_state *state;      /* [heads], for sequence 0 */
+    int64_t state_stride_bytes; /* from one sequence to the next */
+    float *out;                 /* [rows][width] */
+} kda_op;
+
+PORTABLE kda_head_state *kda_state_of(const kda_op *op, int32_t sequence) {
+    return (kda_head_state *)((uint8_t *)op->state + sequence * op->state_stride_bytes);
+}
+
+/* ---- MLA. Caches are paged (see cache_slot()), and hold F16 or, on the CPU only, F32. */
+
+typedef struct {
+    void *data; /* [slots][LATENT_DIM + rope_dims] */
+    quant_type type;
+    int rope_dims;
+} latent_cache;
+
+typedef struct {
+    void *data; /* [slots / pool][INDEX_DIM] */
+    quant_type type;
+    int pool; /* 1 or INDEX_POOL */
+} index_cache;
+
+/* The keys and pooling gates of the latest tokens, by position: an open pool waits here. */
+typedef struct {
+    float key[RING_TOKENS][INDEX_DIM];
+    float gate[RING_TOKENS][INDEX_DIM];
+} index_ring;
+
+/* Normalises the low-rank query, and appends each row's latent and index key to the caches.
+ * A key that is not finite raises FAULT_NOT_FINITE. */
+typedef struct {
+    int q_rank;
+    float *q;            /* in and out [rows][q_rank] */
+    const float *q_norm; /* [q_rank] */
+    const float *kv;     /* [rows][LATENT_DIM + rope_dims]; the RoPE part is rotated, not normalised */
+    const float *kv_norm;
+    float norm_eps;
+    latent_cache latents;
+
+    /* [rows][INDEX_DIM], or NULL in a layer with no indexer. LayerNorm, then RoPE on the first channels. */
+    const float *key;
+    const float *key_norm, *key_norm_bias;
+    float key_norm_eps;
+    index_cache keys;
+
+    /* With pooling: when a pool's last token arrives, its key is the per-channel softmax of
+     * (gate + bias) over its tokens, applied to their keys. */
+    const float *pool_gate; /* [rows][INDEX_DIM] */
+    const float *pool_bias; /* [INDEX_POOL][INDEX_DIM] */
+    index_ring *ring;       /* for sequence 0 */
+    int64_t ring_stride_bytes;
+} append_op;
+
+PORTABLE index_ring *index_ring_of(const append_op *op, int32_t sequence) {
+    return (index_ring *)((uint8_t *)op->ring + sequence * op->ring_stride_bytes);
+}
+
+/* Scores each complete pool as the sum over heads of weight * relu(q . key), and keeps the best,
+ * ties going to the earlier pool. A score that is not finite raises FAULT_NOT_FINITE. */
+typedef struct {
+    int heads;
+    const float *q;            /* [rows][heads][INDEX_DIM], before RoPE */
+    const float *head_weights; /* [rows][heads] */
+    index_cache keys;
+    int top_tokens;
+    /* out [rows][most_selected_tokens()]: the cache slots of selected_tokens() tokens, oldest first */
+    int32_t *selection;
+} select_op;
+
+/* Softmax attention over the selected latents, with scale QK_DIM^-0.5. */
+typedef struct {
+    int heads;
+    float *latent_q; /* [rows][heads][LATENT_DIM]: the absorbed query in, the mean latent out */
+    const float *q;  /* [rows][heads][QK_DIM]: only the RoPE channels are read, before rotation */
+    latent_cache latents;
+    int pool, top_tokens;
+    const int32_t *selection;
+} attend_op;
+
+/* ---- Experts. */
+
+/* Picks the experts with the highest sigmoid(logit) + bias, best first, ties going to the lower id.
+ * A score that is not finite raises FAULT_NOT_FINITE; the picks are valid and distinct even then. */
+typedef struct {
+    int experts, used;
+    const float *logits; /* [rows][experts] */
+    const float *bias;   /* [experts] */
+    bool normalize;
+    float scale;
+    const int32_t *forced; /* [rows][used], or NULL: distinct ids that replace the router's choice */
+    int32_t *picks;        /* out [rows][used] */
+    float *weights;        /* out [rows][used]: the picks' unbiased scores, normalised and scaled */
+} route_op;
+
+enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN, EXPERT_PARTS };
+
+/* Where an expert's matrices lie now. All NULL for one that is absent. */
+typedef struct {
+    const void *part[EXPERT_PARTS];
+} expert_address;
+
+typedef struct {
+    uint32_t bits[MAX_EXPERTS / 32];
+} expert_set;
+
+PORTABLE bool expert_set_has(const expert_set *set, int32_t expert) {
+    return (set->bits[expert / 32] >> (expert % 32) & 1u) != 0;
+}
+
+PORTABLE void expert_set_add(expert_set *set, int32_t expert) {
+    set->bits[expert / 32] |= 1u << (expert % 32);
+}
+
+/* Runs each picked expert on the rows that picked it. Leaving some to a later call changes no bit of
+ * any result. A pick that is neither deferred nor present raises FAULT_EXPERT_ABSENT. */
+typedef struct {
+    int hidden, width, experts, used;
+    quant_type type[EXPERT_PARTS];
+    float clamp;
+    const expert_address *table; /* [experts] */
+    expert_set deferred;         /* not run: their rows of `out` are left as they are */
+    const int32_t *picks;        /* [rows][used] */
+    const float *x;              /* [rows][hidden] */
+    float *out;                  /* [rows][used][hidden], not weighted */
+    bool independent;            /* as of a projection; the operation before is not one of experts */
+} experts_op;
+
+/* ---- Sampling: see sampling.h. It uses only the `rows` of its step, at most DECODE_ROWS. */
+
+/* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias. A bias of -INFINITY bans a token. */
+typedef struct {
+    float bias, penalty;
+} token_adjustment;
+
+typedef struct {
+    float temperature;   /* 0 is greedy */
+    int32_t top_k;       /* 0 is off */
+    float top_p;         /* 1 is off */
+    float min_p;         /* 0 is off */
+    uint64_t seed;       /* of this one draw */
+    int32_t adjustments; /* which row of the op's adjustments applies */
+} sample_request;
+
+enum { SAMPLE_NOT_FINITE = -1, SAMPLE_ALL_BANNED = -2 };
+
+typedef struct {
+    int vocab;
+    const float *logits;                 /* [rows][vocab] */
+    const sample_request *requests;      /* [rows] */
+    const token_adjustment *adjustments; /* [any][vocab] */
+    int32_t *tokens;                     /* out [rows]: an id, or a SAMPLE_ value */
+} sample_op;
+
+#endif

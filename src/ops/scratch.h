@@ -1,0 +1,26 @@
+/* scratch.h - how much working memory each operation needs, on any backend. These are plain functions
+ * of shapes, so memory can be planned without a device. Each result also covers fewer rows.
+ * Operations that are not listed need none. */
+#ifndef SLUICE_OPS_SCRATCH_H
+#define SLUICE_OPS_SCRATCH_H
+
+#include <stdint.h>
+
+enum {
+    SPAN_COLS = 256,    /* GPU products pad their input to a multiple of this */
+    HC_SLICE = 128,     /* hidden channels whose share of the mHC products is summed together */
+    ATTEND_SPLITS = 33, /* the most parts that a decode row's selection is cut into */
+    SAMPLE_PARTS = 64   /* parts that a row of logits is searched in */
+};
+
+uint64_t residual_scratch_bytes(int rows, int hidden);
+uint64_t project_scratch_bytes(int rows, int heads, int cols); /* for one job; take the largest */
+uint64_t select_scratch_bytes(int rows, int max_length, int pool);
+uint64_t attend_scratch_bytes(int rows, int heads);
+uint64_t experts_scratch_bytes(int rows, int hidden, int width, int experts, int used);
+uint64_t sample_scratch_bytes(int rows, int vocab);
+
+/* The floats that one row's index scores take. As many rows are scored at once as scratch memory holds. */
+int score_stride(int max_length, int pool);
+
+#endif

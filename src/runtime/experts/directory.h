@@ -1,0 +1,103 @@
+/* directory.h - which expert is in which slot, and which should leave. It decides, and moves no bytes.
+ *
+ * Heat is the count of an expert's picks, halved every HALF_LIFE_TICKS. It outlives eviction. On real
+ * routing that does a little better than evicting the least recently used, and unlike that it still hits
+ * when the cache is smaller than one token's picks, and is not flushed by a prompt.
+ *
+ * The device evicts its coldest. RAM keeps its copy of an expert that goes up to the device, a "twin", for
+ * as long as it has room, since evicting a twin costs nothing. When RAM is short it gives up the hottest
+ * twin, as the least likely to be evicted; with no twins left, its coldest expert. So the tiers hold the same
+ * experts where RAM is ample, and different ones where it is not.
+ *
+ * An expert that is held stays where it is, in both tiers. One thread at a time. */
+#ifndef SLUICE_EXPERTS_DIRECTORY_H
+#define SLUICE_EXPERTS_DIRECTORY_H
+
+#include "base/arena.h"
+#include "runtime/experts/heap.h"
+
+enum { HALF_LIFE_TICKS = 8 };
+
+typedef enum { TIER_DEVICE, TIER_RAM, TIERS } tier;
+
+typedef struct {
+    uint8_t *record;
+    expert_id owner;
+} slot;
+
+/* One class's slots in one tier, in order of address. */
+typedef struct {
+    slot *slot;
+    int count;
+    int lent; /* the first so many are out of service */
+    int32_t *vacant;
+    int vacancies;
+} shelf;
+
+typedef struct {
+    shelf shelf[TIERS];
+    heap on_device, only_in_ram, twins; /* of those that are not held */
+} class_directory;
+
+typedef struct {
+    int32_t slot[TIERS]; /* -1 for none */
+    bool held;
+} expert_entry;
+
+typedef struct {
+    const expert_layout *layout;
+    class_directory *class_of;
+    expert_entry *entry;
+    double *heat; /* log2 of the count, plus the half-lives since the start: so only a pick changes it */
+    uint64_t ticks;
+    expert_id *held;
+    int held_count;
+} directory;
+
+/* Cuts the directory's arrays from host memory. Unless that only counts, it is then empty, and the caller
+ * gives each slot its `record`. */
+void directory_lay_out(directory *d, const expert_layout *layout, const slot_counts slots[TIERS],
+                       arena *memory);
+
+/* Forgets where everything is, and keeps heat and loans. */
+void directory_clear(directory *d);
+
+static inline shelf *directory_shelf(const directory *d, int class_index, tier t) {
+    return &d->class_of[class_index].shelf[t];
+}
+
+/* NULL if the expert is not in that tier. */
+uint8_t *directory_find(const directory *d, expert_id id, tier t);
+
+void directory_note_picks(directory *d, expert_id id, double picks);
+double directory_picks(const directory *d, expert_id id); /* its heat, as a count */
+void directory_hold(directory *d, expert_id id);
+void directory_release_all(directory *d);
+
+/* Gives the expert a vacant slot, and returns its record; NULL if there is none. */
+uint8_t *directory_place(directory *d, expert_id id, tier t);
+
+/* Like that, but RAM makes room if it has a twin or a colder expert. */
+uint8_t *directory_admit_to_ram(directory *d, expert_id id);
+
+/* Does nothing to an expert that is not there. */
+void directory_remove(directory *d, expert_id id, tier t);
+
+/* A record that the caller must copy before it lets anything write to `from`. */
+typedef struct {
+    expert_id id;
+    uint8_t *from;
+    uint8_t *to; /* NULL if no copy is needed */
+} expert_move;
+
+/* Takes a class's coldest expert off the device, into RAM if that admits it. It must have one not held. */
+expert_move directory_evict(directory *d, int class_index);
+
+/* Puts the device slots that start before `end` out of service, and all others in. Their owners are still
+ * there: the caller moves each with directory_relocate(), or evicts it. */
+void directory_lend(directory *d, const uint8_t *end);
+
+/* Moves an expert from a lent slot to a vacant one. */
+expert_move directory_relocate(directory *d, expert_id id);
+
+#endif

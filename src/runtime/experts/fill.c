@@ -1,0 +1,137 @@
+/* Filling the tiers with the hottest experts, between steps. A step's own misses always come first: the
+ * background works only while the engine is idle, and in batches short enough not to delay a request. */
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/arith.h"
+#include "base/clock.h"
+#include "runtime/experts/state.h"
+
+enum { BACKGROUND_BATCH = 16, FOREGROUND_BATCH = 256 }; /* experts */
+enum { IDLE_NS = 50 * 1000 * 1000 };
+
+static int hotter_first(const void *a, const void *b, void *heat) {
+    const expert_id x = *(const expert_id *)a, y = *(const expert_id *)b;
+    return is_colder(heat, x, y) - is_colder(heat, y, x);
+}
+
+static int list_by_heat(expert_store *s) {
+    int count = 0;
+    for (expert_id id = 0; id < layout_ids(s->layout); id++)
+        if (layout_has_experts(s->layout, layout_layer(s->layout, id))) s->by_heat[count++] = id;
+    qsort_r(s->by_heat, count, sizeof *s->by_heat, hotter_first, s->directory.heat);
+    return count;
+}
+
+static int fillable_slots(const expert_store *s, int class_index) {
+    return directory_shelf(&s->directory, class_index, TIER_DEVICE)->vacancies -
+           store_spare_slots(s->layout, s->options.sizes, class_index);
+}
+
+/* Gives an expert that the device lacks a place in the fastest tier that has room or a colder expert. */
+static bool find_place(expert_store *s, expert_id id, transfer *out) {
+    directory *d = &s->directory;
+    const int class_index = layout_class(s->layout, id);
+    const expert_id coldest = heap_top(&d->class_of[class_index].on_device);
+    const bool has_room = fillable_slots(s, class_index) > 0;
+    if (has_room || (coldest != NO_EXPERT && d->heat[coldest] < d->heat[id])) {
+        directory_hold(d, id);
+        if (!has_room) move_down(s, class_index);
+        *out = move_prepare(s, id, directory_place(d, id, TIER_DEVICE));
+        return true;
+    }
+    if (directory_find(d, id, TIER_RAM) || !directory_admit_to_ram(d, id)) return false;
+    directory_hold(d, id);
+    *out = (transfer){.id = id, .from_disk = true};
+    return true;
+}
+
+/* Moves up to `most` experts, and gives their bytes: 0 once there is nothing left to do. */
+static sluice_status fill_batch(expert_store *s, int most, uint64_t *bytes, sluice_error *err) {
+    const int experts = list_by_heat(s);
+    int count = 0;
+    *bytes = 0;
+    for (const expert_id *id = s->by_heat; id < s->by_heat + experts && count < most; id++) {
+        if (directory_find(&s->directory, *id, TIER_DEVICE) || !find_place(s, *id, &s->transfers[count]))
+            continue;
+        count++;
+        *bytes += layout_record_bytes(s->layout, *id);
+    }
+    directory_release_all(&s->directory);
+
+    /* A read may be bound for a RAM slot that a copy down is still writing. */
+    TRY(s->be->call->finish(s->be, QUEUE_TRANSFER, err));
+    TRY(move_up(s, s->transfers, count, err));
+    return s->be->call->finish(s->be, QUEUE_TRANSFER, err);
+}
+
+static void sleep_while_busy(expert_store *s) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_nsec += IDLE_NS;
+    until.tv_sec += until.tv_nsec / 1000000000;
+    until.tv_nsec %= 1000000000;
+    pthread_cond_timedwait(&s->wake, &s->lock, &until);
+}
+
+/* A failure only stops the filling. The step that needs the expert will meet it again, and report it. */
+void *fill_in_background(void *store) {
+    expert_store *s = store;
+    pthread_mutex_lock(&s->lock);
+    while (!s->closing) {
+        if (!s->may_fill) {
+            pthread_cond_wait(&s->wake, &s->lock);
+        } else if (atomic_load(&s->wanted) || clock_seconds() < s->last_use_seconds + IDLE_NS * 1e-9) {
+            sleep_while_busy(s);
+        } else {
+            uint64_t bytes;
+            const sluice_status status = fill_batch(s, BACKGROUND_BATCH, &bytes, NULL);
+            if (status != SLUICE_OK) store_recover(s, status);
+            s->may_fill = status == SLUICE_OK && bytes > 0;
+        }
+    }
+    pthread_mutex_unlock(&s->lock);
+    return NULL;
+}
+
+/* About what filling will move, for the progress report. */
+static uint64_t vacant_bytes(const expert_store *s) {
+    uint64_t bytes = 0;
+    for (int c = 0; c < s->layout->classes; c++) {
+        const class_directory *d = &s->directory.class_of[c];
+        const int absent = s->layout->class_of[c].experts - d->on_device.count - d->only_in_ram.count;
+        const int room = MAX_OF(fillable_slots(s, c), 0) + d->shelf[TIER_RAM].vacancies + d->twins.count;
+        bytes += MIN_OF(absent, room) * s->layout->class_of[c].record_bytes;
+    }
+    return bytes;
+}
+
+static sluice_status fill_all(expert_store *s, sluice_progress *progress, void *user, sluice_error *err) {
+    TRY(move_loan(s, 0, err));
+    const uint64_t total_bytes = vacant_bytes(s);
+    for (uint64_t done_bytes = 0, bytes = 1; bytes > 0;) {
+        TRY(fill_batch(s, FOREGROUND_BATCH, &bytes, err));
+        done_bytes = bytes > 0 ? MIN_OF(done_bytes + bytes, total_bytes) : total_bytes;
+        if (progress && total_bytes > 0 && !progress(user, done_bytes, total_bytes))
+            return FAIL(err, SLUICE_E_CANCELLED, "filling the expert cache was cancelled");
+    }
+    s->may_fill = false;
+    return SLUICE_OK;
+}
+
+sluice_status store_fill(expert_store *s, sluice_progress *progress, void *user, sluice_error *err) {
+    store_lock(s);
+    const sluice_status status = fill_all(s, progress, user, err);
+    store_unlock(s, status);
+    return status;
+}
+
+void store_note_picks(expert_store *s, const int32_t *picks) {
+    const expert_layout *layout = s->layout;
+    store_lock(s);
+    s->directory.ticks++;
+    for (int layer = 0; layer < layout->layers; layer++, picks += layout->used)
+        for (int i = 0; i < layout->used && layout_has_experts(layout, layer); i++)
+            directory_note_picks(&s->directory, layout_id(layout, layer, picks[i]), 1);
+    store_unlock(s, SLUICE_OK);
+}
