@@ -10,8 +10,8 @@
 
 #include "base/arith.h"
 #include "base/clock.h"
-#include "base/pool.h"
 #include "base/random.h"
+#include "base/thread_pool.h"
 #include "kpool_host.h"
 #include "ops/backend.h"
 #include "ops/rank.h"
@@ -43,7 +43,7 @@ typedef struct {
 typedef struct {
     int most_tokens, runs;
     backend *be;
-    pool *threads;
+    thread_pool *threads;
     host_selector *selector;
     arrays *host, *device;
     uint64_t layer_keys;   /* values in one layer's cache */
@@ -97,7 +97,8 @@ static sluice_status invent_inputs(bench *b) {
             query->head_weights[h] = random_signed(&seed);
             for (int c = 0; c < INDEX_DIM; c++) query->q[h][c] = random_signed(&seed);
         }
-        pool_run(b->threads, b->most_tokens / INDEX_POOL / TILE_POOLS, invent_tile, &(key_job){b, layer});
+        thread_pool_run(b->threads, b->most_tokens / INDEX_POOL / TILE_POOLS, invent_tile,
+                        &(key_job){b, layer});
         be->call->copy(be, QUEUE_COMPUTE, b->device_keys + layer * b->layer_keys, b->staged_keys,
                        b->layer_keys * sizeof(uint16_t));
         TRY(be->call->finish(be, QUEUE_COMPUTE, &b->err));
@@ -108,7 +109,7 @@ static sluice_status invent_inputs(bench *b) {
 
 static sluice_status open_bench(bench *b) {
     TRY(backend_open_cuda(&b->be, &b->err));
-    TRY(pool_open(&b->threads, 0, &b->err));
+    TRY(thread_pool_open(&b->threads, 0, &b->err));
     b->layer_keys = (uint64_t)(b->most_tokens / INDEX_POOL / TILE_POOLS) * TILE_POOLS * INDEX_DIM;
     const uint64_t layer_bytes = b->layer_keys * sizeof(uint16_t);
     const uint64_t pinned_bytes = ROUND_UP(sizeof(arrays), 2 * MIB);
@@ -119,7 +120,7 @@ static sluice_status open_bench(bench *b) {
     if (!b->selector || !b->host_keys || !b->staged_keys || !host)
         return FAIL(&b->err, SLUICE_E_MEMORY, "no RAM for the keys of %d tokens: ask for fewer",
                     b->most_tokens);
-    b->selector->threads = pool_threads(b->threads);
+    b->selector->threads = thread_pool_size(b->threads);
 
     backend *be = b->be;
     TRY(be->call->pin(be, host, pinned_bytes, &b->err));
@@ -133,7 +134,7 @@ static sluice_status open_bench(bench *b) {
 
 static void close_bench(bench *b) {
     backend *be = b->be;
-    if (b->threads) pool_close(b->threads);
+    if (b->threads) thread_pool_close(b->threads);
     if (!be) return;
     if (b->device_keys) be->call->release(be, b->device_keys);
     if (b->device) be->call->release(be, b->device);
@@ -306,7 +307,7 @@ int main(int argc, char **argv) {
         return EXIT_USAGE;
     }
     b.status = open_bench(&b);
-    if (b.status == SLUICE_OK) pool_run(b.threads, pool_threads(b.threads), play_part, &b);
+    if (b.status == SLUICE_OK) thread_pool_run(b.threads, thread_pool_size(b.threads), play_part, &b);
     if (b.status != SLUICE_OK) fprintf(stderr, "kpool: %s\n", b.err.message);
     close_bench(&b);
     return b.status == SLUICE_OK ? EXIT_SUCCESS : EXIT_FAILURE;

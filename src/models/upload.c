@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/arith.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "ops/host_block.h"
 
 enum {
@@ -120,15 +120,15 @@ static void run_reader(void *context, int64_t item, int worker) {
         up->error = err;
 }
 
-static sluice_status run_readers(uploader *up, pool *threads, sluice_error *err) {
+static sluice_status run_readers(uploader *up, thread_pool *threads, sluice_error *err) {
     backend *be = up->be;
-    const int readers = (int)MIN_OF((uint64_t)MIN_OF(pool_threads(threads), MAX_READERS),
+    const int readers = (int)MIN_OF((uint64_t)MIN_OF(thread_pool_size(threads), MAX_READERS),
                                     up->total_bytes / BUFFER_BYTES / 8 + 1);
     for (reader *r = up->readers; r < up->readers + readers; r++) {
         TRY(host_block_open(&r->buffers, be, (uint64_t)2 * BUFFER_BYTES, err));
         for (int i = 0; i < 2; i++) TRY(be->call->fence_open(be, &r->copied[i], err));
     }
-    pool_run(threads, readers, run_reader, up);
+    thread_pool_run(threads, readers, run_reader, up);
     TRY(be->call->finish(be, QUEUE_TRANSFER, err));
     if (atomic_load(&up->failed)) return FAIL(err, up->error.status, "%s", up->error.message);
     return report(up, up->total_bytes, err);
@@ -138,14 +138,14 @@ sluice_status upload_tensors(const gguf *file, const upload *list, int count, ba
                              const load_options *options, sluice_error *err) {
     uploader up = {.file = file, .list = list, .count = count, .be = be, .options = *options};
     for (int i = 0; i < count; i++) up.total_bytes += list[i].tensor->bytes;
-    pool *workers;
-    TRY(pool_open(&workers, options->threads, err));
+    thread_pool *workers;
+    TRY(thread_pool_open(&workers, options->threads, err));
     const sluice_status status = run_readers(&up, workers, err);
     for (reader *r = up.readers; r < up.readers + MAX_READERS; r++) {
         for (int i = 0; i < 2; i++) be->call->fence_close(be, r->copied[i]);
         host_block_close(&r->buffers, be);
     }
-    pool_close(workers);
+    thread_pool_close(workers);
     /* Pages that straddled two pieces, and those read ahead, are still there. */
     for (int i = 0; i < count && options->drop_page_cache; i++)
         drop_page_cache(file, list[i].tensor, 0, list[i].tensor->bytes);

@@ -1,7 +1,7 @@
 #include <stdatomic.h>
 
 #include "base/json.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "text/fixture.h"
 
 static tokenizer *tok;
@@ -51,12 +51,12 @@ static void count_pass(void *context, int64_t item, int worker) {
 
 START_TEST(threads_share_one_tokenizer) {
     sluice_error err;
-    pool *threads;
-    ASSERT_OK(pool_open(&threads, 4, &err));
+    thread_pool *threads;
+    ASSERT_OK(thread_pool_open(&threads, 4, &err));
     atomic_size_t passed = 0;
-    pool_run(threads, (int64_t)json_length(cases), count_pass, &passed);
+    thread_pool_run(threads, (int64_t)json_length(cases), count_pass, &passed);
     ck_assert_uint_eq(passed, json_length(cases));
-    pool_close(threads);
+    thread_pool_close(threads);
 }
 END_TEST
 

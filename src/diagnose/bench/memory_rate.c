@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "base/clock.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 
 /* A GPU copies a gigabyte in under a millisecond: several copies in a row hide the cost of the wait. */
 enum { ROUNDS = 4, GPU_COPIES = 8 };
@@ -37,14 +37,15 @@ static void copy_slice(void *context, int64_t slice, int worker) {
         job->be->call->copy(job->be, QUEUE_TRANSFER, to, from, job->slice_bytes);
 }
 
-static sluice_status time_copies(copy_job *job, pool *workers, double *bytes_per_second, sluice_error *err) {
-    pool_run(workers, 2 * (int64_t)job->slices, fill_slice, job);
+static sluice_status time_copies(copy_job *job, thread_pool *workers, double *bytes_per_second,
+                                 sluice_error *err) {
+    thread_pool_run(workers, 2 * (int64_t)job->slices, fill_slice, job);
     TRY(job->be->call->finish(job->be, QUEUE_TRANSFER, err));
     const double moved_bytes = 2.0 * (double)job->slice_bytes * job->slices * job->copies;
     *bytes_per_second = 0;
     for (int round = 0; round < ROUNDS; round++) {
         const double start = clock_seconds();
-        pool_run(workers, job->slices, copy_slice, job);
+        thread_pool_run(workers, job->slices, copy_slice, job);
         TRY(job->be->call->finish(job->be, QUEUE_TRANSFER, err));
         const double rate = moved_bytes / (clock_seconds() - start);
         *bytes_per_second = MAX_OF(*bytes_per_second, rate);
@@ -54,9 +55,10 @@ static sluice_status time_copies(copy_job *job, pool *workers, double *bytes_per
 
 sluice_status memory_rate(backend *be, uint64_t planned_bytes, int threads, double *bytes_per_second,
                           sluice_error *err) {
-    pool *workers;
-    TRY(pool_open(&workers, be->info.is_gpu ? 1 : threads, err));
-    copy_job job = {.be = be, .slices = pool_threads(workers), .copies = be->info.is_gpu ? GPU_COPIES : 1};
+    thread_pool *workers;
+    TRY(thread_pool_open(&workers, be->info.is_gpu ? 1 : threads, err));
+    copy_job job = {
+        .be = be, .slices = thread_pool_size(workers), .copies = be->info.is_gpu ? GPU_COPIES : 1};
     job.slice_bytes = ROUND_UP(copy_bytes(be, planned_bytes) / job.slices, 64 * KIB);
     void *memory;
     sluice_status status = be->call->allocate(be, 2 * job.slice_bytes * job.slices, &memory, err);
@@ -65,6 +67,6 @@ sluice_status memory_rate(backend *be, uint64_t planned_bytes, int threads, doub
         status = time_copies(&job, workers, bytes_per_second, err);
         be->call->release(be, memory);
     }
-    pool_close(workers);
+    thread_pool_close(workers);
     return status;
 }

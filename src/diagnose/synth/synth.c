@@ -21,8 +21,8 @@
 #include <unistd.h>
 
 #include "base/arith.h"
-#include "base/pool.h"
 #include "base/random.h"
+#include "base/thread_pool.h"
 #include "diagnose/synth/plan.h"
 #include "formats/gguf/io.h"
 #include "formats/quant/half.h"
@@ -216,13 +216,13 @@ static sluice_status check_room(const job *j, const struct statfs *disk, uint64_
     return SLUICE_OK;
 }
 
-static sluice_status fill_file(job *j, pool *workers, sluice_error *err) {
+static sluice_status fill_file(job *j, thread_pool *workers, sluice_error *err) {
     const uint64_t bytes = gguf_writer_file_bytes(&j->plan.header);
     struct statfs disk;
     if (fstatfs(j->fd, &disk) != 0) disk = (struct statfs){0};
     TRY(check_room(j, &disk, bytes, err));
     TRY(gguf_writer_start(&j->plan.header, j->fd, j->path, err));
-    j->staging = malloc((size_t)pool_threads(workers) * RUN_BYTES);
+    j->staging = malloc((size_t)thread_pool_size(workers) * RUN_BYTES);
     if (!j->staging) return out_of_memory(j, err);
 
     /* One mapping for all: making and removing windows would stall every other thread's page faults.
@@ -232,14 +232,14 @@ static sluice_status fill_file(job *j, pool *workers, sluice_error *err) {
     if (j->mapping == MAP_FAILED) j->mapping = NULL;
 
     report_progress(j);
-    pool_run(workers, (int64_t)j->stock_count, fill_stock, j);
-    pool_run(workers, (int64_t)j->run_count, write_run, j);
+    thread_pool_run(workers, (int64_t)j->stock_count, fill_stock, j);
+    thread_pool_run(workers, (int64_t)j->run_count, write_run, j);
     report_progress(j);
     if (j->mapping) munmap(j->mapping, bytes);
     return atomic_load(&j->stopped) ? FAIL(err, j->error.status, "%s", j->error.message) : SLUICE_OK;
 }
 
-static sluice_status write_and_rename(job *j, pool *workers, sluice_error *err) {
+static sluice_status write_and_rename(job *j, thread_pool *workers, sluice_error *err) {
     struct stat existing;
     if (stat(j->path, &existing) == 0 && !S_ISREG(existing.st_mode))
         return FAIL(err, SLUICE_E_IO, "cannot write %s: it exists and is not a regular file", j->path);
@@ -261,13 +261,13 @@ static sluice_status write_and_rename(job *j, pool *workers, sluice_error *err) 
 
 sluice_status synth_write(const synth_options *options, const char *path, sluice_error *err) {
     job j = {.options = options, .path = path};
-    pool *workers = NULL;
+    thread_pool *workers = NULL;
     sluice_status status = synth_plan_make(&j.plan, options, err);
     if (status == SLUICE_OK) status = list_runs(&j, err);
-    if (status == SLUICE_OK) status = pool_open(&workers, options->threads, err);
+    if (status == SLUICE_OK) status = thread_pool_open(&workers, options->threads, err);
     if (status == SLUICE_OK) {
         status = write_and_rename(&j, workers, err);
-        pool_close(workers);
+        thread_pool_close(workers);
     }
     for (size_t i = 0; i < j.stock_count; i++) free(j.stocks[i].blocks);
     free(j.stocks);

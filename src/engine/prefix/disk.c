@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/arith.h"
-#include "base/errand.h"
+#include "base/worker_thread.h"
 
 #define DEFAULT_CAP_BYTES (16 * GIB)
 
@@ -27,7 +27,7 @@ struct prefix_disk {
     } saving;
 
     /* The writer's while `writing`. */
-    errand *writer;
+    worker_thread *writer;
     bool writing;
     host_block staging; /* a piece's pages */
     piece piece;
@@ -78,7 +78,7 @@ static void give_up_saving(prefix_disk *d, const sluice_error *cause) {
 
 static bool writer_is_free(prefix_disk *d, int wait_ms) {
     if (!d->writing) return true;
-    if (!errand_wait(d->writer, wait_ms)) return false;
+    if (!worker_thread_wait(d->writer, wait_ms)) return false;
     d->writing = false;
     d->cache->lent_snapshot = SNAPSHOT_NONE;
     if (d->outcome.status == SLUICE_OK)
@@ -130,7 +130,7 @@ static sluice_status send_piece(prefix_disk *d, const prefix_entry *e, sluice_er
         d->cache->lent_snapshot = e->snapshot;
     }
     d->writing = true;
-    errand_start(d->writer);
+    worker_thread_start(d->writer);
     return SLUICE_OK;
 }
 
@@ -285,7 +285,7 @@ static bool try_fetch(prefix_disk *d, const int32_t *tokens, int length, size_t 
     if (found.length == cached || list.count >= *files) return true;
     *files = list.count;
 
-    writer_is_free(d, ERRAND_FOREVER); /* for the staging memory */
+    writer_is_free(d, WORKER_THREAD_FOREVER); /* for the staging memory */
     prefix_entry e;
     if (!prefix_entry_begin(d->cache, &e, tokens, found.length)) return true;
     const bool loaded = load_entry(d, &found, &e, &cause) == SLUICE_OK;
@@ -321,13 +321,13 @@ sluice_status prefix_disk_attach(prefix_disk *d, prefix_cache *cache, piece_key 
     d->fingerprint = fingerprint;
     d->page_bytes = model_page_bytes(cache->model);
     TRY(host_block_open(&d->staging, cache->backend, prefix_disk_ram_bytes(d->page_bytes), err));
-    return errand_open(&d->writer, write_piece, d, err);
+    return worker_thread_open(&d->writer, write_piece, d, err);
 }
 
 void prefix_disk_close(prefix_disk *d) {
     if (!d) return;
-    while (d->writer && prefix_disk_save(d, ERRAND_FOREVER)) continue;
-    errand_close(d->writer);
+    while (d->writer && prefix_disk_save(d, WORKER_THREAD_FOREVER)) continue;
+    worker_thread_close(d->writer);
     if (d->cache) host_block_close(&d->staging, d->cache->backend);
     prefix_folder_close(&d->folder);
     free(d);

@@ -11,7 +11,7 @@
 #include "ops/cpu/cpu.h"
 
 static void cpu_close(backend *be) {
-    pool_close(((cpu_backend *)be)->threads);
+    thread_pool_close(((cpu_backend *)be)->threads);
     free(be);
 }
 
@@ -123,7 +123,7 @@ static const backend_calls reference_calls = {
 };
 
 static void name_device(cpu_backend *cpu, const char *arithmetic) {
-    const int threads = pool_threads(cpu->threads);
+    const int threads = thread_pool_size(cpu->threads);
     snprintf(cpu->base.info.name, sizeof cpu->base.info.name, "CPU (%d thread%s, %s)", threads,
              threads == 1 ? "" : "s", arithmetic);
 }
@@ -132,7 +132,7 @@ sluice_status backend_open_reference(backend **out, int threads, sluice_error *e
     *out = NULL;
     cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (!cpu) return FAIL(err, SLUICE_E_MEMORY, "out of memory for the CPU backend");
-    const sluice_status status = pool_open(&cpu->threads, threads, err);
+    const sluice_status status = thread_pool_open(&cpu->threads, threads, err);
     if (status != SLUICE_OK) {
         free(cpu);
         return status;

@@ -4,14 +4,14 @@
 #ifndef SLUICE_OPS_CPU_CPU_H
 #define SLUICE_OPS_CPU_CPU_H
 
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "formats/quant/dot.h"
 #include "ops/backend.h"
 
 typedef struct {
     backend base;
     backend_calls calls;
-    pool *threads;
+    thread_pool *threads;
     const dot_kernels *kernels; /* NULL in the reference */
 } cpu_backend;
 
@@ -22,11 +22,12 @@ typedef struct {
     void *scratch;
 } cpu_call;
 
-static inline void cpu_parallel(backend *be, int64_t items, pool_task *task, void *context) {
-    pool_run(((cpu_backend *)be)->threads, items, task, context);
+static inline void cpu_parallel(backend *be, int64_t items, thread_pool_task *task, void *context) {
+    thread_pool_run(((cpu_backend *)be)->threads, items, task, context);
 }
 
-static inline void cpu_for_each(backend *be, const step *s, const void *op, int64_t items, pool_task *task) {
+static inline void cpu_for_each(backend *be, const step *s, const void *op, int64_t items,
+                                thread_pool_task *task) {
     cpu_call call = {s, op, be->scratch};
     cpu_parallel(be, items, task, &call);
 }

@@ -7,7 +7,7 @@
 
 #include "base/arith.h"
 #include "base/huge_pages.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 
 static int slots_per_piece(const directory *d, int class_index) {
     return (int)CEIL_DIV(GIB, d->layout->class_of[class_index].record_bytes);
@@ -51,10 +51,10 @@ sluice_status ram_open(ram_tier *ram, directory *d, backend *be, int threads, sl
                           d->layout->class_of[c].record_bytes, err));
     }
 
-    pool *workers;
-    TRY(pool_open(&workers, threads, err));
-    pool_run(workers, ram->pieces, touch_piece, ram);
-    pool_close(workers);
+    thread_pool *workers;
+    TRY(thread_pool_open(&workers, threads, err));
+    thread_pool_run(workers, ram->pieces, touch_piece, ram);
+    thread_pool_close(workers);
     for (ram_piece *p = ram->piece; p < ram->piece + ram->pieces; p++) {
         p->pinned = be->call->pin(be, p->data, p->bytes, NULL) == SLUICE_OK;
         if (!p->pinned) ram->unpinned_bytes += p->bytes;

@@ -15,7 +15,7 @@ enum {
 /* For a loop over `weights` in all, in rows of `cols`. A slice starts cold, so long ones are cheaper; but at
  * the end of a loop each thread idles for half of one. A power of two. */
 static inline int slice_rows(const cpu_backend *cpu, int64_t weights, int cols) {
-    const int64_t share = weights / ((int64_t)pool_threads(cpu->threads) * SLICES_PER_THREAD);
+    const int64_t share = weights / ((int64_t)thread_pool_size(cpu->threads) * SLICES_PER_THREAD);
     int rows = MOST_SLICE_ROWS;
     while (rows > FEWEST_SLICE_ROWS && (int64_t)rows * cols > MIN_OF(share, SLICE_WEIGHTS)) rows /= 2;
     return rows;

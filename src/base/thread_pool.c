@@ -1,7 +1,7 @@
 /* A loop is handed out by counting `unclaimed` down. Whoever draws a number above 0 owns an item, and the
  * loop cannot end until it has reported back, so only then does it read what the loop is. A thread that comes
  * late draws nothing and is not waited for: sleeping or descheduled workers never hold a loop up. */
-#include "base/pool.h"
+#include "base/thread_pool.h"
 
 #include <limits.h>
 #include <linux/futex.h>
@@ -38,10 +38,10 @@ typedef struct {
     int index;
 } pool_worker;
 
-struct pool {
+struct thread_pool {
     alignas(LINE_BYTES) atomic_int_fast64_t unclaimed;
     alignas(LINE_BYTES) atomic_int_fast64_t unfinished;
-    alignas(LINE_BYTES) pool_task *task;
+    alignas(LINE_BYTES) thread_pool_task *task;
     void *context;
     int64_t items;
     alignas(LINE_BYTES) bell started, finished;
@@ -51,13 +51,13 @@ struct pool {
     pool_worker workers[];
 };
 
-typedef bool condition(pool *p);
+typedef bool condition(thread_pool *p);
 
-static bool worker_is_wanted(pool *p) {
+static bool worker_is_wanted(thread_pool *p) {
     return atomic_load(&p->unclaimed) > 0 || atomic_load(&p->closing);
 }
 
-static bool loop_is_done(pool *p) {
+static bool loop_is_done(thread_pool *p) {
     return atomic_load(&p->unfinished) == 0;
 }
 
@@ -68,7 +68,7 @@ static void ring(bell *b) {
 }
 
 /* May also return early. */
-static void sleep_unless(pool *p, condition *holds, bell *b) {
+static void sleep_unless(thread_pool *p, condition *holds, bell *b) {
     const unsigned rings = atomic_load(&b->rings);
     atomic_fetch_add(&b->sleepers, 1);
     if (!holds(p)) syscall(SYS_futex, &b->rings, FUTEX_WAIT_PRIVATE, rings, NULL, NULL, 0);
@@ -84,7 +84,7 @@ static void relax(void) {
 }
 
 /* One that `yields` gives its CPU to any thread that has work to do. */
-static bool spin_until(pool *p, condition *holds, double seconds, bool yields) {
+static bool spin_until(thread_pool *p, condition *holds, double seconds, bool yields) {
     if (holds(p)) return true;
     for (const double end = clock_seconds() + seconds; p->spins && clock_seconds() < end;) {
         for (int i = 0; i < POLLS_PER_TURN; i++) {
@@ -97,7 +97,7 @@ static bool spin_until(pool *p, condition *holds, double seconds, bool yields) {
 }
 
 /* True for the thread that ends the loop. */
-static bool take_items(pool *p, int worker) {
+static bool take_items(thread_pool *p, int worker) {
     int64_t done = 0;
     for (int64_t left; (left = atomic_fetch_sub(&p->unclaimed, 1)) > 0; done++)
         p->task(p->context, p->items - left, worker);
@@ -106,7 +106,7 @@ static bool take_items(pool *p, int worker) {
 
 static void *work(void *argument) {
     const pool_worker *self = argument;
-    pool *p = self->owner;
+    thread_pool *p = self->owner;
     sleep_unless(p, worker_is_wanted, &p->started);
     while (!atomic_load(&p->closing)) {
         if (!spin_until(p, worker_is_wanted, WORKER_SPIN_SECONDS, true))
@@ -117,16 +117,16 @@ static void *work(void *argument) {
     return NULL;
 }
 
-sluice_status pool_open(pool **out, int threads, sluice_error *err) {
+sluice_status thread_pool_open(thread_pool **out, int threads, sluice_error *err) {
     *out = NULL;
     if (threads < 0 || threads > MAX_THREADS)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d threads were asked for; use 1 to %d", threads, MAX_THREADS);
     const int cpus = machine_usable_cpus("");
     if (threads == 0) threads = MIN_OF(cpus, MAX_THREADS);
-    pool *p =
+    thread_pool *p =
         aligned_alloc(LINE_BYTES, ROUND_UP(sizeof *p + (size_t)threads * sizeof p->workers[0], LINE_BYTES));
     if (!p) return FAIL(err, SLUICE_E_MEMORY, "out of memory for a pool of %d threads", threads);
-    *p = (pool){.spins = threads <= cpus};
+    *p = (thread_pool){.spins = threads <= cpus};
     for (p->threads = 1; p->threads < threads; p->threads++) {
         pool_worker *worker = &p->workers[p->threads];
         *worker = (pool_worker){.owner = p, .index = p->threads};
@@ -134,7 +134,7 @@ sluice_status pool_open(pool **out, int threads, sluice_error *err) {
         if (code != 0) {
             error_set(err, SLUICE_E_MEMORY, "cannot start thread %d of %d: %s; ask for fewer with --threads",
                       p->threads + 1, threads, strerror(code));
-            pool_close(p);
+            thread_pool_close(p);
             return SLUICE_E_MEMORY;
         }
     }
@@ -142,7 +142,7 @@ sluice_status pool_open(pool **out, int threads, sluice_error *err) {
     return SLUICE_OK;
 }
 
-void pool_close(pool *p) {
+void thread_pool_close(thread_pool *p) {
     if (!p) return;
     atomic_store(&p->closing, true);
     ring(&p->started);
@@ -150,11 +150,11 @@ void pool_close(pool *p) {
     free(p);
 }
 
-int pool_threads(const pool *p) {
+int thread_pool_size(const thread_pool *p) {
     return p->threads;
 }
 
-void pool_run(pool *p, int64_t items, pool_task *task, void *context) {
+void thread_pool_run(thread_pool *p, int64_t items, thread_pool_task *task, void *context) {
     if (items <= 1 || p->threads == 1) {
         for (int64_t item = 0; item < items; item++) task(context, item, 0);
         return;

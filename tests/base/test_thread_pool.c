@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "support/harness.h"
 
 enum { ITEMS = 300, THREADS = 5 };
@@ -16,23 +16,23 @@ static void count_visit(void *context, int64_t item, int worker) {
 
 START_TEST(every_item_runs_once_in_every_loop) {
     sluice_error err;
-    pool *p;
-    ASSERT_OK(pool_open(&p, THREADS, &err));
-    ck_assert_int_eq(pool_threads(p), THREADS);
+    thread_pool *p;
+    ASSERT_OK(thread_pool_open(&p, THREADS, &err));
+    ck_assert_int_eq(thread_pool_size(p), THREADS);
     atomic_int visits[ITEMS] = {0};
-    for (int items = 0; items <= ITEMS; items++) pool_run(p, items, count_visit, visits);
+    for (int items = 0; items <= ITEMS; items++) thread_pool_run(p, items, count_visit, visits);
     for (int i = 0; i < ITEMS; i++) ck_assert_int_eq(visits[i], ITEMS - i);
-    pool_close(p);
+    thread_pool_close(p);
 }
 END_TEST
 
 /* Two threads poll, given two CPUs; many more go straight to sleep. */
 static const int thread_counts[] = {2, 67};
 
-static pool *open_pool(int threads) {
+static thread_pool *open_pool(int threads) {
     sluice_error err;
-    pool *p;
-    ASSERT_OK(pool_open(&p, threads, &err));
+    thread_pool *p;
+    ASSERT_OK(thread_pool_open(&p, threads, &err));
     return p;
 }
 
@@ -48,17 +48,17 @@ static void pass_on(void *context, int64_t item, int worker) {
 
 /* The memory is not atomic, so under ThreadSanitizer this tests the pool's ordering. */
 START_TEST(a_loop_sees_what_came_before_it_and_leaves_its_results) {
-    pool *p = open_pool(thread_counts[_i]);
+    thread_pool *p = open_pool(thread_counts[_i]);
     relay r = {0};
     for (int loop = 0; loop < 400; loop++) {
         r.items = 2 + loop % 23;
         for (int i = 0; i < r.items; i++) r.from[i] = loop;
         if (loop % 20 == 0) usleep(800 + loop); /* about when workers fall asleep */
-        pool_run(p, r.items, pass_on, &r);
+        thread_pool_run(p, r.items, pass_on, &r);
         for (int i = 0; i < r.items; i++)
             if (r.to[i] != loop + 1) ck_abort_msg("item %d of loop %d gave %d", i, loop, r.to[i]);
     }
-    pool_close(p);
+    thread_pool_close(p);
 }
 END_TEST
 
@@ -92,13 +92,13 @@ static bool falls_idle(void) {
 }
 
 START_TEST(idle_threads_sleep_and_all_wake_again) {
-    pool *p = open_pool(thread_counts[_i]);
+    thread_pool *p = open_pool(thread_counts[_i]);
     for (int round = 0; round < 2; round++) {
-        meeting m = {.expected = pool_threads(p)};
-        pool_run(p, m.expected, meet, &m);
+        meeting m = {.expected = thread_pool_size(p)};
+        thread_pool_run(p, m.expected, meet, &m);
         ck_assert(falls_idle());
     }
-    pool_close(p);
+    thread_pool_close(p);
 }
 END_TEST
 
@@ -108,17 +108,17 @@ START_TEST(the_default_follows_the_affinity_mask) {
     CPU_ZERO(&one);
     CPU_SET(sched_getcpu(), &one);
     ck_assert_int_eq(sched_setaffinity(0, sizeof one, &one), 0);
-    pool *p = open_pool(0);
-    ck_assert_int_eq(pool_threads(p), 1);
-    pool_close(p);
+    thread_pool *p = open_pool(0);
+    ck_assert_int_eq(thread_pool_size(p), 1);
+    thread_pool_close(p);
     ck_assert_int_eq(sched_setaffinity(0, sizeof before, &before), 0);
 }
 END_TEST
 
 START_TEST(an_absurd_thread_count_is_refused) {
     sluice_error err;
-    pool *p;
-    ASSERT_FAILS(pool_open(&p, 100000, &err), SLUICE_E_ARGUMENT, "100000 threads");
+    thread_pool *p;
+    ASSERT_FAILS(thread_pool_open(&p, 100000, &err), SLUICE_E_ARGUMENT, "100000 threads");
 }
 END_TEST
 

@@ -1,4 +1,4 @@
-#include "base/errand.h"
+#include "base/worker_thread.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -6,7 +6,7 @@
 #include <string.h>
 #include <time.h>
 
-struct errand {
+struct worker_thread {
     void (*call)(void *context);
     void *context;
     pthread_t thread;
@@ -16,7 +16,7 @@ struct errand {
 };
 
 static void *serve(void *context) {
-    errand *e = context;
+    worker_thread *e = context;
     pthread_mutex_lock(&e->lock);
     while (e->busy || !e->closing) {
         if (!e->busy) {
@@ -33,14 +33,15 @@ static void *serve(void *context) {
     return NULL;
 }
 
-static void errand_free(errand *e) {
+static void worker_thread_free(worker_thread *e) {
     pthread_cond_destroy(&e->changed);
     pthread_mutex_destroy(&e->lock);
     free(e);
 }
 
-sluice_status errand_open(errand **out, void (*call)(void *context), void *context, sluice_error *err) {
-    errand *e = calloc(1, sizeof *e);
+sluice_status worker_thread_open(worker_thread **out, void (*call)(void *context), void *context,
+                                 sluice_error *err) {
+    worker_thread *e = calloc(1, sizeof *e);
     if (!e) return FAIL(err, SLUICE_E_MEMORY, "no memory for a thread");
     e->call = call;
     e->context = context;
@@ -57,32 +58,32 @@ sluice_status errand_open(errand **out, void (*call)(void *context), void *conte
     const int failure = pthread_create(&e->thread, NULL, serve, e);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (failure) {
-        errand_free(e);
+        worker_thread_free(e);
         return FAIL(err, SLUICE_E_MEMORY, "cannot start a thread: %s", strerror(failure));
     }
     *out = e;
     return SLUICE_OK;
 }
 
-static void raise_flag(errand *e, bool *flag) {
+static void raise_flag(worker_thread *e, bool *flag) {
     pthread_mutex_lock(&e->lock);
     *flag = true;
     pthread_cond_broadcast(&e->changed);
     pthread_mutex_unlock(&e->lock);
 }
 
-void errand_close(errand *e) {
+void worker_thread_close(worker_thread *e) {
     if (!e) return;
     raise_flag(e, &e->closing);
     pthread_join(e->thread, NULL);
-    errand_free(e);
+    worker_thread_free(e);
 }
 
-void errand_start(errand *e) {
+void worker_thread_start(worker_thread *e) {
     raise_flag(e, &e->busy);
 }
 
-bool errand_wait(errand *e, int milliseconds) {
+bool worker_thread_wait(worker_thread *e, int milliseconds) {
     enum { SECOND_NS = 1000000000 };
     struct timespec until;
     clock_gettime(CLOCK_MONOTONIC, &until);
@@ -91,8 +92,9 @@ bool errand_wait(errand *e, int milliseconds) {
 
     pthread_mutex_lock(&e->lock);
     for (bool late = milliseconds == 0; e->busy && !late;)
-        late = (milliseconds == ERRAND_FOREVER ? pthread_cond_wait(&e->changed, &e->lock)
-                                               : pthread_cond_timedwait(&e->changed, &e->lock, &until)) != 0;
+        late = (milliseconds == WORKER_THREAD_FOREVER
+                    ? pthread_cond_wait(&e->changed, &e->lock)
+                    : pthread_cond_timedwait(&e->changed, &e->lock, &until)) != 0;
     const bool idle = !e->busy;
     pthread_mutex_unlock(&e->lock);
     return idle;
