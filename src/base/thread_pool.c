@@ -33,7 +33,7 @@ typedef struct {
 } bell;
 
 typedef struct {
-    pool *owner;
+    thread_pool *owner;
     pthread_t thread;
     int index;
 } pool_worker;
