@@ -8,7 +8,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/arith.h"
 #include "base/clock.h"
+#include "base/machine.h"
 #include "server/service.h"
 
 /* How long clients get to read their last bytes, and how often that is checked. */
@@ -86,6 +88,12 @@ static sluice_status start(server *s, sluice_error *err) {
     if (!s->news || !s->stop || !s->parting || event_add(s->news, NULL) != 0 || event_add(s->stop, NULL) != 0)
         return FAIL(err, SLUICE_E_MEMORY, "no memory for the server");
     return start_thread(s, err);
+}
+
+uint64_t server_memory_bytes(const sluice_engine_options *engine) {
+    uint64_t ram = engine->unified_bytes ? engine->unified_bytes : machine_read_ram("").total_bytes;
+    if (engine->ram_bytes) ram = MIN_OF(ram, engine->ram_bytes);
+    return MIN_OF(MAX_OF(ram / 16 / MIB, 48), 768) * MIB;
 }
 
 sluice_status server_open(server **out, const server_options *options, sluice_error *err) {

@@ -23,6 +23,10 @@ typedef struct {
     void (*on_log)(const char *line);
 } server_options;
 
+/* All the host memory that a server will use, for the engine's `reserved_host_bytes`: a share of the
+ * machine's RAM, or of the cap on it in `engine`. Any thread. */
+uint64_t server_memory_bytes(const sluice_engine_options *engine);
+
 /* Binds the port and starts the HTTP thread, which answers 503 to whatever needs the engine. */
 sluice_status server_open(server **out, const server_options *options, sluice_error *err);
 
