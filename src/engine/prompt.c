@@ -97,7 +97,8 @@ static sluice_status render(sluice_prompt *p, const sluice_chat *chat, chat_mess
                                   .tools = chat->tools,
                                   .effort = (chat_effort)chat->effort,
                                   .history = (chat_history)chat->history,
-                                  .prefill = chat->continue_last};
+                                  .prefill = chat->continue_last,
+                                  .token_limit = chat->token_limit};
     TRY(chat_render(p->file->tok, p->file->variant, &request, &p->rendered, err));
     find_marks(p, messages, chat->message_count);
     p->start = p->rendered.in_reasoning ? REPLY_START_REASONING : REPLY_START_TEXT;
@@ -117,6 +118,8 @@ static sluice_status fill_from_chat(sluice_prompt *p, const sluice_chat *theirs,
     if ((unsigned)chat.history > SLUICE_HISTORY_CLEAR)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a way to treat history", chat.history);
 
+    /* Every message takes a token at least. */
+    TRY(token_list_check(&(token_list){.limit = chat.token_limit}, chat.message_count, err));
     chat_message *messages = calloc(chat.message_count, sizeof *messages);
     if (!messages) return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu messages", chat.message_count);
     const sluice_status status = render(p, &chat, messages, err);
@@ -138,10 +141,16 @@ static sluice_status fill_from_text(sluice_prompt *p, span text, sluice_error *e
     return tokenizer_encode(p->file->tok, text, TOKENIZE_CONTROL, &p->rendered.tokens, err);
 }
 
+sluice_status sluice_prompt_from_text_within(sluice_prompt **out, const sluice_model *m, sluice_text text,
+                                             size_t token_limit, sluice_error *err) {
+    TRY(prompt_new(out, m, err));
+    (*out)->rendered.tokens.limit = token_limit;
+    return keep_if_ok(out, fill_from_text(*out, (span){text.data, text.size}, err));
+}
+
 sluice_status sluice_prompt_from_text(sluice_prompt **out, const sluice_model *m, sluice_text text,
                                       sluice_error *err) {
-    TRY(prompt_new(out, m, err));
-    return keep_if_ok(out, fill_from_text(*out, (span){text.data, text.size}, err));
+    return sluice_prompt_from_text_within(out, m, text, 0, err);
 }
 
 static sluice_status fill_from_tokens(sluice_prompt *p, const int32_t *tokens, size_t count,
@@ -189,5 +198,5 @@ sluice_status sluice_prompt_check(const sluice_prompt *prompt, int context, slui
     const bool can_grow = length < (size_t)prompt->file->info.max_context;
     return FAIL(err, SLUICE_E_CONTEXT,
                 "the prompt has %zu tokens, and a context of %d must hold it and a reply: shorten it%s",
-                length, context, can_grow ? ", or raise the context (--ctx)" : "");
+                length, context, can_grow ? ", or raise the context (-c, --ctx)" : "");
 }

@@ -37,7 +37,9 @@ static void encode_text(renderer *r) {
 }
 
 static void put_text(renderer *r, span text) {
-    buffer_append(&r->text, text);
+    const size_t fewest = tokenizer_fewest_tokens(r->tok, r->text.size + text.size);
+    if (r->status == SLUICE_OK) r->status = token_list_check(&r->out->tokens, fewest, r->err);
+    if (r->status == SLUICE_OK) buffer_append(&r->text, text);
 }
 
 static void put_string(renderer *r, const char *text) {
@@ -99,7 +101,7 @@ static void put_tools(renderer *r) {
     put_tag(r, "<|system|>");
     put_string(r, "\n# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
                   "You are provided with function signatures within <tools></tools> XML tags:\n<tools>\n");
-    for (size_t i = 0; i < r->tools.count; i++) {
+    for (size_t i = 0; i < r->tools.count && r->status == SLUICE_OK; i++) {
         json_object *tool = tool_at(&r->tools, i);
         if (!json_object_get_boolean(json_member(tool, "defer_loading"))) put_tool_line(r, tool);
     }
@@ -139,6 +141,7 @@ static json_object *parse_arguments(renderer *r, const char *arguments) {
 static void put_call(renderer *r, const chat_call *call) {
     put_tag(r, "<tool_call>");
     put_string(r, call->name);
+    if (r->status != SLUICE_OK) return;
     json_object *arguments = parse_arguments(r, call->arguments);
     if (json_object_is_type(arguments, json_type_object)) {
         json_object_iter member;
@@ -376,7 +379,7 @@ static sluice_status check_request(const chat_request *request, sluice_error *er
 
 sluice_status chat_render(const tokenizer *tok, chat_variant variant, const chat_request *request,
                           chat_prompt *out, sluice_error *err) {
-    *out = (chat_prompt){0};
+    *out = (chat_prompt){.tokens.limit = request->token_limit};
     TRY(check_request(request, err));
     out->boundaries = calloc(request->message_count + 1, sizeof *out->boundaries);
     if (!out->boundaries)

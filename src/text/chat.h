@@ -61,6 +61,7 @@ typedef struct {
     chat_effort effort;
     chat_history history;
     bool prefill; /* the last message is the start of the assistant's reply, which the model continues */
+    size_t token_limit; /* as in sluice_chat */
 } chat_request;
 
 typedef struct {

@@ -29,6 +29,13 @@ sluice_status token_list_push(token_list *list, int32_t id, sluice_error *err) {
     return SLUICE_OK;
 }
 
+sluice_status token_list_check(const token_list *list, size_t more, sluice_error *err) {
+    if (list->limit == 0 || list->count + more <= list->limit) return SLUICE_OK;
+    return FAIL(err, SLUICE_E_CONTEXT,
+                "the prompt has more than %zu tokens: shorten it, or raise the context (-c, --ctx)",
+                list->limit);
+}
+
 void token_list_free(token_list *list) {
     free(list->ids);
     *list = (token_list){0};
@@ -103,7 +110,8 @@ typedef struct {
 
 static sluice_status encode_word(void *context, span word, sluice_error *err) {
     encoder *e = context;
-    return bpe_encode(&e->tok->vocab, word, &e->scratch, e->out, err);
+    TRY(bpe_encode(&e->tok->vocab, word, &e->scratch, e->out, err));
+    return token_list_check(e->out, 0, err);
 }
 
 /* The longest control token that `text` begins with, or TOKEN_NONE. */
@@ -130,6 +138,7 @@ static sluice_status encode(encoder *e, span text, tokenize_mode mode, sluice_er
             continue;
         }
         TRY(word_pattern_split(e->tok->words, (span){text.data, plain_size}, encode_word, e, err));
+        TRY(token_list_check(e->out, 1, err));
         TRY(token_list_push(e->out, control, err));
         text = span_after(text, plain_size + tokenizer_bytes(e->tok, control).size);
         plain_size = 0;
@@ -139,6 +148,7 @@ static sluice_status encode(encoder *e, span text, tokenize_mode mode, sluice_er
 
 sluice_status tokenizer_encode(const tokenizer *tok, span text, tokenize_mode mode, token_list *out,
                                sluice_error *err) {
+    TRY(token_list_check(out, tokenizer_fewest_tokens(tok, text.size), err));
     if (text.size > GIB)
         return FAIL(err, SLUICE_E_ARGUMENT, "cannot tokenize %zu bytes of text; the limit is 1 GiB",
                     text.size);
@@ -149,6 +159,10 @@ sluice_status tokenizer_encode(const tokenizer *tok, span text, tokenize_mode mo
     if (status != SLUICE_OK) out->count = count_before;
     bpe_scratch_free(&e.scratch);
     return status;
+}
+
+size_t tokenizer_fewest_tokens(const tokenizer *tok, size_t bytes) {
+    return bytes / tok->vocab.longest_bytes;
 }
 
 int32_t tokenizer_size(const tokenizer *tok) {

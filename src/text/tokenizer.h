@@ -27,7 +27,11 @@ typedef enum {
 typedef struct {
     int32_t *ids;
     size_t count, capacity;
+    size_t limit; /* encoding gives up as soon as the list is sure to grow longer than this; 0 for none */
 } token_list;
+
+/* SLUICE_E_CONTEXT if the list, with `more` tokens added, would be over its limit. */
+sluice_status token_list_check(const token_list *list, size_t more, sluice_error *err);
 
 sluice_status token_list_push(token_list *list, int32_t id, sluice_error *err);
 void token_list_free(token_list *list);
@@ -35,10 +39,13 @@ void token_list_free(token_list *list);
 sluice_status tokenizer_open(tokenizer **out, const gguf *file, sluice_error *err);
 void tokenizer_close(tokenizer *tok);
 
-/* Appends the ids of `text`, which is valid UTF-8 of at most 1 GiB, in O(n log n) time. Nothing is
- * added in front. After a failure, `out` holds what it held before. */
+/* Appends the ids of `text`, which is valid UTF-8 of at most 1 GiB, in linear time. Nothing is added in
+ * front. After a failure, `out` holds what it held before. */
 sluice_status tokenizer_encode(const tokenizer *tok, span text, tokenize_mode mode, token_list *out,
                                sluice_error *err);
+
+/* No text of that many bytes has fewer tokens than this. */
+size_t tokenizer_fewest_tokens(const tokenizer *tok, size_t bytes);
 
 /* The number of ids, padding included. */
 int32_t tokenizer_size(const tokenizer *tok);

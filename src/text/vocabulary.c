@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/arith.h"
 #include "base/random.h"
 #include "base/utf8.h"
 
@@ -90,6 +91,7 @@ static sluice_status add_token(vocabulary *v, int32_t id, int64_t type, span spe
     TRY(buffer_status(&v->bytes, err));
     v->kinds[id] = (uint8_t)kind;
     v->offsets[id + 1] = (uint32_t)v->bytes.size; /* less than a header */
+    v->longest_bytes = MAX_OF(v->longest_bytes, vocabulary_bytes(v, id).size);
     if (kind == TOKEN_TEXT) {
         int32_t *slot = &v->text_slots[text_slot(v, vocabulary_bytes(v, id))];
         if (*slot == TOKEN_NONE) *slot = id;
@@ -110,6 +112,7 @@ static sluice_status load_tokens(vocabulary *v, const gguf *file, sluice_error *
                     gguf_length(types), count);
 
     v->size = (int32_t)count;
+    v->longest_bytes = 1;
     v->text_mask = slot_mask(count);
     v->offsets = calloc(count + 1, sizeof *v->offsets);
     v->kinds = calloc(count, sizeof *v->kinds);

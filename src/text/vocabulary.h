@@ -15,9 +15,10 @@ typedef struct {
 
 typedef struct {
     int32_t size;
-    buffer bytes;      /* of every token, end to end */
-    uint32_t *offsets; /* [size + 1], into `bytes` */
-    uint8_t *kinds;    /* [size], token_kind */
+    buffer bytes;         /* of every token, end to end */
+    uint32_t *offsets;    /* [size + 1], into `bytes` */
+    uint8_t *kinds;       /* [size], token_kind */
+    size_t longest_bytes; /* of any token; at least 1 */
 
     /* Two hash tables with linear probing, each at most half full. */
     int32_t *text_slots; /* the text tokens, by their bytes */

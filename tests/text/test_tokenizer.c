@@ -1,8 +1,10 @@
 #include <stdatomic.h>
 
 #include "base/json.h"
+#include "base/random.h"
 #include "base/thread_pool.h"
 #include "text/fixture.h"
+#include "text/vocabulary.h"
 
 static tokenizer *tok;
 static json_object *cases;
@@ -87,6 +89,86 @@ START_TEST(a_megabyte_run_encodes_and_decodes) {
 }
 END_TEST
 
+/* One word of several windows: short and long runs of a few letters, or of white space. */
+static buffer long_word(uint64_t seed) {
+    static const char *const alphabets[] = {"a", "ab", "the", "aeinrst", "-=", " \t", "\n"};
+    const char *alphabet = alphabets[seed % COUNT_OF(alphabets)];
+    buffer word = {0};
+    for (uint64_t i = 0; word.size < 9000 + seed; i += 2) {
+        const char letter = alphabet[random_at(seed, i) % strlen(alphabet)];
+        for (uint64_t n = random_at(seed, i + 1) % (seed % 2 ? 40 : 2) + 1; n > 0; n--)
+            buffer_append_byte(&word, letter);
+    }
+    return word;
+}
+
+/* Byte-pair encoding by its definition, in quadratic time. */
+static token_list merge_slowly(const vocabulary *v, span word) {
+    sluice_error err;
+    token_list tokens = {0};
+    uint32_t *ranks =
+        calloc(word.size + 1, sizeof *ranks); /* of each token with the next; 0 if not known yet */
+    ck_assert_ptr_nonnull(ranks);
+    for (size_t i = 0; i < word.size; i++)
+        if (token_list_push(&tokens, v->byte_tokens[(uint8_t)word.data[i]], &err)) ck_abort();
+    for (int32_t *ids = tokens.ids; tokens.count > 1; tokens.count--) {
+        size_t best = 0;
+        for (size_t i = 0; i + 1 < tokens.count; i++) {
+            if (!ranks[i]) {
+                const merge_rule *rule = vocabulary_merge(v, ids[i], ids[i + 1]);
+                ranks[i] = rule ? rule->rank : UINT32_MAX;
+            }
+            if (ranks[i] < ranks[best]) best = i;
+        }
+        if (ranks[best] == UINT32_MAX) break;
+        ids[best] = vocabulary_merge(v, ids[best], ids[best + 1])->merged;
+        memmove(ids + best + 1, ids + best + 2, (tokens.count - best - 2) * sizeof *ids);
+        memmove(ranks + best + 1, ranks + best + 2, (tokens.count - best - 2) * sizeof *ranks);
+        ranks[best] = ranks[best ? best - 1 : 0] = 0;
+    }
+    free(ranks);
+    return tokens;
+}
+
+START_TEST(a_long_word_has_the_tokens_of_the_definition_and_just_fits_their_number) {
+    sluice_error err;
+    gguf *file;
+    vocabulary v = {0};
+    ASSERT_OK(gguf_open(&file, source_path(FIXTURE_VOCABULARY).text, &err));
+    ASSERT_OK(vocabulary_load(&v, file, &err));
+    buffer word = long_word((uint64_t)_i);
+    token_list expected = merge_slowly(&v, buffer_span(&word)), tokens = {.limit = expected.count - 1};
+    ASSERT_FAILS(tokenizer_encode(tok, buffer_span(&word), TOKENIZE_PLAIN, &tokens, &err), SLUICE_E_CONTEXT,
+                 "(-c, --ctx)");
+    tokens.limit++;
+    ASSERT_OK(tokenizer_encode(tok, buffer_span(&word), TOKENIZE_PLAIN, &tokens, &err));
+    ck_assert(tokens.count == expected.count &&
+              !memcmp(tokens.ids, expected.ids, tokens.count * sizeof(int32_t)));
+    token_list_free(&tokens);
+    token_list_free(&expected);
+    buffer_free(&word);
+    vocabulary_free(&v);
+    gguf_close(file);
+}
+END_TEST
+
+/* The text is as long as it can be without its size alone giving it away. */
+START_TEST(encoding_stops_soon_after_the_limit) {
+    sluice_error err;
+    token_list tokens = {.limit = 50000};
+    buffer text = {0};
+    while (tokenizer_fewest_tokens(tok, text.size + 64) < tokens.limit) {
+        buffer_append_string(&text, runs[_i]);
+        buffer_append_string(&text, _i % 2 ? "\t" : "q");
+    }
+    ASSERT_FAILS(tokenizer_encode(tok, buffer_span(&text), TOKENIZE_CONTROL, &tokens, &err), SLUICE_E_CONTEXT,
+                 "more than 50000 tokens");
+    ck_assert(tokens.count == 0 && tokens.capacity < 3 * tokens.limit);
+    buffer_free(&text);
+    token_list_free(&tokens);
+}
+END_TEST
+
 START_TEST(invalid_text_is_refused_with_its_offset) {
     sluice_error err;
     token_list tokens = {0};
@@ -165,6 +247,9 @@ Suite *test_suite(void) {
     tcase_add_test(tests, threads_share_one_tokenizer);
     tcase_add_test(tests, a_word_that_is_a_token_stays_whole_without_merges);
     tcase_add_loop_test(tests, a_megabyte_run_encodes_and_decodes, 0, COUNT_OF(runs));
+    tcase_add_loop_test(tests, a_long_word_has_the_tokens_of_the_definition_and_just_fits_their_number, 0,
+                        14);
+    tcase_add_loop_test(tests, encoding_stops_soon_after_the_limit, 0, COUNT_OF(runs));
     tcase_add_test(tests, invalid_text_is_refused_with_its_offset);
     tcase_add_test(tests, controls_stops_and_padding_are_told_apart);
     tcase_add_loop_test(tests, a_changed_file_opens_or_names_its_fault, 0, COUNT_OF(patches));
