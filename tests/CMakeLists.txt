@@ -18,6 +18,7 @@ foreach(source IN LISTS test_sources)
 endforeach()
 
 # These inject failures: see support/wrap.h.
+target_link_options(base_json PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup)
 target_link_options(experts_disk PRIVATE LINKER:--wrap=pread,--wrap=open,--wrap=io_uring_queue_init)
 target_link_options(model_streaming PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
 

@@ -1,6 +1,6 @@
-/* json.h - json-c, made strict and exact. On its own json-c accepts NaN and single quotes, clamps
- * integers at 64 bits and cuts a key at a zero byte; what is parsed here has none of those faults.
- * Values are json-c's: release them with json_object_put(). One thread uses a value at a time. */
+/* json.h - reads JSON strictly and exactly, with the same results under every version of json-c.
+ * Values are json-c's: release them with json_object_put(). One thread uses a value at a time.
+ * emit.h writes JSON. */
 #ifndef SLUICE_BASE_JSON_H
 #define SLUICE_BASE_JSON_H
 
@@ -17,8 +17,8 @@ enum { JSON_MAX_CONTAINERS = 1 << 18, JSON_MAX_VALUES = 1 << 21 };
 sluice_status json_check_counts(span text, sluice_error *err);
 
 /* Parses one RFC 8259 value of at most 1 GiB; JSON's null gives NULL. Text that is malformed or past a limit
- * is SLUICE_E_ARGUMENT. An integer that int64_t cannot hold has the type json_type_double, and keeps every
- * digit when written. Half of a surrogate pair reads as U+FFFD. */
+ * is SLUICE_E_ARGUMENT, and any failed allocation is SLUICE_E_MEMORY. An integer that int64_t cannot hold has
+ * the type json_type_double, and keeps every digit when written. Half of a surrogate pair reads as U+FFFD. */
 sluice_status json_parse(span text, json_object **out, sluice_error *err);
 
 /* Writes what Python's json.dumps(value, ensure_ascii=False) would: the form that the models were
