@@ -8,7 +8,7 @@
 
 void answer_begin(answer *a, const task *t, const char *model_name, uint64_t nonce) {
     *a = (answer){.task = t, .model_name = model_name, .nonce = nonce, .created = (size_t)time(NULL)};
-    a->result.prompt_tokens = (int)sluice_prompt_length(t->prompt);
+    if (t->prompt) a->result.prompt_tokens = (int)sluice_prompt_length(t->prompt);
     if (t->stream && t->api->stream_begin) t->api->stream_begin(a);
 }
 

@@ -11,11 +11,16 @@ typedef void error_writer(buffer *out, const refusal *why);
 struct api {
     const char *name; /* in logs and metrics */
     bool raw;         /* no chat format, so a reply is all text */
+    bool
+        streams_overflow; /* a stream that is too long for the context fails in an event, not in its status */
 
     /* Sets the task's prompt, and what task_read() has not. */
     void (*read)(task *t, refusal *why);
     error_writer *write_error;
     void (*write_whole)(answer *a);
+
+    /* Set only if the route counts a prompt's tokens. It then needs no engine, and writes nothing else. */
+    void (*write_count)(buffer *out, const task *t);
 
     void (*stream_begin)(answer *a); /* may be NULL, as may the next two */
     void (*stream_part_start)(answer *a, const part *p);
@@ -29,5 +34,6 @@ struct api {
 };
 
 extern const api chat_completions_api, completions_api, responses_api, messages_api;
+extern const api responses_count_api, responses_compact_api, messages_count_api;
 
 #endif

@@ -107,6 +107,7 @@ void conversation_refuse_part(conversation *c, json_object *part) {
     const char *type = field_required_string(c->why, part, "type");
     if (c->why->status) return;
     c->why->code = "unsupported_parameter";
+    c->why->cause = "a message holds content that is not text";
     refuse_field(c->why, NULL,
                  "holds content of type \"%.64s\", which is not supported: Sluice reads only text", type);
 }
@@ -171,11 +172,12 @@ sluice_prompt *conversation_render(conversation *c, const sluice_model *model) {
                               .tools = tools.size ? tools.data : NULL,
                               .effort = c->effort,
                               .history = c->history,
-                              .continue_last = c->continue_last};
+                              .continue_last = c->continue_last,
+                              .token_limit = c->token_limit};
     sluice_prompt *prompt = NULL;
     sluice_error err;
     if (!c->why->status && sluice_prompt_from_chat(&prompt, model, &chat, &err) != SLUICE_OK)
-        refuse_error(c->why, &err);
+        refuse_prompt(c->why, &err, c->token_limit);
     free(messages);
     return prompt;
 }

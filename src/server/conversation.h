@@ -25,6 +25,7 @@ typedef struct {
     sluice_effort effort;
     sluice_history history;
     bool continue_last;
+    size_t token_limit;
 
     LIST_OF(turn) turns;
     buffer tools;                     /* a JSON array that is still open */

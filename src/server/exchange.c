@@ -129,8 +129,7 @@ static bool submit(exchange *x, const api *from, refusal *why) {
                "%d requests are waiting, which is the limit: try again, or raise --parallel", MAX_WAITING);
         return false;
     }
-    if (!routes_read_task(s, x->call, from, &x->task, why) || !task_fits(&x->task, engine.context, why))
-        return false;
+    if (!routes_read_task(s, x->call, from, engine.context, &x->task, why)) return false;
     x->heartbeat = evtimer_new(s->base, on_heartbeat, x);
     x->job = (job){.request = &x->task.request, .user = x};
     if (!x->heartbeat || !http_watch(x->call, on_gone, x))

@@ -40,7 +40,13 @@ void refuse_unsupported(refusal *why, const char *key, const char *what) {
 void refuse_error(refusal *why, const sluice_error *err) {
     const bool theirs = err->status == SLUICE_E_ARGUMENT || err->status == SLUICE_E_UNSUPPORTED ||
                         err->status == SLUICE_E_CONTEXT;
+    if (!why->status && err->status == SLUICE_E_ARGUMENT) why->cause = "the prompt cannot be used";
     refuse(why, theirs ? STATUS_BAD_REQUEST : STATUS_FAILED, "%s", err->message);
+}
+
+void refuse_prompt(refusal *why, const sluice_error *err, size_t token_limit) {
+    if (!why->status && err->status == SLUICE_E_CONTEXT) why->prompt_tokens = token_limit + 1;
+    refuse_error(why, err);
 }
 
 void refuse_memory(refusal *why) {

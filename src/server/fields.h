@@ -21,18 +21,26 @@ enum {
     STATUS_UNAVAILABLE = 503
 };
 
-/* Starts as {0}. Each API writes it in its own shape. It may quote the request, so it is never logged. */
+/* Starts as {0}. Each API writes it in its own shape. Log only refusal_cause(). */
 typedef struct {
     int status;       /* HTTP's; 0 while nothing is wrong */
     const char *code; /* for programs, in OpenAI's words; may be NULL */
     char param[96];   /* the field at fault; may be empty */
     char message[640];
-    size_t prompt_tokens; /* these two are set if the prompt overflows the context */
-    int context;
+    const char *cause; /* a constant for the log, if the message quotes the request */
+    bool streamed;     /* the client expects it as the last event of a stream whose status is 200 */
+
+    int context;          /* set if the prompt overflows the context */
+    size_t prompt_tokens; /* then the prompt's length, or the least that it can be */
 
     const char *list; /* the list that is being read, if any, and where: these go in front of `param` */
     size_t index;
 } refusal;
+
+/* Why, in words that hold nothing of a prompt. */
+static inline const char *refusal_cause(const refusal *why) {
+    return why->cause ? why->cause : why->message;
+}
 
 void refuse(refusal *why, int status, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
@@ -45,6 +53,7 @@ void refuse_unsupported(refusal *why, const char *key, const char *what);
 
 /* Passes on a failure of the library's. */
 void refuse_error(refusal *why, const sluice_error *err);
+void refuse_prompt(refusal *why, const sluice_error *err, size_t token_limit);
 void refuse_memory(refusal *why);
 
 /* A 413 for JSON that has too many values to parse. */

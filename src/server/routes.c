@@ -30,7 +30,7 @@ bool routes_need_engine(service *s, sluice_engine_info *info, refusal *why) {
     return false;
 }
 
-bool routes_read_task(service *s, http_call *call, const api *from, task *t, refusal *why) {
+bool routes_read_task(service *s, http_call *call, const api *from, int context, task *t, refusal *why) {
     const char *encoding = http_header(call, "Content-Encoding");
     span body;
     *t = (task){0};
@@ -39,7 +39,7 @@ bool routes_read_task(service *s, http_call *call, const api *from, task *t, ref
     else if (!http_body(call, &body))
         refuse_memory(why);
     else
-        task_read(t, from, s->options.model, body, random_next(&s->random), why);
+        task_read(t, from, s->options.model, body, context, random_next(&s->random), why);
     return !why->status;
 }
 
@@ -48,9 +48,9 @@ bool routes_read_task(service *s, http_call *call, const api *from, task *t, ref
 static void count_tokens(service *s, http_call *call, const api *shape) {
     task t;
     refusal why = {0};
-    if (routes_read_task(s, call, shape, &t, &why)) {
+    if (routes_read_task(s, call, shape, TASK_COUNT_CONTEXT, &t, &why)) {
         buffer body = {0};
-        emit(&body, "{'input_tokens':%zu}", sluice_prompt_length(t.prompt));
+        shape->write_count(&body, &t);
         reply_json(call, STATUS_OK, &body);
     } else {
         routes_refuse(call, shape, &why);
@@ -128,7 +128,7 @@ static const route ROUTES[] = {
     {"/v1/completions", exchange_start, &completions_api, METHOD_POST, false},
     {"/v1/responses", exchange_start, &responses_api, METHOD_POST, false},
     {"/v1/messages", exchange_start, &messages_api, METHOD_POST, false},
-    {"/v1/messages/count_tokens", count_tokens, &messages_api, METHOD_POST, false},
+    {"/v1/messages/count_tokens", count_tokens, &messages_count_api, METHOD_POST, false},
     {"/v1/models", list_models, NULL, METHOD_GET, false},
     {"/v1/models/*", show_model, NULL, METHOD_GET, false},
     {"/metrics", show_metrics, NULL, METHOD_GET, false},

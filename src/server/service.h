@@ -29,7 +29,7 @@ void routes_refuse(http_call *call, const api *shape, const refusal *why);
 bool routes_need_engine(service *s, sluice_engine_info *info, refusal *why);
 
 /* Reads a call's body. Free the task after a refusal too. */
-bool routes_read_task(service *s, http_call *call, const api *from, task *t, refusal *why);
+bool routes_read_task(service *s, http_call *call, const api *from, int context, task *t, refusal *why);
 
 /* ---- exchange.c */
 

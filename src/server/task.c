@@ -56,8 +56,12 @@ static void add_stop(task *t, const char *key, json_object *value, refusal *why)
     if (!text.data || text.size > MAX_STOP_BYTES || t->request.stop_count == MAX_STOPS)
         refuse_field(why, key, "must be a string or up to %d strings, of at most %d bytes each", MAX_STOPS,
                      MAX_STOP_BYTES);
-    else if (text.size > 0)
-        t->stops[t->request.stop_count++] = (sluice_text){text.data, text.size};
+    if (why->status || text.size == 0) return;
+    char *copy = malloc(text.size);
+    if (copy)
+        t->stops[t->request.stop_count++] = (sluice_text){memcpy(copy, text.data, text.size), text.size};
+    else
+        refuse_memory(why);
 }
 
 static void read_stops(task *t, const char *key, refusal *why) {
@@ -121,16 +125,18 @@ void task_choose_tools(task *t, conversation *c, sluice_tool_choice choice, cons
     if (choice == SLUICE_TOOLS_REQUIRED && c->tool_names.count == 0)
         refuse_field(c->why, "tool_choice", "demands a call, but the request offers no function");
     if (choice != SLUICE_TOOLS_NAMED) return;
-    if (!conversation_offers(c, name))
+    if (!conversation_offers(c, name)) {
+        c->why->cause = "tool_choice names a tool that is not offered";
         refuse_field(c->why, "tool_choice", "names \"%.256s\", which is not among the tools", name);
+    }
     t->request.tool_name = t->tool_name = strdup(name);
     if (!t->tool_name) refuse_memory(c->why);
 }
 
 /* ---- The whole */
 
-static bool parse_body(task *t, span body, refusal *why) {
-    if (!fields_within_limits(body, why)) return false;
+static void parse_body(task *t, span body, refusal *why) {
+    if (!fields_within_limits(body, why)) return;
     sluice_error err;
     const sluice_status status = json_parse(body, &t->body, &err);
     if (status == SLUICE_E_MEMORY)
@@ -139,14 +145,26 @@ static bool parse_body(task *t, span body, refusal *why) {
         refuse(why, STATUS_BAD_REQUEST, "the body is not usable: %s", err.message);
     else if (!json_object_is_type(t->body, json_type_object))
         refuse(why, STATUS_BAD_REQUEST, "the body must be a JSON object");
-    return !why->status;
 }
 
-bool task_read(task *t, const api *from, const sluice_model *model, span body, uint64_t seed, refusal *why) {
+static void check_fit(const task *t, int context, refusal *why) {
+    sluice_error err;
+    if (!why->status && !t->api->write_count && sluice_prompt_check(t->prompt, context, &err) != SLUICE_OK) {
+        refuse_error(why, &err);
+        if (err.status == SLUICE_E_CONTEXT) why->prompt_tokens = sluice_prompt_length(t->prompt);
+    }
+    if (!why->prompt_tokens) return;
+    why->context = context;
+    why->streamed = t->stream && t->api->streams_overflow;
+}
+
+bool task_read(task *t, const api *from, const sluice_model *model, span body, int context, uint64_t seed,
+               refusal *why) {
     *t = (task){.api = from,
+                .token_limit = 2 * (size_t)context,
                 .model = model,
                 .request = {.size = sizeof t->request, .sampling = &t->sampling, .stops = t->stops}};
-    if (!parse_body(t, body, why)) return false;
+    parse_body(t, body, why);
 
     /* Other servers' ways to constrain a reply. */
     static const char unconstrained[] = "Sluice cannot hold a reply to a schema or a grammar";
@@ -165,19 +183,11 @@ bool task_read(task *t, const api *from, const sluice_model *model, span body, u
     read_stops(t, "stop", why);
     read_stops(t, "stop_sequences", why);
     if (!why->status) from->read(t, why);
+    json_object_put(t->body);
+    t->body = NULL;
     t->request.prompt = t->prompt;
+    check_fit(t, context, why);
     return !why->status;
-}
-
-bool task_fits(const task *t, int context, refusal *why) {
-    sluice_error err;
-    if (sluice_prompt_check(t->prompt, context, &err) == SLUICE_OK) return true;
-    refuse_error(why, &err);
-    if (err.status == SLUICE_E_CONTEXT) {
-        why->prompt_tokens = sluice_prompt_length(t->prompt);
-        why->context = context;
-    }
-    return false;
 }
 
 void task_free(task *t) {
@@ -185,5 +195,6 @@ void task_free(task *t) {
     free(t->biases.item);
     free(t->tool_name);
     json_object_put(t->notes);
-    json_object_put(t->body);
+    buffer_free(&t->settings);
+    for (size_t i = 0; i < t->request.stop_count; i++) free((char *)t->stops[i].data);
 }

@@ -163,7 +163,7 @@ static void check_seed(span seed) {
     task t;
     refusal why = {0};
     const api *from = apis[(uint8_t)seed.data[0]];
-    if (!task_read(&t, from, model, take_body(&seed), 0, &why) || !task_fits(&t, CONTEXT, &why))
+    if (!task_read(&t, from, model, take_body(&seed), CONTEXT, 0, &why))
         fuzz_fail(__FILE__, __LINE__, "a seed is refused:", why.message);
     task_free(&t);
 }
@@ -182,14 +182,16 @@ void fuzz_setup(void) {
 
 /* ---- The request's promises */
 
-static void check_round_trip(json_object *value) {
+static void check_round_trip(span body) {
     sluice_error err;
     buffer once = {0}, twice = {0};
-    json_object *again;
+    json_object *value, *again;
+    REQUIRE_OK(json_parse(body, &value, &err));
     json_write(&once, value);
     REQUIRE_OK(json_parse(buffer_span(&once), &again, &err));
     json_write(&twice, again);
     REQUIRE(json_object_equal(value, again) && span_equal(buffer_span(&once), buffer_span(&twice)));
+    json_object_put(value);
     json_object_put(again);
     buffer_free(&once);
     buffer_free(&twice);
@@ -222,7 +224,7 @@ static void check_text_stays_text(const task *t, span body) {
         if (*c == '<' || *c == '(') *c ^= '<' ^ '(';
     task other;
     refusal why = {0};
-    REQUIRE(task_read(&other, t->api, model, buffer_span(&spoiled), 0, &why));
+    REQUIRE(task_read(&other, t->api, model, buffer_span(&spoiled), 2 * CONTEXT, 0, &why));
     buffer ours = control_tokens(t->prompt), theirs = control_tokens(other.prompt);
     REQUIRE(span_equal(buffer_span(&ours), buffer_span(&theirs)));
     task_free(&other);
@@ -261,8 +263,8 @@ void fuzz_one(span input) {
     task t;
     answer a = {0};
     refusal why = {0};
-    if (task_read(&t, apis[choice % COUNT_OF(apis)], model, body, 0, &why) && task_fits(&t, CONTEXT, &why)) {
-        check_round_trip(t.body);
+    if (task_read(&t, apis[choice % COUNT_OF(apis)], model, body, CONTEXT, 0, &why)) {
+        check_round_trip(body);
         check_text_stays_text(&t, body);
         check_engine_takes(&t);
         answer_begin(&a, &t, "model", 1);

@@ -95,7 +95,8 @@ __attribute__((noinline)) void measured_work(const workload *w, const sluice_mod
     task t;
     answer a;
     refusal why = {0};
-    if (!task_read(&t, w->api, model, body, 0, &why)) fuzz_fail(__FILE__, __LINE__, w->name, why.message);
+    if (!task_read(&t, w->api, model, body, TASK_COUNT_CONTEXT, 0, &why))
+        fuzz_fail(__FILE__, __LINE__, w->name, why.message);
     answer_begin(&a, &t, "model", 1);
     const sluice_result result = script_recite(reader, tokens, &a);
     answer_end(&a, &result);

@@ -86,7 +86,9 @@ static void read_request(task *t, refusal *why) {
     t->request.top_logprobs = (int)field_integer(why, body, "top_logprobs", 0, SLUICE_MAX_TOP_LOGPROBS, 0);
     if (t->request.top_logprobs && !t->request.logprobs) refuse_field(why, "top_logprobs", "needs logprobs");
 
-    conversation c = {.why = why, .continue_last = field_flag(why, body, "continue_final_message", false)};
+    conversation c = {.why = why,
+                      .token_limit = t->token_limit,
+                      .continue_last = field_flag(why, body, "continue_final_message", false)};
     task_read_reasoning(t, &c, SLUICE_EFFORT_MAX);
     field_each(why, body, "tools", read_tool, &c);
     json_object *chosen = json_member(json_member(body, "tool_choice"), "function");

@@ -39,9 +39,9 @@ static void read_prompt(task *t, refusal *why) {
         read_token_ids(t, prompt, why);
     else if (!text.data)
         refuse_field(why, "prompt", "must be a string or an array of token ids");
-    else if (sluice_prompt_from_text(&t->prompt, t->model, (sluice_text){text.data, text.size}, &err) !=
-             SLUICE_OK)
-        refuse_error(why, &err);
+    else if (sluice_prompt_from_text_within(&t->prompt, t->model, (sluice_text){text.data, text.size},
+                                            t->token_limit, &err) != SLUICE_OK)
+        refuse_prompt(why, &err, t->token_limit);
 }
 
 static void read_request(task *t, refusal *why) {

@@ -162,7 +162,7 @@ static void read_request(task *t, refusal *why) {
         refuse_unsupported(why, "output_config.format", no_schema);
     task_read_max_tokens(t, "max_tokens", why);
 
-    conversation c = {.why = why, .joiner = "\n\n"};
+    conversation c = {.why = why, .token_limit = t->token_limit, .joiner = "\n\n"};
     task_read_reasoning(t, &c, SLUICE_EFFORT_OFF); /* in this API, a client that wants thinking asks */
     t->hide_reasoning = field_is(json_member(body, "thinking"), "display", "omitted");
     field_each(why, field_object(why, body, "context_management"), "edits", read_context_edit, &c);
@@ -366,3 +366,10 @@ const api messages_api = {.name = "messages",
                           .stream_end = stream_end,
                           .stream_fail = stream_fail,
                           .stream_heartbeat = stream_heartbeat};
+
+static void write_count(buffer *out, const task *t) {
+    emit(out, "{'input_tokens':%zu}", sluice_prompt_length(t->prompt));
+}
+
+const api messages_count_api = {
+    .name = "count_tokens", .read = read_request, .write_error = write_error, .write_count = write_count};

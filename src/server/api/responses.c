@@ -3,6 +3,7 @@
  *
  * The model knows only functions. One inside a namespace is shown to it as "namespace.name", and a custom
  * tool as a function of one string. The task's notes map such names back. */
+#include "base/arith.h"
 #include "server/api/openai.h"
 
 /* ---- The request: tools */
@@ -189,6 +190,30 @@ static void read_logprobs(task *t, refusal *why) {
                                           span_of("message.output_text.logprobs"));
 }
 
+/* The API repeats the request's settings. Of the tools, these are the ones that the model was shown. */
+static void keep_settings(task *t, refusal *why) {
+    json_object *tools = json_member(t->body, "tools"), *choice = json_member(t->body, "tool_choice");
+    emit(&t->settings, "'store':false,'temperature':%g,'top_p':%g,'max_output_tokens':%p,'metadata':%p,",
+         t->sampling.temperature, t->sampling.top_p, (void *)json_member(t->body, "max_output_tokens"),
+         (void *)json_member(t->body, "metadata"));
+    emit(&t->settings,
+         t->request.single_call ? "'parallel_tool_calls':false," : "'parallel_tool_calls':true,");
+    if (choice)
+        emit(&t->settings, "'tool_choice':%p,'tools':[", (void *)choice);
+    else
+        emit(&t->settings, "'tool_choice':'auto','tools':[");
+    for (size_t i = 0; i < json_length(tools); i++) {
+        json_object *tool = json_object_array_get_idx(tools, i);
+        if (is_left_out(tool)) continue;
+        emit_separator(&t->settings);
+        emit(&t->settings, "%p", (void *)tool);
+    }
+    emit(&t->settings, "]");
+    if (t->settings.failed) refuse_memory(why);
+    if (t->settings.size > 2 * MIB)
+        refuse(why, STATUS_TOO_LARGE, "tools and metadata, which every response repeats, may take 2 MiB");
+}
+
 static void read_request(task *t, refusal *why) {
     json_object *body = t->body;
     refuse_lacking(t, why);
@@ -196,9 +221,10 @@ static void read_request(task *t, refusal *why) {
     task_read_max_tokens(t, "max_output_tokens", why);
     field_object(why, body, "metadata");
 
-    conversation c = {.why = why, .joiner = "\n\n"};
+    conversation c = {.why = why, .token_limit = t->token_limit, .joiner = "\n\n"};
     task_read_reasoning(t, &c, SLUICE_EFFORT_MAX);
     read_tools(t, &c);
+    keep_settings(t, why);
     const span instructions = field_text(why, body, "instructions");
     if (instructions.size > 0) conversation_start(&c, SLUICE_ROLE_SYSTEM);
     conversation_add_text(&c, instructions);
@@ -279,33 +305,12 @@ static void emit_item(answer *a, const part *p, bool started) {
 
 /* ---- The reply: the response */
 
-/* The API repeats the request's settings. Of the tools, these are the ones that the model was shown. */
-static void emit_settings(answer *a) {
-    const task *t = a->task;
-    json_object *tools = json_member(t->body, "tools"), *choice = json_member(t->body, "tool_choice");
-    emit(&a->out, "'store':false,'temperature':%g,'top_p':%g,'max_output_tokens':%p,'metadata':%p,",
-         t->sampling.temperature, t->sampling.top_p, (void *)json_member(t->body, "max_output_tokens"),
-         (void *)json_member(t->body, "metadata"));
-    emit(&a->out, t->request.single_call ? "'parallel_tool_calls':false," : "'parallel_tool_calls':true,");
-    if (choice)
-        emit(&a->out, "'tool_choice':%p,'tools':[", (void *)choice);
-    else
-        emit(&a->out, "'tool_choice':'auto','tools':[");
-    for (size_t i = 0; i < json_length(tools); i++) {
-        json_object *tool = json_object_array_get_idx(tools, i);
-        if (is_left_out(tool)) continue;
-        emit_separator(&a->out);
-        emit(&a->out, "%p", (void *)tool);
-    }
-    emit(&a->out, "]");
-}
-
 /* Leaves the object open, after a comma. */
 static void emit_response_head(answer *a, const char *status) {
     const wire_id id = answer_id(a, "resp_");
     emit(&a->out, "{'id':%s,'object':'response','created_at':%zu,'model':%s,'status':%s,", id.text,
          a->created, a->model_name, status);
-    emit_settings(a);
+    buffer_append(&a->out, buffer_span(&a->task->settings));
     emit(&a->out, ",");
 }
 
@@ -435,11 +440,15 @@ static void stream_fail(answer *a, const refusal *why) {
     emit(&a->out, "'response':");
     emit_response_head(a, "failed");
     emit(&a->out, "'output':[],'error':{'code':%s,'message':%s}}",
-         why->status >= STATUS_FAILED ? "server_error" : "invalid_prompt", why->message);
+         why->context                   ? "context_length_exceeded"
+         : why->status >= STATUS_FAILED ? "server_error"
+                                        : "invalid_prompt",
+         why->message);
     end_event(a);
 }
 
 const api responses_api = {.name = "responses",
+                           .streams_overflow = true,
                            .read = read_request,
                            .write_error = openai_write_error,
                            .write_whole = write_whole,
@@ -450,3 +459,20 @@ const api responses_api = {.name = "responses",
                            .stream_end = stream_end,
                            .stream_fail = stream_fail,
                            .stream_heartbeat = stream_heartbeat};
+
+static void write_count(buffer *out, const task *t) {
+    emit(out, "{'object':'response.input_tokens','input_tokens':%zu}", sluice_prompt_length(t->prompt));
+}
+
+const api responses_count_api = {.name = "input_tokens",
+                                 .read = read_request,
+                                 .write_error = openai_write_error,
+                                 .write_count = write_count};
+
+static void refuse_compaction(task *t, refusal *why) {
+    (void)t;
+    refuse(why, STATUS_NOT_FOUND, "Sluice does not compact a history: ask for a summary on /v1/responses");
+}
+
+const api responses_compact_api = {
+    .name = "compact", .read = refuse_compaction, .write_error = openai_write_error};
