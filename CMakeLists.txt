@@ -34,7 +34,7 @@ find_dependency(EVENT event)
 find_dependency(URING uring)
 
 file(GLOB_RECURSE arithmetic_sources CONFIGURE_DEPENDS src/formats/quant/*.c src/ops/cpu/*.c)
-file(GLOB backend_sources CONFIGURE_DEPENDS src/ops/*.c)
+file(GLOB backend_sources CONFIGURE_DEPENDS src/device/*.c src/ops/*.c)
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.c src/formats/gguf/*.c src/text/*.c src/runtime/*.c
   src/models/*.c src/diagnose/*.c src/engine/*.c)
 add_library(sluice_core STATIC ${library_sources} ${backend_sources} ${arithmetic_sources})

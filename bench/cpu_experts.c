@@ -86,7 +86,7 @@ static double median_seconds(bench *b, backend *be, int rows, int experts) {
                     b->weights + (b->next % b->stored * EXPERT_PARTS + part) * b->matrix_bytes;
         const double start = clock_seconds() + 1e-6 * b->settings->gap_us.value[0];
         while (clock_seconds() < start) continue;
-        be->call->experts(be, &s, &op);
+        be->ops->experts(be, &s, &op);
         seconds[calls++] = clock_seconds() - start;
     }
     qsort(seconds, calls, sizeof *seconds, compare_seconds);
@@ -107,7 +107,7 @@ static sluice_status print_lines(bench *b, const dot_kernels *kernels, int threa
                    matrices * rows * 2 * HIDDEN * WIDTH / seconds / 1e9);
             fflush(stdout);
         }
-    be->call->close(be);
+    backend_close(be);
     return SLUICE_OK;
 }
 
@@ -121,10 +121,10 @@ static sluice_status run(bench *b, backend *owner, sluice_error *err) {
     const settings *o = b->settings;
     const int rows = largest(&o->rows), experts = largest(&o->experts);
     b->scratch_bytes = experts_scratch_bytes(rows, HIDDEN, WIDTH, experts, experts);
-    TRY(owner->call->allocate(owner, b->scratch_bytes, &b->scratch, err));
-    TRY(owner->call->allocate(owner, o->mib.value[0] * MIB, (void **)&b->weights, err));
-    TRY(owner->call->allocate(owner, sizeof(float) * rows * HIDDEN, (void **)&b->x, err));
-    TRY(owner->call->allocate(owner, sizeof(float) * rows * experts * HIDDEN, (void **)&b->out, err));
+    TRY(device_allocate(owner->device, b->scratch_bytes, &b->scratch, err));
+    TRY(device_allocate(owner->device, o->mib.value[0] * MIB, (void **)&b->weights, err));
+    TRY(device_allocate(owner->device, sizeof(float) * rows * HIDDEN, (void **)&b->x, err));
+    TRY(device_allocate(owner->device, sizeof(float) * rows * experts * HIDDEN, (void **)&b->out, err));
     quant_randomize(QUANT_F32, b->x, (int64_t)rows * HIDDEN, 1, &(uint64_t){0});
 
     const dot_kernels *sets[] = {dot_avx512(), dot_avx2(), dot_neon(),
@@ -204,8 +204,8 @@ int main(int argc, char **argv) {
         bench b = {.settings = &o};
         status = run(&b, owner, &err);
         void *arrays[] = {b.scratch, b.weights, b.x, b.out};
-        for (size_t i = 0; i < COUNT_OF(arrays); i++) owner->call->release(owner, arrays[i]);
-        owner->call->close(owner);
+        for (size_t i = 0; i < COUNT_OF(arrays); i++) device_release(owner->device, arrays[i]);
+        backend_close(owner);
     }
     if (status != SLUICE_OK) fprintf(stderr, "%s\n", err.message);
     return status == SLUICE_OK ? EXIT_SUCCESS : EXIT_FAILURE;

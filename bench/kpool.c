@@ -99,9 +99,9 @@ static sluice_status invent_inputs(bench *b) {
         }
         thread_pool_run(b->threads, b->most_tokens / INDEX_POOL / TILE_POOLS, invent_tile,
                         &(key_job){b, layer});
-        be->call->copy(be, QUEUE_COMPUTE, b->device_keys + layer * b->layer_keys, b->staged_keys,
-                       b->layer_keys * sizeof(uint16_t));
-        TRY(be->call->finish(be, QUEUE_COMPUTE, &b->err));
+        device_copy(be->device, STREAM_COMPUTE, b->device_keys + layer * b->layer_keys, b->staged_keys,
+                    b->layer_keys * sizeof(uint16_t));
+        TRY(device_synchronize(be->device, STREAM_COMPUTE, &b->err));
     }
     for (int page = 0; page < MOST_TOKENS / PAGE_TOKENS; page++) b->host->page_table[page] = page;
     return SLUICE_OK;
@@ -123,12 +123,12 @@ static sluice_status open_bench(bench *b) {
     b->selector->threads = thread_pool_size(b->threads);
 
     backend *be = b->be;
-    TRY(be->call->pin(be, host, pinned_bytes, &b->err));
+    TRY(device_pin(be->device, host, pinned_bytes, &b->err));
     b->host = host;
-    be->scratch_bytes = select_scratch_bytes(1, b->most_tokens, INDEX_POOL);
-    TRY(be->call->allocate(be, be->scratch_bytes, &be->scratch, &b->err));
-    TRY(be->call->allocate(be, sizeof(arrays), (void **)&b->device, &b->err));
-    TRY(be->call->allocate(be, LAYERS * layer_bytes, (void **)&b->device_keys, &b->err));
+    be->scratch_bytes = indexer_topk_scratch_bytes(1, b->most_tokens, INDEX_POOL);
+    TRY(device_allocate(be->device, be->scratch_bytes, &be->scratch, &b->err));
+    TRY(device_allocate(be->device, sizeof(arrays), (void **)&b->device, &b->err));
+    TRY(device_allocate(be->device, LAYERS * layer_bytes, (void **)&b->device_keys, &b->err));
     return invent_inputs(b);
 }
 
@@ -136,11 +136,11 @@ static void close_bench(bench *b) {
     backend *be = b->be;
     if (b->threads) thread_pool_close(b->threads);
     if (!be) return;
-    if (b->device_keys) be->call->release(be, b->device_keys);
-    if (b->device) be->call->release(be, b->device);
-    if (be->scratch) be->call->release(be, be->scratch);
-    if (b->host) be->call->unpin(be, b->host);
-    be->call->close(be);
+    if (b->device_keys) device_release(be->device, b->device_keys);
+    if (b->device) device_release(be->device, b->device);
+    if (be->scratch) device_release(be->device, be->scratch);
+    if (b->host) device_unpin(be->device, b->host);
+    backend_close(be);
 }
 
 /* ---- The rivals */
@@ -158,13 +158,13 @@ static void device_program(void *context) {
                     .pages_per_sequence = MOST_TOKENS / PAGE_TOKENS,
                     .faults = &d->faults};
     for (int layer = 0; layer < b->layers; layer++) {
-        const select_op op = {.heads = INDEX_HEADS,
-                              .q = d->query[layer].q[0],
-                              .head_weights = d->query[layer].head_weights,
-                              .keys = {b->device_keys + layer * b->layer_keys, QUANT_F16, INDEX_POOL},
-                              .top_tokens = TOP_TOKENS,
-                              .selection = d->selection[ON_DEVICE][layer]};
-        b->be->call->select(b->be, &s, &op);
+        const indexer_topk_op op = {.heads = INDEX_HEADS,
+                                    .q = d->query[layer].q[0],
+                                    .head_weights = d->query[layer].head_weights,
+                                    .keys = {b->device_keys + layer * b->layer_keys, QUANT_F16, INDEX_POOL},
+                                    .top_tokens = TOP_TOKENS,
+                                    .selection = d->selection[ON_DEVICE][layer]};
+        b->be->ops->indexer_topk(b->be, &s, &op);
     }
 }
 
@@ -173,23 +173,23 @@ static sluice_status visit_host(bench *b, int method, int layer) {
     backend *be = b->be;
     index_query *query = &b->host->query[layer];
     int32_t *selection = b->host->selection[method][layer];
-    be->call->copy(be, QUEUE_COMPUTE, query, &b->device->query[layer], sizeof *query);
-    TRY(be->call->finish(be, QUEUE_COMPUTE, &b->err));
+    device_copy(be->device, STREAM_COMPUTE, query, &b->device->query[layer], sizeof *query);
+    TRY(device_synchronize(be->device, STREAM_COMPUTE, &b->err));
     if (method == ON_HOST)
         host_select(b->selector, query, host_keys_of(b, layer), b->tokens / INDEX_POOL, selection);
-    be->call->copy(be, QUEUE_COMPUTE, b->device->selection[method][layer], selection,
-                   TOP_TOKENS * sizeof *selection);
+    device_copy(be->device, STREAM_COMPUTE, b->device->selection[method][layer], selection,
+                TOP_TOKENS * sizeof *selection);
     return SLUICE_OK;
 }
 
 static sluice_status run_batch(bench *b, int method, int runs) {
     for (int run = 0; run < runs; run++) {
         if (method == ON_DEVICE)
-            b->be->call->replay(b->be, (uint64_t)b->tokens + b->layers, device_program, b);
+            device_run_graph(b->be->device, (uint64_t)b->tokens + b->layers, device_program, b);
         else
             for (int layer = 0; layer < b->layers; layer++) TRY(visit_host(b, method, layer));
     }
-    return b->be->call->finish(b->be, QUEUE_COMPUTE, &b->err);
+    return device_synchronize(b->be->device, STREAM_COMPUTE, &b->err);
 }
 
 static int compare_doubles(const void *a, const void *b) {
@@ -252,11 +252,11 @@ static sluice_status measure_case(bench *b) {
     b->host->row = (step_row){.position = b->tokens - 1};
     b->host->segment = (step_segment){.start = b->tokens - 1, .count = 1};
     memset(b->host->selection, -1, sizeof b->host->selection);
-    be->call->copy(be, QUEUE_COMPUTE, b->device, b->host, sizeof(arrays));
+    device_copy(be->device, STREAM_COMPUTE, b->device, b->host, sizeof(arrays));
     for (int method = 0; method < METHODS; method++) TRY(time_method(b, method));
 
-    be->call->copy(be, QUEUE_COMPUTE, b->host, b->device, sizeof(arrays));
-    TRY(be->call->finish(be, QUEUE_COMPUTE, &b->err));
+    device_copy(be->device, STREAM_COMPUTE, b->host, b->device, sizeof(arrays));
+    TRY(device_synchronize(be->device, STREAM_COMPUTE, &b->err));
     for (int layer = 0; layer < b->layers; layer++) TRY(compare_layer(b, layer));
     printf("| %d | %d | %.1f | %.1f | %.1f | %.1f |\n", b->tokens, b->layers, 1e6 * b->seconds[ON_DEVICE],
            1e6 * b->seconds[ON_HOST], 1e6 * b->seconds[COPIES_ONLY],
@@ -265,7 +265,7 @@ static sluice_status measure_case(bench *b) {
 }
 
 static sluice_status print_table(bench *b) {
-    printf("%s against %d host threads: the median of %d batches of %d runs.\n\n", b->be->info.name,
+    printf("%s against %d host threads: the median of %d batches of %d runs.\n\n", b->be->device->name,
            b->selector->threads, BATCHES, b->runs);
     puts("| Tokens | Layers | Device, µs | Host, µs | Its copies alone, µs | Host / device |");
     puts("|--:|--:|--:|--:|--:|--:|");

@@ -106,7 +106,7 @@ static sluice_status plan_run(checker *c, run_kind kind, backend *be, sluice_err
     const sluice_engine_options *o = &c->engine->options;
     const plan_machine machine = plan_this_machine(be);
     model_limits limits = {.context = MIN_OF(CONTEXT, c->sample.config.max_context),
-                           .step_rows = be->info.is_gpu ? LONG_ROWS : PROMPT_ROWS,
+                           .step_rows = be->device->is_gpu ? LONG_ROWS : PROMPT_ROWS,
                            .exact = kind == RUN_REFERENCE,
                            .threads = o->threads,
                            .vram_bytes = o->vram_bytes,
@@ -126,7 +126,7 @@ static sluice_status plan_run(checker *c, run_kind kind, backend *be, sluice_err
 
 static sluice_status run_sample(checker *c, run_kind kind, sluice_error *err) {
     const sluice_engine_options *o = &c->engine->options;
-    const bool gpu = kind != RUN_REFERENCE && c->engine->backend->info.is_gpu;
+    const bool gpu = kind != RUN_REFERENCE && c->engine->backend->device->is_gpu;
     const model_hooks hooks = {o->on_progress, o->on_log, o->user, o->trace, kind == RUN_STREAMED};
     backend *be;
     model *m = NULL;
@@ -140,7 +140,7 @@ static sluice_status run_sample(checker *c, run_kind kind, sluice_error *err) {
     if (status == SLUICE_OK) status = model_open(&m, &c->sample, &c->plan, be, &hooks, err);
     if (status == SLUICE_OK) status = run_phases(c, m, gpu, c->logits[kind], err);
     model_close(m);
-    be->call->close(be);
+    backend_close(be);
     return status;
 }
 

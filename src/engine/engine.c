@@ -44,24 +44,17 @@ static sluice_status read_options(sluice_engine *e, const sluice_engine_options 
     return model_file_context(e->file, MAX_OF(o->context, 0), &e->info.context, err);
 }
 
-/* How much of the reason why no GPU opened still applies once the CPU has been chosen. */
-static int length_without_cpu_advice(const char *reason) {
-    const char *advice = strstr(reason, ", or use --device cpu");
-    if (!advice) advice = strstr(reason, "; use --device cpu");
-    return (int)(advice ? (size_t)(advice - reason) : strlen(reason));
-}
-
 static sluice_status open_backend(sluice_engine *e, sluice_error *err) {
     const sluice_engine_options *o = &e->options;
     if (o->device == SLUICE_DEVICE_CUDA) return backend_open_cuda(&e->backend, err);
     if (o->device == SLUICE_DEVICE_AUTO && !o->exact) {
         sluice_error why;
         if (backend_open_cuda(&e->backend, &why) == SLUICE_OK) {
-            log_line(e, "using the GPU: %s", e->backend->info.name);
+            log_line(e, "using the GPU: %s", e->backend->device->name);
             return SLUICE_OK;
         }
         e->backend = NULL;
-        log_line(e, "using the CPU: %.*s", length_without_cpu_advice(why.message), why.message);
+        log_line(e, "using the CPU: %s", why.message);
     }
     return (o->exact ? backend_open_reference : backend_open_cpu)(&e->backend, o->threads, err);
 }
@@ -70,8 +63,8 @@ sluice_status engine_prepare(sluice_engine *e, const sluice_engine_options *opti
     TRY(read_options(e, options, err));
     TRY(prefixes_prepare(&e->prefixes, e->file, &e->options, err));
     TRY(open_backend(e, err));
-    e->info.device = e->backend->info.is_gpu ? SLUICE_DEVICE_CUDA : SLUICE_DEVICE_CPU;
-    e->info.device_name = e->backend->info.name;
+    e->info.device = e->backend->device->is_gpu ? SLUICE_DEVICE_CUDA : SLUICE_DEVICE_CPU;
+    e->info.device_name = e->backend->device->name;
     return SLUICE_OK;
 }
 
@@ -163,13 +156,13 @@ void sluice_engine_close(sluice_engine *engine) {
     if (engine->model) model_close(engine->model);
     for (int i = 0; i < engine->info.parallel; i++) sequence_close(&engine->sequences[i]);
     page_pool_close(&engine->pages);
-    if (engine->backend) engine->backend->call->close(engine->backend);
+    if (engine->backend) backend_close(engine->backend);
     free(engine);
 }
 
 const sluice_engine_info *sluice_engine_describe(sluice_engine *engine) {
     uint64_t free_bytes, total_bytes;
-    engine->backend->call->memory(engine->backend, &free_bytes, &total_bytes);
+    device_memory(engine->backend->device, &free_bytes, &total_bytes);
     engine->info.gpu_used_bytes = total_bytes - free_bytes;
     scheduler_count(engine, &engine->info.requests_running, &engine->info.requests_waiting);
     engine->info.pages = engine->pages.count;

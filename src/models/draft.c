@@ -74,12 +74,12 @@ sluice_status model_settle(model *m, const model_batch *batch, sluice_error *err
     shift_tokens(&run);
     const bool again = list_kept_rows(&run);
     step_send(&run);
-    if (again) be->call->replay(be, step_key(&run, PROGRAM_RECURRENCES), run_recurrences, &run);
+    if (again) device_run_graph(be->device, step_key(&run, PROGRAM_RECURRENCES), run_recurrences, &run);
     if (batch->decode)
-        be->call->replay(be, step_key(&run, PROGRAM_DRAFT_CACHE), fill_cache, &run);
+        device_run_graph(be->device, step_key(&run, PROGRAM_DRAFT_CACHE), fill_cache, &run);
     else
         fill_cache(&run);
-    return be->call->finish(be, QUEUE_COMPUTE, err);
+    return device_synchronize(be->device, STREAM_COMPUTE, err);
 }
 
 /* ---- Guessing */
@@ -100,8 +100,8 @@ static void run_whole_round(void *run) {
 static void gather_hidden(const model *m, const model_drafts *drafts) {
     const int64_t hidden = m->config->hidden;
     for (int i = 0; i < drafts->count; i++)
-        m->be->call->copy(m->be, QUEUE_COMPUTE, m->memory.draft_x + i * hidden,
-                          m->short_step.x + drafts->guess[i].row * hidden, hidden * sizeof(float));
+        device_copy(m->be->device, STREAM_COMPUTE, m->memory.draft_x + i * hidden,
+                    m->short_step.x + drafts->guess[i].row * hidden, hidden * sizeof(float));
 }
 
 static sluice_status queue_round(model *m, step_run *run, int round, sluice_error *err) {
@@ -120,8 +120,8 @@ static sluice_status queue_round(model *m, step_run *run, int round, sluice_erro
     if (m->store || m->watch)
         TRY(run_round(run, err));
     else
-        m->be->call->replay(m->be, step_key(run, round == 0 ? PROGRAM_FIRST_DRAFT : PROGRAM_LATER_DRAFT),
-                            run_whole_round, run);
+        device_run_graph(m->be->device, step_key(run, round == 0 ? PROGRAM_FIRST_DRAFT : PROGRAM_LATER_DRAFT),
+                         run_whole_round, run);
     return m->watch ? watch_end_step(m->watch, err) : SLUICE_OK;
 }
 

@@ -43,7 +43,7 @@ static void project(const forward_pass *f, stage name, const projection jobs[MAX
         if (jobs[i].w.data) op.job[op.count++] = jobs[i];
     if (op.count == 0) return;
     if (name != SAME_STAGE) begin(f, name);
-    f->be->call->project(f->be, &f->step, &op);
+    f->be->ops->project(f->be, &f->step, &op);
 }
 
 #define PROJECT(f, name, ...) project((f), (name), (const projection[MAX_PROJECTIONS]){__VA_ARGS__})
@@ -78,7 +78,7 @@ static void residual(const forward_pass *f, int streams, result last, const matr
     };
     if (hc) op.hc = (hc_weights){.fn = hc[0].data, .base = hc[1].data, .scale = hc[2].data};
     begin(f, STAGE_RESIDUAL);
-    f->be->call->residual(f->be, &f->step, &op);
+    f->be->ops->residual(f->be, &f->step, &op);
 }
 
 static void recur(const forward_pass *f, const layer *l, const kda_inputs *in) {
@@ -100,7 +100,7 @@ static void recur(const forward_pass *f, const layer *l, const kda_inputs *in) {
         .out = f->a->kda.out,
     };
     begin(f, STAGE_KDA);
-    f->be->call->kda(f->be, &f->step, &op);
+    f->be->ops->kda(f->be, &f->step, &op);
 }
 
 /* The decay and the gate take two products each. With one row, k and v go with the second ones, so that a GPU
@@ -138,7 +138,7 @@ static void append_to_caches(const forward_pass *f, const layer *l) {
             product(a->mla.q_low, w[T_MLA_Q_A], a->x), product(a->mla.kv, w[T_MLA_KV_A], a->x),
             product(a->mla.index_key, w[T_INDEX_K], a->x),
             product(a->mla.pool_gate, w[T_INDEX_POOL_GATE], a->x));
-    const append_op op = {
+    const kv_write_op op = {
         .q_rank = f->config->q_rank,
         .q = a->mla.q_low,
         .q_norm = l->w[T_MLA_Q_NORM].data,
@@ -157,11 +157,11 @@ static void append_to_caches(const forward_pass *f, const layer *l) {
         .ring_stride_bytes = f->memory->state_bytes,
     };
     begin(f, STAGE_APPEND);
-    f->be->call->append(f->be, &f->step, &op);
+    f->be->ops->kv_write(f->be, &f->step, &op);
 }
 
 static void select_tokens(const forward_pass *f, const layer *l) {
-    const select_op op = {
+    const indexer_topk_op op = {
         .heads = f->config->index_heads,
         .q = f->a->mla.index_q,
         .head_weights = f->a->mla.index_weights,
@@ -170,7 +170,7 @@ static void select_tokens(const forward_pass *f, const layer *l) {
         .selection = f->a->selection,
     };
     begin(f, STAGE_SELECT);
-    f->be->call->select(f->be, &f->step, &op);
+    f->be->ops->indexer_topk(f->be, &f->step, &op);
 }
 
 /* MLA is "absorbed": in place of expanding every cached latent into each head's key and value, the
@@ -185,7 +185,7 @@ static void mla(const forward_pass *f, const layer *l) {
     if (l->config->mixer == MIXER_MLA && !f->selected_for) select_tokens(f, l);
     PROJECT(f, STAGE_ABSORB, product_by_head(a->mla.latent, w[T_MLA_K_B], a->mla.q, c->heads, QK_DIM));
 
-    const attend_op op = {
+    const sparse_attention_op op = {
         .heads = c->heads,
         .latent_q = a->mla.latent,
         .q = a->mla.q,
@@ -197,7 +197,7 @@ static void mla(const forward_pass *f, const layer *l) {
     step selected = f->step;
     if (f->selected_for) selected.row = f->selected_for;
     begin(f, STAGE_ATTEND);
-    f->be->call->attend(f->be, &selected, &op);
+    f->be->ops->sparse_attention(f->be, &selected, &op);
     PROJECT(f, STAGE_VALUES, product_by_head(a->mla.q, w[T_MLA_V_B], a->mla.latent, c->heads, LATENT_DIM));
     PROJECT(f, STAGE_MIXER_OUT, product(a->branch, w[T_MLA_OUT], a->mla.q));
 }
@@ -217,7 +217,7 @@ static void route(const forward_pass *f, const layer *l) {
         .weights = f->a->ffn.pick_weights,
     };
     begin(f, STAGE_ROUTE);
-    f->be->call->route(f->be, &f->step, &op);
+    f->be->ops->route(f->be, &f->step, &op);
     if (f->store) store_send_picks(f->store, op.picks);
 }
 
@@ -239,7 +239,7 @@ static sluice_status run_experts(const forward_pass *f, const layer *l, sluice_e
     op.table = f->weights->expert_table + (int64_t)l->index * c->experts;
     op.independent = true;
     if (f->watch) TRY(watch_experts(f->watch, l->index, &f->step, &op, err));
-    f->be->call->experts(f->be, &f->step, &op);
+    f->be->ops->experts(f->be, &f->step, &op);
     return SLUICE_OK;
 }
 
@@ -276,7 +276,7 @@ static sluice_status run_layer(const forward_pass *f, int index, sluice_error *e
     layer l = layer_at(f, index);
     if (f->watch) watch_layer(f->watch, index);
     if (f->layer_keys) {
-        f->be->call->replay(f->be, f->layer_keys + index, mix_and_route, &l);
+        device_run_graph(f->be->device, f->layer_keys + index, mix_and_route, &l);
         if (f->profile) f->profile->marks = f->profile->marks_at_router[index];
     } else {
         mix_and_route(&l);
@@ -293,7 +293,7 @@ static sluice_status run_layer(const forward_pass *f, int index, sluice_error *e
 static void embed(const forward_pass *f, int streams) {
     const embed_op op = {f->weights->global[T_EMBEDDING], streams, f->a->residual};
     begin(f, STAGE_EMBED);
-    f->be->call->embed(f->be, &f->step, &op);
+    f->be->ops->embed(f->be, &f->step, &op);
 }
 
 static void end_after(const forward_pass *f, int index, const matrix *norm) {
@@ -369,5 +369,5 @@ void forward_head(const forward_pass *f, int first_row, int rows) {
 void forward_sample(const forward_pass *f, int rows, const sample_request *requests, int32_t *tokens) {
     const sample_op op = {f->config->vocab, f->a->logits, requests, f->memory->adjustments, tokens};
     begin(f, STAGE_SAMPLE);
-    f->be->call->sample(f->be, &(step){.decode = true, .rows = rows}, &op);
+    f->be->ops->sample(f->be, &(step){.decode = true, .rows = rows}, &op);
 }

@@ -2,8 +2,8 @@
 #ifndef SLUICE_MODEL_INSTANCE_H
 #define SLUICE_MODEL_INSTANCE_H
 
+#include "device/host_buffer.h"
 #include "models/forward.h"
-#include "ops/host_block.h"
 
 struct model {
     const model_source *source;
@@ -23,7 +23,7 @@ struct model {
     expert_store *store; /* NULL if the experts are resident */
     watch *watch;        /* NULL with no diagnostics */
 
-    host_block host_step; /* a step_block, and its twin on the device */
+    host_buffer host_step; /* a step_block, and its twin on the device */
     uint8_t *device_step;
     int latest_rows;
     activations latest;      /* those of the latest step */
@@ -32,7 +32,7 @@ struct model {
     float rope_frequency[ROPE_DIMS / 2];
 
     /* Entries [stale_from, stale_to) of the device's page table are behind the host's. */
-    host_block host_page_table;
+    host_buffer host_page_table;
     int64_t stale_from, stale_to;
 };
 

@@ -26,22 +26,22 @@ static sluice_status clear_adjustments(model *m, sluice_error *err) {
     for (int sequence = 0; sequence < m->limits.sequences; sequence++)
         model_adjust(m, sequence, 0, vocab, none);
     free(none);
-    return m->be->call->finish(m->be, QUEUE_COMPUTE, err);
+    return device_synchronize(m->be->device, STREAM_COMPUTE, err);
 }
 
 static sluice_status allocate(model *m, sluice_error *err) {
     backend *be = m->be;
     arena counter = {0};
     lay_out(m, &counter);
-    TRY(be->call->allocate(be, counter.used_bytes, &m->device_memory, err));
+    TRY(device_allocate(be->device, counter.used_bytes, &m->device_memory, err));
     lay_out(m, &(arena){m->device_memory, 0});
 
     const uint64_t table_bytes =
         (uint64_t)m->limits.sequences * m->memory.pages_per_sequence * sizeof(int32_t);
-    be->call->fill(be, QUEUE_COMPUTE, m->memory.page_table, 0, table_bytes);
-    be->call->fill(be, QUEUE_COMPUTE, m->memory.states, 0, m->memory.state_bytes * m->limits.sequences);
-    TRY(host_block_open(&m->host_page_table, be, table_bytes, err));
-    TRY(host_block_open(&m->host_step, be, step_block_bytes(m->config, &m->limits), err));
+    device_fill(be->device, STREAM_COMPUTE, m->memory.page_table, 0, table_bytes);
+    device_fill(be->device, STREAM_COMPUTE, m->memory.states, 0, m->memory.state_bytes * m->limits.sequences);
+    TRY(host_buffer_open(&m->host_page_table, be->device, table_bytes, err));
+    TRY(host_buffer_open(&m->host_step, be->device, step_block_bytes(m->config, &m->limits), err));
     return clear_adjustments(m, err);
 }
 
@@ -99,10 +99,10 @@ void model_close(model *m) {
     backend *be = m->be;
     store_close(m->store);
     watch_close(m->watch);
-    for (int queue = 0; queue < QUEUES; queue++) be->call->finish(be, queue, NULL);
-    host_block_close(&m->host_step, be);
-    host_block_close(&m->host_page_table, be);
-    be->call->release(be, m->device_memory);
+    for (int queue = 0; queue < STREAMS; queue++) device_synchronize(be->device, queue, NULL);
+    host_buffer_close(&m->host_step, be->device);
+    host_buffer_close(&m->host_page_table, be->device);
+    device_release(be->device, m->device_memory);
     be->scratch = NULL;
     be->scratch_bytes = 0;
     free(m);

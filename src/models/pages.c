@@ -39,8 +39,8 @@ void model_copy_page(model *m, int32_t to, int32_t from) {
     page_piece pieces[MAX_PIECES];
     const int count = list_pieces(m, pieces);
     for (const page_piece *p = pieces; p < pieces + count; p++)
-        m->be->call->copy(m->be, QUEUE_COMPUTE, p->first + to * p->bytes, p->first + from * p->bytes,
-                          p->bytes);
+        device_copy(m->be->device, STREAM_COMPUTE, p->first + to * p->bytes, p->first + from * p->bytes,
+                    p->bytes);
 }
 
 uint64_t model_page_bytes(const model *m) {
@@ -56,8 +56,8 @@ sluice_status model_save_page(model *m, int32_t page, void *host, sluice_error *
     const int count = list_pieces(m, pieces);
     uint8_t *to = host;
     for (const page_piece *p = pieces; p < pieces + count; to += p++->bytes)
-        m->be->call->copy(m->be, QUEUE_COMPUTE, to, p->first + page * p->bytes, p->bytes);
-    return m->be->call->finish(m->be, QUEUE_COMPUTE, err);
+        device_copy(m->be->device, STREAM_COMPUTE, to, p->first + page * p->bytes, p->bytes);
+    return device_synchronize(m->be->device, STREAM_COMPUTE, err);
 }
 
 sluice_status model_load_page(model *m, int32_t page, const void *host, sluice_error *err) {
@@ -65,8 +65,8 @@ sluice_status model_load_page(model *m, int32_t page, const void *host, sluice_e
     const int count = list_pieces(m, pieces);
     const uint8_t *from = host;
     for (const page_piece *p = pieces; p < pieces + count; from += p++->bytes)
-        m->be->call->copy(m->be, QUEUE_COMPUTE, p->first + page * p->bytes, from, p->bytes);
-    return m->be->call->finish(m->be, QUEUE_COMPUTE, err);
+        device_copy(m->be->device, STREAM_COMPUTE, p->first + page * p->bytes, from, p->bytes);
+    return device_synchronize(m->be->device, STREAM_COMPUTE, err);
 }
 
 uint64_t model_state_bytes(const model *m) {
@@ -79,8 +79,8 @@ static uint8_t *state_of(const model *m, int sequence) {
 
 static sluice_status copy_state(model *m, void *to, const void *from, sluice_error *err) {
     if (m->memory.state_bytes == 0) return SLUICE_OK;
-    m->be->call->copy(m->be, QUEUE_COMPUTE, to, from, m->memory.state_bytes);
-    return m->be->call->finish(m->be, QUEUE_COMPUTE, err);
+    device_copy(m->be->device, STREAM_COMPUTE, to, from, m->memory.state_bytes);
+    return device_synchronize(m->be->device, STREAM_COMPUTE, err);
 }
 
 sluice_status model_save_state(model *m, int sequence, void *host, sluice_error *err) {

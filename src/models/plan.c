@@ -45,10 +45,10 @@ uint64_t plan_host_bytes(const model_plan *plan) {
 }
 
 plan_machine plan_this_machine(backend *be) {
-    plan_machine machine = {.is_gpu = be->info.is_gpu,
-                            .shares_host_memory = be->info.shares_host_memory,
+    plan_machine machine = {.is_gpu = be->device->is_gpu,
+                            .shares_host_memory = be->device->shares_host_memory,
                             .ram = machine_read_ram("")};
-    be->call->memory(be, &machine.vram_free_bytes, &machine.vram_total_bytes);
+    device_memory(be->device, &machine.vram_free_bytes, &machine.vram_total_bytes);
     return machine;
 }
 

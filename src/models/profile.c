@@ -31,22 +31,22 @@ void profiler_reset(profiler *p, bool on) {
 void profiler_begin_step(profiler *p, backend *be) {
     if (!p->on) return;
     p->marks = 0;
-    be->call->fill(be, QUEUE_COMPUTE, p->times_ns, 0, MAX_STAMPS * sizeof(uint64_t));
+    device_fill(be->device, STREAM_COMPUTE, p->times_ns, 0, MAX_STAMPS * sizeof(uint64_t));
 }
 
 /* A step without the head ends at the mark where the head would begin, so the end is not listed. */
 void profiler_mark(profiler *p, backend *be, stage next) {
     if (p->marks == MAX_STAMPS) return;
     if (next != STAGE_END) p->stage_of[p->marks] = (uint8_t)next;
-    be->call->stamp(be, p->times_ns + p->marks++);
+    device_timestamp(be->device, p->times_ns + p->marks++);
 }
 
 sluice_status profiler_end_step(profiler *p, backend *be, const model_source *source,
                                 const model_batch *batch, sluice_error *err) {
     if (!p->on) return SLUICE_OK;
     uint64_t times_ns[MAX_STAMPS];
-    be->call->copy(be, QUEUE_COMPUTE, times_ns, p->times_ns, sizeof times_ns);
-    TRY(be->call->finish(be, QUEUE_COMPUTE, err));
+    device_copy(be->device, STREAM_COMPUTE, times_ns, p->times_ns, sizeof times_ns);
+    TRY(device_synchronize(be->device, STREAM_COMPUTE, err));
     for (int i = 0; i + 1 < MAX_STAMPS && times_ns[i + 1] != 0; i++)
         p->total[p->stage_of[i]].seconds += 1e-9 * (double)(int64_t)(times_ns[i + 1] - times_ns[i]);
     cost_add(p->total, source, batch);

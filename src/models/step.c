@@ -110,22 +110,22 @@ void step_send(const step_run *run) {
     model *m = run->m;
     backend *be = m->be;
     if (m->stale_from < m->stale_to)
-        be->call->copy(be, QUEUE_COMPUTE, m->memory.page_table + m->stale_from,
-                       (const int32_t *)m->host_page_table.data + m->stale_from,
-                       (m->stale_to - m->stale_from) * sizeof(int32_t));
+        device_copy(be->device, STREAM_COMPUTE, m->memory.page_table + m->stale_from,
+                    (const int32_t *)m->host_page_table.data + m->stale_from,
+                    (m->stale_to - m->stale_from) * sizeof(int32_t));
     m->stale_from = m->stale_to = 0;
-    be->call->copy(be, QUEUE_COMPUTE, m->device_step, m->host_step.data, run->block_bytes);
+    device_copy(be->device, STREAM_COMPUTE, m->device_step, m->host_step.data, run->block_bytes);
 }
 
 sluice_status step_receive(const step_run *run, sluice_status status, sluice_error *err) {
     const model *m = run->m;
     backend *be = m->be;
     if (status != SLUICE_OK) {
-        be->call->finish(be, QUEUE_COMPUTE, NULL);
+        device_synchronize(be->device, STREAM_COMPUTE, NULL);
         return status;
     }
-    be->call->copy(be, QUEUE_COMPUTE, m->host_step.data, m->device_step, run->host.result_bytes);
-    return be->call->finish(be, QUEUE_COMPUTE, err);
+    device_copy(be->device, STREAM_COMPUTE, m->host_step.data, m->device_step, run->host.result_bytes);
+    return device_synchronize(be->device, STREAM_COMPUTE, err);
 }
 
 uint64_t step_key(const step_run *run, step_program program) {
@@ -170,11 +170,11 @@ static void run_whole_pass(void *run) {
 static sluice_status queue_pass(model *m, step_run *run, sluice_error *err) {
     if (!run->batch->decode || m->watch) return run_pass(run, err);
     if (m->store) {
-        run->pass.layer_keys = step_key(run, PROGRAM_TRUNK);
+        if (m->be->device->unpinned_bytes == 0) run->pass.layer_keys = step_key(run, PROGRAM_TRUNK);
         return run_pass(run, err);
     }
-    m->be->call->replay(m->be, step_key(run, run->draws ? PROGRAM_TRUNK_AND_DRAW : PROGRAM_TRUNK),
-                        run_whole_pass, run);
+    device_run_graph(m->be->device, step_key(run, run->draws ? PROGRAM_TRUNK_AND_DRAW : PROGRAM_TRUNK),
+                     run_whole_pass, run);
     return SLUICE_OK;
 }
 
@@ -267,11 +267,10 @@ sluice_status model_logits(model *m, int first_row, int count, float *logits, sl
     for (int done = 0; done < count; done += DECODE_ROWS) {
         const int rows = MIN_OF(DECODE_ROWS, count - done);
         if (!m->has_logits) forward_head(&pass, first_row + done, rows);
-        be->call->copy(be, QUEUE_COMPUTE, logits + done * vocab,
-                       m->latest.logits + (m->has_logits ? first_row * vocab : 0),
-                       rows * vocab * sizeof(float));
+        device_copy(be->device, STREAM_COMPUTE, logits + done * vocab,
+                    m->latest.logits + (m->has_logits ? first_row * vocab : 0), rows * vocab * sizeof(float));
     }
-    TRY(be->call->finish(be, QUEUE_COMPUTE, err));
+    TRY(device_synchronize(be->device, STREAM_COMPUTE, err));
     for (int64_t i = 0; i < count * vocab; i++)
         if (!isfinite(logits[i]))
             return FAIL(err, SLUICE_E_NUMERIC,
@@ -284,13 +283,13 @@ sluice_status model_redraw(model *m, int row, int32_t *token, sluice_error *err)
     backend *be = m->be;
     const forward_pass pass = pass_of(m);
     forward_sample(&pass, row + 1, m->latest_block.requests, m->latest_block.drawn);
-    be->call->copy(be, QUEUE_COMPUTE, token, m->latest_block.drawn + row, sizeof *token);
-    return be->call->finish(be, QUEUE_COMPUTE, err);
+    device_copy(be->device, STREAM_COMPUTE, token, m->latest_block.drawn + row, sizeof *token);
+    return device_synchronize(be->device, STREAM_COMPUTE, err);
 }
 
 /* A failure of this copy is kept by the backend, and the next step reports it. */
 void model_adjust(model *m, int sequence, int32_t first, int count, const token_adjustment *adjustments) {
     token_adjustment *to = m->memory.adjustments + (int64_t)sequence * m->config->vocab + first;
-    m->be->call->copy(m->be, QUEUE_COMPUTE, to, adjustments, count * sizeof *adjustments);
-    m->be->call->finish(m->be, QUEUE_COMPUTE, NULL);
+    device_copy(m->be->device, STREAM_COMPUTE, to, adjustments, count * sizeof *adjustments);
+    device_synchronize(m->be->device, STREAM_COMPUTE, NULL);
 }

@@ -7,7 +7,7 @@
 
 #include "base/arith.h"
 #include "base/thread_pool.h"
-#include "ops/host_block.h"
+#include "device/host_buffer.h"
 
 enum {
     MAX_READERS = 16,
@@ -17,8 +17,8 @@ enum {
 };
 
 typedef struct {
-    host_block buffers; /* two, used in turn */
-    backend_fence *copied[2];
+    host_buffer buffers; /* two, used in turn */
+    device_event *copied[2];
     int turn;
 } reader;
 
@@ -64,7 +64,7 @@ static void send_bytes(backend *be, const upload *u, uint64_t at, const uint8_t 
     for (uint64_t done = 0, count; done < bytes; done += count, at += count) {
         const uint64_t to = half ? (at / half % 2 * u->tensor->ne[1] + at / half / 2) * half + at % half : at;
         count = half ? MIN_OF(bytes - done, half - at % half) : bytes;
-        be->call->copy(be, QUEUE_TRANSFER, (uint8_t *)u->to + to, from + done, count);
+        device_copy(be->device, STREAM_TRANSFER, (uint8_t *)u->to + to, from + done, count);
     }
 }
 
@@ -72,12 +72,12 @@ static sluice_status send_piece(uploader *up, reader *r, const upload *u, uint64
     backend *be = up->be;
     const uint64_t offset = piece * piece_bytes(u), bytes = MIN_OF(piece_bytes(u), u->tensor->bytes - offset);
     atomic_fetch_add(&up->done_bytes, bytes);
-    if (!be->info.is_gpu && !u->widen && !u->half_row_bytes)
+    if (!be->device->is_gpu && !u->widen && !u->half_row_bytes)
         return read_piece(up, u, offset, (uint8_t *)u->to + offset, bytes, err);
 
     r->turn ^= 1;
     uint8_t *buffer = r->buffers.data + (size_t)r->turn * BUFFER_BYTES;
-    TRY(be->call->wait(be, r->copied[r->turn], err));
+    TRY(device_event_synchronize(be->device, r->copied[r->turn], err));
     TRY(read_piece(up, u, offset, buffer, bytes, err));
     if (u->widen) {
         const quant_type type = u->tensor->type;
@@ -90,7 +90,7 @@ static sluice_status send_piece(uploader *up, reader *r, const upload *u, uint64
     } else {
         send_bytes(be, u, offset, buffer, bytes);
     }
-    be->call->signal(be, QUEUE_TRANSFER, r->copied[r->turn]);
+    device_event_record(be->device, STREAM_TRANSFER, r->copied[r->turn]);
     return SLUICE_OK;
 }
 
@@ -125,11 +125,11 @@ static sluice_status run_readers(uploader *up, thread_pool *threads, sluice_erro
     const int readers = (int)MIN_OF((uint64_t)MIN_OF(thread_pool_size(threads), MAX_READERS),
                                     up->total_bytes / BUFFER_BYTES / 8 + 1);
     for (reader *r = up->readers; r < up->readers + readers; r++) {
-        TRY(host_block_open(&r->buffers, be, (uint64_t)2 * BUFFER_BYTES, err));
-        for (int i = 0; i < 2; i++) TRY(be->call->fence_open(be, &r->copied[i], err));
+        TRY(host_buffer_open(&r->buffers, be->device, (uint64_t)2 * BUFFER_BYTES, err));
+        for (int i = 0; i < 2; i++) TRY(device_event_create(be->device, &r->copied[i], err));
     }
     thread_pool_run(threads, readers, run_reader, up);
-    TRY(be->call->finish(be, QUEUE_TRANSFER, err));
+    TRY(device_synchronize(be->device, STREAM_TRANSFER, err));
     if (atomic_load(&up->failed)) return FAIL(err, up->error.status, "%s", up->error.message);
     return report(up, up->total_bytes, err);
 }
@@ -142,8 +142,8 @@ sluice_status upload_tensors(const gguf *file, const upload *list, int count, ba
     TRY(thread_pool_open(&workers, options->threads, err));
     const sluice_status status = run_readers(&up, workers, err);
     for (reader *r = up.readers; r < up.readers + MAX_READERS; r++) {
-        for (int i = 0; i < 2; i++) be->call->fence_close(be, r->copied[i]);
-        host_block_close(&r->buffers, be);
+        for (int i = 0; i < 2; i++) device_event_destroy(be->device, r->copied[i]);
+        host_buffer_close(&r->buffers, be->device);
     }
     thread_pool_close(workers);
     /* Pages that straddled two pieces, and those read ahead, are still there. */

@@ -96,7 +96,7 @@ void watch_layer(watch *w, int layer) {
 void watch_stage(watch *w, stage next) {
     backend *be = w->m->be;
     if (w->stage != STAGE_END && w->failure.status == SLUICE_OK) {
-        if (be->call->finish(be, QUEUE_COMPUTE, &w->failure) != SLUICE_OK)
+        if (device_synchronize(be->device, STREAM_COMPUTE, &w->failure) != SLUICE_OK)
             name_failed_stage(w);
         else if (w->hooks.trace)
             report_stage(w, clock_seconds() - w->start_seconds);
@@ -119,8 +119,8 @@ sluice_status watch_end_step(watch *w, sluice_error *err) {
 static sluice_status read_device(const watch *w, void *to, const void *from, uint64_t bytes,
                                  sluice_error *err) {
     backend *be = w->m->be;
-    be->call->copy(be, QUEUE_COMPUTE, to, from, bytes);
-    return be->call->finish(be, QUEUE_COMPUTE, err);
+    device_copy(be->device, STREAM_COMPUTE, to, from, bytes);
+    return device_synchronize(be->device, STREAM_COMPUTE, err);
 }
 
 static sluice_status compare(watch *w, const gguf_tensor *tensor, uint64_t offset, const uint8_t *memory,

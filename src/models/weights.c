@@ -99,9 +99,9 @@ static sluice_status fill_expert_table(const model_weights *weights, const model
             for (int e = 0; e < config->experts; e++)
                 row[e].part[part] = (const uint8_t *)stack->data + e * expert_bytes;
         }
-        be->call->copy(be, QUEUE_TRANSFER, weights->expert_table + layer * config->experts, row,
-                       config->experts * sizeof row[0]);
-        TRY(be->call->finish(be, QUEUE_TRANSFER, err));
+        device_copy(be->device, STREAM_TRANSFER, weights->expert_table + layer * config->experts, row,
+                    config->experts * sizeof row[0]);
+        TRY(device_synchronize(be->device, STREAM_TRANSFER, err));
     }
     return SLUICE_OK;
 }

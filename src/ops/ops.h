@@ -138,7 +138,7 @@ typedef struct {
     float gate[RING_TOKENS][INDEX_DIM];
 } index_ring;
 
-/* Normalises the low-rank query, and appends each row's latent and index key to the caches.
+/* Normalises the low-rank query, and writes each row's latent and index key to the KV cache.
  * A key that is not finite raises FAULT_NOT_FINITE. */
 typedef struct {
     int q_rank;
@@ -161,9 +161,9 @@ typedef struct {
     const float *pool_bias; /* [INDEX_POOL][INDEX_DIM] */
     index_ring *ring;       /* for sequence 0 */
     int64_t ring_stride_bytes;
-} append_op;
+} kv_write_op;
 
-PORTABLE index_ring *index_ring_of(const append_op *op, int32_t sequence) {
+PORTABLE index_ring *index_ring_of(const kv_write_op *op, int32_t sequence) {
     return (index_ring *)((uint8_t *)op->ring + sequence * op->ring_stride_bytes);
 }
 
@@ -177,7 +177,7 @@ typedef struct {
     int top_tokens;
     /* out [rows][most_selected_tokens()]: the cache slots of selected_tokens() tokens, oldest first */
     int32_t *selection;
-} select_op;
+} indexer_topk_op;
 
 /* Softmax attention over the selected latents, with scale QK_DIM^-0.5. */
 typedef struct {
@@ -187,7 +187,7 @@ typedef struct {
     latent_cache latents;
     int pool, top_tokens;
     const int32_t *selection;
-} attend_op;
+} sparse_attention_op;
 
 /* ---- Experts. */
 
@@ -262,5 +262,30 @@ typedef struct {
     const token_adjustment *adjustments; /* [any][vocab] */
     int32_t *tokens;                     /* out [rows]: an id, or a SAMPLE_ value */
 } sample_op;
+
+/* ---- Any of them, as a value */
+
+#define OPERATIONS(X)                                                                                        \
+    X(EMBED, embed)                                                                                          \
+    X(RESIDUAL, residual)                                                                                    \
+    X(PROJECT, project)                                                                                      \
+    X(KDA, kda)                                                                                              \
+    X(KV_WRITE, kv_write)                                                                                    \
+    X(INDEXER_TOPK, indexer_topk)                                                                            \
+    X(SPARSE_ATTENTION, sparse_attention)                                                                    \
+    X(ROUTE, route)                                                                                          \
+    X(EXPERTS, experts)                                                                                      \
+    X(SAMPLE, sample)
+
+#define AS_OPERATION_KIND(NAME, name) OP_##NAME,
+typedef enum { OPERATIONS(AS_OPERATION_KIND) } operation_kind;
+
+#define AS_OPERATION_MEMBER(NAME, name) name##_op name;
+typedef struct {
+    operation_kind kind;
+    union {
+        OPERATIONS(AS_OPERATION_MEMBER)
+    };
+} operation;
 
 #endif

@@ -35,13 +35,13 @@ int score_stride(int max_length, int pool) {
     return ROUND_UP(max_length / pool + 1, PAGE_TOKENS);
 }
 
-uint64_t select_scratch_bytes(int rows, int max_length, int pool) {
+uint64_t indexer_topk_scratch_bytes(int rows, int max_length, int pool) {
     const uint64_t row_bytes = score_stride(max_length, pool) * sizeof(float);
     return MIN_OF(rows * row_bytes, MAX_OF(SCORES_BYTES, row_bytes)) + SLACK_BYTES;
 }
 
-uint64_t attend_scratch_bytes(int rows, int heads) {
-    const uint64_t parts = (uint64_t)MIN_OF(rows, DECODE_ROWS) * heads * ATTEND_SPLITS;
+uint64_t sparse_attention_scratch_bytes(int rows, int heads) {
+    const uint64_t parts = (uint64_t)MIN_OF(rows, DECODE_ROWS) * heads * ATTENTION_SPLITS;
     return parts * (LATENT_DIM + 2) * sizeof(float) + SLACK_BYTES;
 }
 

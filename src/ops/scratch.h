@@ -7,16 +7,16 @@
 #include <stdint.h>
 
 enum {
-    SPAN_COLS = 256,    /* GPU products pad their input to a multiple of this */
-    HC_SLICE = 128,     /* hidden channels whose share of the mHC products is summed together */
-    ATTEND_SPLITS = 33, /* the most parts that a decode row's selection is cut into */
-    SAMPLE_PARTS = 64   /* parts that a row of logits is searched in */
+    SPAN_COLS = 256,       /* GPU products pad their input to a multiple of this */
+    HC_SLICE = 128,        /* hidden channels whose share of the mHC products is summed together */
+    ATTENTION_SPLITS = 33, /* the most parts that a decode row's selection is cut into */
+    SAMPLE_PARTS = 64      /* parts that a row of logits is searched in */
 };
 
 uint64_t residual_scratch_bytes(int rows, int hidden);
 uint64_t project_scratch_bytes(int rows, int heads, int cols); /* for one job; take the largest */
-uint64_t select_scratch_bytes(int rows, int max_length, int pool);
-uint64_t attend_scratch_bytes(int rows, int heads);
+uint64_t indexer_topk_scratch_bytes(int rows, int max_length, int pool);
+uint64_t sparse_attention_scratch_bytes(int rows, int heads);
 uint64_t experts_scratch_bytes(int rows, int hidden, int width, int experts, int used);
 uint64_t sample_scratch_bytes(int rows, int vocab);
 

@@ -2,7 +2,7 @@
 #include <signal.h>
 #include <vector>
 
-#include "ops/cuda/ptx.cuh"
+#include "device/cuda/ptx.cuh"
 #define _Noreturn [[noreturn]] /* C's spelling */
 extern "C" {
 #include "base/random.h"

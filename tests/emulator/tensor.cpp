@@ -1,5 +1,5 @@
 /* tensor.cpp - the warp-wide matrix instructions, with the fragment layouts of the PTX manual. */
-#include "ops/cuda/ptx.cuh"
+#include "device/cuda/ptx.cuh"
 
 #ifdef __F16C__
 #include <immintrin.h>

@@ -114,7 +114,7 @@ static inline void rig_open(store_sizes sizes, int eager, store_inspector *inspe
     rig.sizes = sizes;
     rig.be = lazy_backend_open(eager);
     lazy_state_of(rig.be)->experts = check_experts;
-    ASSERT_OK(rig.be->call->allocate(rig.be, entries * sizeof(int32_t), &picks, &err));
+    ASSERT_OK(device_allocate(rig.be->device, entries * sizeof(int32_t), &picks, &err));
     rig.device_picks = picks;
     rig.runs = malloc(entries);
     ck_assert_ptr_nonnull(rig.runs);
@@ -130,8 +130,8 @@ static inline void rig_open(store_sizes sizes, int eager, store_inspector *inspe
 
 static inline void rig_close(void) {
     store_close(rig.store);
-    rig.be->call->release(rig.be, rig.device_picks);
-    rig.be->call->close(rig.be);
+    device_release(rig.be->device, rig.device_picks);
+    backend_close(rig.be);
     free(rig.runs);
 }
 
@@ -171,7 +171,7 @@ static inline sluice_status rig_layers(const store_step *next) {
         store_fence_picks(rig.store);
         TRY(store_run_layer(rig.store, layer, &(step){.rows = rows}, &op, &err));
     }
-    return rig.be->call->finish(rig.be, QUEUE_COMPUTE, &err);
+    return device_synchronize(rig.be->device, STREAM_COMPUTE, &err);
 }
 
 /* Runs the picks that were made. Each must run once, and the first `borrowed_bytes` of the device's memory be
@@ -181,7 +181,7 @@ static inline sluice_status rig_run(store_step next, uint64_t borrowed_bytes) {
     sluice_status status = store_begin_step(rig.store, &next, &borrowed, &err);
     if (status == SLUICE_OK) {
         if (!next.keeps_loan && !next.continues)
-            rig.be->call->fill(rig.be, QUEUE_COMPUTE, borrowed, BORROWED_BYTE, borrowed_bytes);
+            device_fill(rig.be->device, STREAM_COMPUTE, borrowed, BORROWED_BYTE, borrowed_bytes);
         status = rig_layers(&next);
     }
     store_end_step(rig.store, status);

@@ -46,7 +46,7 @@ static void write_experts(void) {
 
 static void give_scratch(backend *be) {
     be->scratch_bytes = experts_scratch_bytes(MOST_ROWS, HIDDEN, WIDTH, EXPERTS, USED);
-    ASSERT_OK(be->call->allocate(be, be->scratch_bytes, &be->scratch, &err));
+    ASSERT_OK(device_allocate(be->device, be->scratch_bytes, &be->scratch, &err));
 }
 
 /* The CPU takes `slowness` times as long as the link over an expert. */
@@ -61,7 +61,7 @@ static void open_lane(int device_percent, int ram_percent, int eager, store_insp
     rig_open(rig_sizes(device_percent, ram_percent, 3, 0), eager, inspect);
     ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
     lazy_state_of(rig.be)->experts = NULL;
-    ASSERT_OK(rig.be->call->allocate(rig.be, sizeof *device, &memory, &err));
+    ASSERT_OK(device_allocate(rig.be->device, sizeof *device, &memory, &err));
     device = memset(memory, 0, sizeof *device);
     ASSERT_OK(backend_open_cpu(&reference, 1, &err));
     give_scratch(rig.be);
@@ -71,10 +71,10 @@ static void open_lane(int device_percent, int ram_percent, int eager, store_insp
 static void close_lane(void) {
     store_close(rig.store);
     rig.store = NULL;
-    reference->call->release(reference, reference->scratch);
-    reference->call->close(reference);
-    rig.be->call->release(rig.be, rig.be->scratch);
-    rig.be->call->release(rig.be, device);
+    device_release(reference->device, reference->scratch);
+    backend_close(reference);
+    device_release(rig.be->device, rig.be->scratch);
+    device_release(rig.be->device, device);
     rig_close();
 }
 
@@ -91,19 +91,18 @@ static experts_op op_of(int layer) {
 }
 
 static sluice_status run_layers(const step *st) {
-    const backend_calls *call = rig.be->call;
     const uint64_t x_bytes = sizeof(float[HIDDEN]) * st->rows;
     for (int layer = 0; layer < LAYERS; layer++) {
         const experts_op op = op_of(layer);
         for (int i = 0; i < st->rows * HIDDEN; i++) device->input[layer][i] = random_signed(&rig.random);
-        call->copy(rig.be, QUEUE_COMPUTE, device->x, device->input[layer], x_bytes);
-        call->fill(rig.be, QUEUE_COMPUTE, device->out, 0xff, USED * x_bytes);
+        device_copy(rig.be->device, STREAM_COMPUTE, device->x, device->input[layer], x_bytes);
+        device_fill(rig.be->device, STREAM_COMPUTE, device->out, 0xff, USED * x_bytes);
         store_send_picks(rig.store, op.picks);
         store_fence_picks(rig.store);
         TRY(store_run_layer(rig.store, layer, st, &op, &err));
-        call->copy(rig.be, QUEUE_COMPUTE, device->result[layer], device->out, USED * x_bytes);
+        device_copy(rig.be->device, STREAM_COMPUTE, device->result[layer], device->out, USED * x_bytes);
     }
-    return call->finish(rig.be, QUEUE_COMPUTE, &err);
+    return device_synchronize(rig.be->device, STREAM_COMPUTE, &err);
 }
 
 static void check_layer(const step *st, int layer) {
@@ -115,7 +114,7 @@ static void check_layer(const step *st, int layer) {
     experts_op op = op_of(layer);
     op.table = table;
     op.x = device->input[layer];
-    reference->call->experts(reference, st, &op);
+    reference->ops->experts(reference, st, &op);
     for (int64_t pair = 0; pair < (int64_t)st->rows * USED; pair++) {
         const float *got = device->result[layer] + pair * HIDDEN, *want = op.out + pair * HIDDEN;
         double error = 0, size = 0;
@@ -162,7 +161,7 @@ static sluice_status inspect_addresses(void *user, int layer, const step *s, con
                                        sluice_error *e) {
     (void)user;
     if (--inspections_left == 0) return FAIL(e, SLUICE_E_IO, "the inspector cannot read");
-    TRY(rig.be->call->finish(rig.be, QUEUE_COMPUTE, e));
+    TRY(device_synchronize(rig.be->device, STREAM_COMPUTE, e));
     for (int i = 0; i < s->rows * USED * EXPERT_PARTS; i++) {
         const int expert = op->picks[i / EXPERT_PARTS], part = i % EXPERT_PARTS;
         if (expert_set_has(&op->deferred, expert)) continue;

@@ -21,22 +21,22 @@ static gguf *tensors;
 /* ---- The device */
 
 static backend *device;
-static const backend_calls *lazy_calls;
-static backend_calls refusing_calls;
+static const device_calls *lazy_calls;
+static device_calls refusing_calls;
 static int pins_left; /* unless 0, the one that reaches 0 is refused */
 
-static sluice_status pin_or_refuse(backend *be, void *host, uint64_t bytes, sluice_error *e) {
+static sluice_status pin_or_refuse(device_context *dev, void *host, uint64_t bytes, sluice_error *e) {
     if (pins_left > 0 && --pins_left == 0) return FAIL(e, SLUICE_E_MEMORY, "locked memory is used up");
-    return lazy_calls->pin(be, host, bytes, e);
+    return lazy_calls->pin(dev, host, bytes, e);
 }
 
 sluice_status backend_open_cuda(backend **out, sluice_error *e) {
     (void)e;
     *out = device = lazy_backend_open(0);
-    lazy_calls = device->call;
+    lazy_calls = device->device->call;
     refusing_calls = *lazy_calls;
     refusing_calls.pin = pin_or_refuse;
-    device->call = &refusing_calls;
+    device->device->call = &refusing_calls;
     return SLUICE_OK;
 }
 

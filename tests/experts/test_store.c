@@ -139,8 +139,8 @@ START_TEST(a_pass_in_pieces_keeps_its_loan_through_the_decode_steps_between) {
 END_TEST
 
 static uint64_t written_bytes(const uint8_t *from, uint64_t bytes, uint8_t *snapshot) {
-    rig.be->call->copy(rig.be, QUEUE_TRANSFER, snapshot, from, bytes);
-    ASSERT_OK(rig.be->call->finish(rig.be, QUEUE_TRANSFER, &err));
+    device_copy(rig.be->device, STREAM_TRANSFER, snapshot, from, bytes);
+    ASSERT_OK(device_synchronize(rig.be->device, STREAM_TRANSFER, &err));
     uint64_t written = 0;
     for (uint64_t i = 0; i < bytes; i += DISK_BLOCK_BYTES) written += snapshot[i] != 0xff;
     return written * DISK_BLOCK_BYTES;
@@ -151,7 +151,7 @@ START_TEST(an_idle_store_fills_itself) {
     void *pool;
     rig_open(rig_sizes(100, 0, 1, 0), 0, NULL);
     ASSERT_OK(store_begin_step(rig.store, &(store_step){.decode = true, .rows = 1}, &pool, &err));
-    store_end_step(rig.store, rig.be->call->finish(rig.be, QUEUE_COMPUTE, &err));
+    store_end_step(rig.store, device_synchronize(rig.be->device, STREAM_COMPUTE, &err));
     uint8_t *snapshot = malloc(rig.sizes.pool_bytes);
     ck_assert_ptr_nonnull(snapshot);
     while (written_bytes(pool, rig.sizes.pool_bytes, snapshot) < rig.sizes.pool_bytes / 100 * 95)

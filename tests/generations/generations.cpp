@@ -116,11 +116,11 @@ void launch_matrices(backend *be, const step &s, quant_type first, quant_type se
             project_op project = {2};
             project.job[0] = {{nullptr, first, rows, hidden}, nullptr, hidden};
             project.job[1] = {{nullptr, second, rows, hidden}, nullptr, hidden};
-            be->call->project(be, &s, &project);
+            be->ops->project(be, &s, &project);
             assert_fits(s, "a projection", first, second);
         }
         const experts_op experts = {hidden, 2048, 256, 8, {first, second, second}, 0, &table, {}, &picks};
-        be->call->experts(be, &s, &experts);
+        be->ops->experts(be, &s, &experts);
         assert_fits(s, "a layer of experts", first, second);
     }
 }
@@ -128,13 +128,13 @@ void launch_matrices(backend *be, const step &s, quant_type first, quant_type se
 void launch_step(backend *be, const step &s) {
     for (const quant_type first : TYPES) {
         const embed_op embed = {{nullptr, first, 154880, 6144}, 1};
-        be->call->embed(be, &s, &embed);
+        be->ops->embed(be, &s, &embed);
         assert_fits(s, "embedding", first, first);
         for (const quant_type second : TYPES) launch_matrices(be, s, first, second);
     }
     for (const int rope_dims : {0, int(ROPE_DIMS)}) {
-        const attend_op attend = {64, nullptr, nullptr, {nullptr, QUANT_F16, rope_dims}, 1, 2048};
-        be->call->attend(be, &s, &attend);
+        const sparse_attention_op attend = {64, nullptr, nullptr, {nullptr, QUANT_F16, rope_dims}, 1, 2048};
+        be->ops->sparse_attention(be, &s, &attend);
         ck_assert_uint_gt(gpu.most_dynamic_bytes, 0); /* so launches are seen */
         assert_fits(s, "attention", QUANT_F16, QUANT_F16);
     }
@@ -148,8 +148,8 @@ START_TEST(launches_fit_in_shared_memory) {
     be->scratch_bytes = UINT64_MAX;
     for (int rows = 1; rows <= DECODE_ROWS; rows++) launch_step(be, {true, rows, 1, 32768});
     for (const int rows : {17, 4096}) launch_step(be, {false, rows, 1, 32768});
-    ASSERT_OK(be->call->finish(be, QUEUE_COMPUTE, &err));
-    be->call->close(be);
+    ASSERT_OK(device_synchronize(be->device, STREAM_COMPUTE, &err));
+    backend_close(be);
 }
 END_TEST
 
@@ -176,14 +176,14 @@ START_TEST(decode_finds_a_layout_for_any_shape) {
         project_op project = {2};
         project.job[0] = {{nullptr, type, random_size(&seed, 1, MAX_VOCAB), hidden}, nullptr, hidden};
         project.job[1] = {{nullptr, type, hidden, width}, nullptr, width};
-        be->call->project(be, &s, &project);
+        be->ops->project(be, &s, &project);
         const int used = 1 + int(random_below(&seed, MAX_EXPERTS_USED));
         const experts_op experts = {hidden, width,  MAX_EXPERTS, used,  {type, type, type},
                                     0,      &table, {},          &picks};
-        be->call->experts(be, &s, &experts);
+        be->ops->experts(be, &s, &experts);
         assert_fits(s, "a random shape", type, type);
     }
-    be->call->close(be);
+    backend_close(be);
 }
 END_TEST
 

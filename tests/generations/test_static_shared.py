@@ -5,7 +5,7 @@ The others need no test: the compiler refuses more than 48 KiB, which every gene
 import subprocess
 from collections import Counter
 
-MOST_BYTES = {"attend": 1024, "embed": 1024, "matvec": 1024, "matmul": 2048}
+MOST_BYTES = {"sparse_attention": 1024, "embed": 1024, "matvec": 1024, "matmul": 2048}
 
 
 def test_static_arrays_leave_room(build_dir):

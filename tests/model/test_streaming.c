@@ -86,7 +86,7 @@ static sluice_status open_model(int f, const model_hooks *hooks) {
 
 static void close_model(void) {
     model_close(m);
-    be->call->close(be);
+    backend_close(be);
 }
 
 static sluice_status run_steps(size_t count, float logits[][VOCAB]) {
@@ -127,7 +127,7 @@ static void run_resident(void) {
         ASSERT_OK(open_model(f, NULL));
         ck_assert_ptr_null(model_store(m));
         ASSERT_OK(run_steps(COUNT_OF(STEPS), family[f].resident));
-        ck_assert_int_eq(lazy_state_of(be)->replays, 5); /* one for each decode step */
+        ck_assert_int_eq(lazy_state_of(be)->graph_launches, 5); /* one for each decode step */
         ck_assert_uint_eq(lazy_state_of(be)->peak_device_bytes, plan_device_bytes(&plan));
         close_model();
     }
@@ -153,7 +153,7 @@ START_TEST(every_cache_size_gives_the_resident_bits_inside_its_plan) {
 
     ck_assert_uint_eq(state->peak_device_bytes, plan_device_bytes(&plan));
     ck_assert_uint_le(pinned_bytes, plan.ram_expert_bytes + plan.buffer_bytes + 16 * KIB); /* whole pages */
-    if (!SIZES[size].verify) ck_assert_int_eq(state->recordings, 8); /* each layer, for 1 row and for 3 */
+    if (!SIZES[size].verify) ck_assert_int_eq(state->graphs, 8); /* each layer, for 1 row and for 3 */
     close_model();
 }
 END_TEST
@@ -193,7 +193,7 @@ START_TEST(the_cpus_lane_gives_the_resident_logits_inside_its_plan) {
     const lazy_state *state = lazy_state_of(be);
     ck_assert_uint_eq(state->peak_device_bytes, plan_device_bytes(&plan));
     ck_assert_uint_le(state->pinned_bytes, plan.ram_expert_bytes + plan.buffer_bytes);
-    if (!verify) ck_assert_int_eq(state->recordings, 8);
+    if (!verify) ck_assert_int_eq(state->graphs, 8);
     close_model();
 }
 END_TEST

@@ -106,13 +106,13 @@ static void experts_case(trial_suite *suite, trial_size size, layout rows, const
         return;
     int32_t *picks = random_picks(&t, shape->experts, shape->used);
     if (shape->twist == CROWDED) crowd(&t, picks, shape->used);
-    operation call = {EXPERTS, .experts = {.hidden = shape->hidden,
-                                           .width = shape->width,
-                                           .experts = shape->experts,
-                                           .used = shape->used,
-                                           .clamp = shape->clamp,
-                                           .picks = picks,
-                                           .x = expert_input(&t, shape)}};
+    operation call = {OP_EXPERTS, .experts = {.hidden = shape->hidden,
+                                              .width = shape->width,
+                                              .experts = shape->experts,
+                                              .used = shape->used,
+                                              .clamp = shape->clamp,
+                                              .picks = picks,
+                                              .x = expert_input(&t, shape)}};
     experts_op *op = &call.experts;
     memcpy(op->type, shape->type, sizeof op->type);
     op->out = new_rows(&t, "out", OUTPUT, sizeof(float) * op->used * op->hidden);
@@ -234,12 +234,12 @@ static void route_case(trial_suite *suite, trial_size size, layout rows, int exp
     trial t;
     if (!trial_begin(&t, suite, size, &rows, "route/%s/%dof%d", names[twist], used, experts)) return;
     const float *bias = random_floats(&t, "bias", experts, twist == TIED ? -2 : 0, twist == TIED ? 0 : 0.05f);
-    operation call = {ROUTE, .route = {.experts = experts,
-                                       .used = used,
-                                       .bias = bias,
-                                       .normalize = twist != UNNORMALIZED,
-                                       .scale = 2.5f,
-                                       .logits = router_logits(&t, bias, experts, twist)}};
+    operation call = {OP_ROUTE, .route = {.experts = experts,
+                                          .used = used,
+                                          .bias = bias,
+                                          .normalize = twist != UNNORMALIZED,
+                                          .scale = 2.5f,
+                                          .logits = router_logits(&t, bias, experts, twist)}};
     route_op *op = &call.route;
     op->forced = twist == FORCED ? random_picks(&t, experts, used) : NULL;
     op->picks = new_rows(&t, "picks", OUTPUT, used * sizeof(int32_t));

@@ -22,7 +22,7 @@ static void kda_case(trial_suite *suite, trial_size size, layout rows, int heads
     if (!trial_begin(&t, suite, size, &rows, "kda/%s/%dheads", kind, heads)) return;
     const int width = heads * KDA_DIM;
     const int64_t states = (int64_t)t.sequences * (heads + 1); /* with a gap between sequences */
-    operation call = {KDA, .kda = {.heads = heads, .decay_floor = -5, .norm_eps = 1e-5f}};
+    operation call = {OP_KDA, .kda = {.heads = heads, .decay_floor = -5, .norm_eps = 1e-5f}};
     kda_op *op = &call.kda;
     for (int part = 0; part < 3; part++) {
         float *values = random_rows(&t, "qkv", INPUT, width, 1);

@@ -24,17 +24,17 @@ static latent_cache new_latents(trial *t, array_role role) {
 
 /* ---- Append */
 
-typedef enum { PLAIN, OUTLIERS, NAN_KEY } append_twist;
+typedef enum { PLAIN, OUTLIERS, NAN_KEY } kv_write_twist;
 
 typedef struct {
     int q_rank;
     int pool; /* 0 in a layer with no indexer */
     bool rope;
-    append_twist twist;
-} append_shape;
+    kv_write_twist twist;
+} kv_write_shape;
 
 /* A sequence's ring holds the tokens of its open pool, and otherwise NaN. */
-static void add_pooling(trial *t, append_op *op) {
+static void add_pooling(trial *t, kv_write_op *op) {
     op->pool_gate = random_rows(t, "pool_gate", INPUT, INDEX_DIM, 2);
     op->pool_bias = random_floats(t, "pool_bias", (int64_t)INDEX_POOL * INDEX_DIM, 0, 1);
     op->ring_stride_bytes = 2 * sizeof(index_ring);
@@ -46,7 +46,7 @@ static void add_pooling(trial *t, append_op *op) {
         }
 }
 
-static void add_indexer(trial *t, append_op *op, append_shape shape) {
+static void add_indexer(trial *t, kv_write_op *op, kv_write_shape shape) {
     float *key = new_rows(t, "key", INPUT, INDEX_DIM * sizeof *key);
     fill_floats(t, key, (int64_t)t->step.rows * INDEX_DIM, 5, 1);
     if (shape.twist == OUTLIERS) add_outliers(t, key, t->step.rows, INDEX_DIM);
@@ -60,15 +60,15 @@ static void add_indexer(trial *t, append_op *op, append_shape shape) {
     if (shape.pool > 1) add_pooling(t, op);
 }
 
-static void append_case(trial_suite *suite, trial_size size, layout rows, append_shape shape) {
+static void kv_write_case(trial_suite *suite, trial_size size, layout rows, kv_write_shape shape) {
     static const char *const twists[] = {"plain", "outliers", "nan"};
     rows.rope = shape.rope;
     trial t;
-    if (!trial_begin(&t, suite, size, &rows, "append/%s/pool%d%s/%d", twists[shape.twist], shape.pool,
+    if (!trial_begin(&t, suite, size, &rows, "kv_write/%s/pool%d%s/%d", twists[shape.twist], shape.pool,
                      shape.rope ? "-rope" : "", shape.q_rank))
         return;
-    operation call = {APPEND, .append = {.q_rank = shape.q_rank, .norm_eps = 1e-3f}};
-    append_op *op = &call.append;
+    operation call = {OP_KV_WRITE, .kv_write = {.q_rank = shape.q_rank, .norm_eps = 1e-3f}};
+    kv_write_op *op = &call.kv_write;
     op->latents = new_latents(&t, OUTPUT);
     const int width = LATENT_DIM + op->latents.rope_dims;
     float *kv = random_rows(&t, "kv", INPUT, width, 0.3f);
@@ -97,27 +97,28 @@ static void append_case(trial_suite *suite, trial_size size, layout rows, append
     trial_end(&t);
 }
 
-void append_cases(trial_suite *suite) {
+void kv_write_cases(trial_suite *suite) {
     for (int i = 0; i < USUAL_LAYOUTS; i++) {
-        append_case(suite, SMALL, usual_layout(i, 62), (append_shape){96, INDEX_POOL, false, PLAIN});
-        append_case(suite, SMALL, usual_layout(i, 62), (append_shape){288, i % 3 > 0, true, PLAIN});
+        kv_write_case(suite, SMALL, usual_layout(i, 62), (kv_write_shape){96, INDEX_POOL, false, PLAIN});
+        kv_write_case(suite, SMALL, usual_layout(i, 62), (kv_write_shape){288, i % 3 > 0, true, PLAIN});
     }
     for (int start = 0; start < RING_TOKENS; start++) {
-        append_case(suite, SMALL, decode_rows(start % 2 ? 1 : 16, start),
-                    (append_shape){32, INDEX_POOL, false, PLAIN});
-        append_case(suite, SMALL, prefill_rows(13, start), (append_shape){32, INDEX_POOL, start == 5, PLAIN});
+        kv_write_case(suite, SMALL, decode_rows(start % 2 ? 1 : 16, start),
+                      (kv_write_shape){32, INDEX_POOL, false, PLAIN});
+        kv_write_case(suite, SMALL, prefill_rows(13, start),
+                      (kv_write_shape){32, INDEX_POOL, start == 5, PLAIN});
     }
-    for (append_twist twist = OUTLIERS; twist <= NAN_KEY; twist++) {
-        append_case(suite, SMALL, decode_rows(9, 5), (append_shape){256, INDEX_POOL, false, twist});
-        append_case(suite, SMALL, prefill_rows(17, 5), (append_shape){256, 1, true, twist});
+    for (kv_write_twist twist = OUTLIERS; twist <= NAN_KEY; twist++) {
+        kv_write_case(suite, SMALL, decode_rows(9, 5), (kv_write_shape){256, INDEX_POOL, false, twist});
+        kv_write_case(suite, SMALL, prefill_rows(17, 5), (kv_write_shape){256, 1, true, twist});
     }
-    const append_shape models[] = {{FLASH_Q_RANK, INDEX_POOL, false, OUTLIERS},
-                                   {GLM52_Q_RANK, 1, true, OUTLIERS}};
+    const kv_write_shape models[] = {{FLASH_Q_RANK, INDEX_POOL, false, OUTLIERS},
+                                     {GLM52_Q_RANK, 1, true, OUTLIERS}};
     for (size_t i = 0; i < COUNT_OF(models); i++) {
-        append_case(suite, REAL, decode_rows(1, 4099), models[i]);
-        append_case(suite, REAL, prefill_rows(2048, 4099), models[i]);
-        append_case(suite, REAL, far_away(decode_rows(9, MODEL_CONTEXT - 202)), models[i]);
-        append_case(suite, REAL, far_away(prefill_rows(70, MODEL_CONTEXT - 202)), models[i]);
+        kv_write_case(suite, REAL, decode_rows(1, 4099), models[i]);
+        kv_write_case(suite, REAL, prefill_rows(2048, 4099), models[i]);
+        kv_write_case(suite, REAL, far_away(decode_rows(9, MODEL_CONTEXT - 202)), models[i]);
+        kv_write_case(suite, REAL, far_away(prefill_rows(70, MODEL_CONTEXT - 202)), models[i]);
     }
 }
 
@@ -127,14 +128,14 @@ typedef struct {
     int heads, pool, top_tokens;
     bool rope;
     bool outliers; /* a few query channels pass what an f16 holds, and the latents' are as small */
-} attend_shape;
+} sparse_attention_shape;
 
 /* Rounding a query moves its scores, and so the softmax weights, in proportion to the scores' size. */
 #define SCORE_DEVIATION 1.5f
-#define ATTEND_BOUND (SCORE_DEVIATION * F16_BOUND)
+#define ATTENTION_BOUND (SCORE_DEVIATION * F16_BOUND)
 
 /* Each row selects at random among its sequence's latest `history_tokens`, oldest first. */
-static int32_t *random_selection(trial *t, attend_shape shape, int history_tokens) {
+static int32_t *random_selection(trial *t, sparse_attention_shape shape, int history_tokens) {
     const int most = most_selected_tokens(shape.pool, shape.top_tokens);
     int32_t *selection = new_rows(t, "selection", INPUT, most * sizeof *selection);
     for (int64_t row = 0; row < t->step.rows; row++) {
@@ -154,17 +155,19 @@ static int32_t *random_selection(trial *t, attend_shape shape, int history_token
     return selection;
 }
 
-static void attend_case(trial_suite *suite, trial_size size, layout rows, attend_shape shape) {
+static void sparse_attention_case(trial_suite *suite, trial_size size, layout rows,
+                                  sparse_attention_shape shape) {
     rows.rope = shape.rope;
     rows.history_tokens = 2 * shape.top_tokens;
     trial t;
-    if (!trial_begin(&t, suite, size, &rows, "attend/%s/%dheads/top%d-pool%d%s",
+    if (!trial_begin(&t, suite, size, &rows, "sparse_attention/%s/%dheads/top%d-pool%d%s",
                      shape.outliers ? "outliers" : "plain", shape.heads, shape.top_tokens, shape.pool,
                      shape.rope ? "-rope" : ""))
         return;
-    operation call = {ATTEND,
-                      .attend = {.heads = shape.heads, .pool = shape.pool, .top_tokens = shape.top_tokens}};
-    attend_op *op = &call.attend;
+    operation call = {
+        OP_SPARSE_ATTENTION,
+        .sparse_attention = {.heads = shape.heads, .pool = shape.pool, .top_tokens = shape.top_tokens}};
+    sparse_attention_op *op = &call.sparse_attention;
     op->latents = new_latents(&t, INPUT);
     op->selection = random_selection(&t, shape, rows.history_tokens);
     const int64_t width = LATENT_DIM + op->latents.rope_dims, queries = (int64_t)t.step.rows * op->heads;
@@ -189,36 +192,39 @@ static void attend_case(trial_suite *suite, trial_size size, layout rows, attend
     }
     op->q = q;
     if (rows.first_page) t.bytes_moved = t.flops = 0;
-    if (trial_run(&t, &call, attend_scratch_bytes(t.step.rows, op->heads)))
+    if (trial_run(&t, &call, sparse_attention_scratch_bytes(t.step.rows, op->heads)))
         expect_rows(&t, op->latent_q, queries, LATENT_DIM,
-                    suite->tested->info.is_gpu ? ATTEND_BOUND : F32_BOUND);
+                    suite->tested->device->is_gpu ? ATTENTION_BOUND : F32_BOUND);
     trial_end(&t);
 }
 
-void attend_cases(trial_suite *suite) {
+void sparse_attention_cases(trial_suite *suite) {
     for (int i = 0; i < USUAL_LAYOUTS - 1; i++)
-        attend_case(suite, SMALL, usual_layout(i, 30),
-                    (attend_shape){1 + i % 3, i % 2 ? 1 : INDEX_POOL, 36, i % 2, false});
+        sparse_attention_case(suite, SMALL, usual_layout(i, 30),
+                              (sparse_attention_shape){1 + i % 3, i % 2 ? 1 : INDEX_POOL, 36, i % 2, false});
     for (int rope = 0; rope < 2; rope++) {
         const int pool = rope ? 1 : INDEX_POOL;
-        const attend_shape wide = {MODEL_HEADS, pool, 72, rope, false}, odd = {19, pool, 16, rope, true},
-                           deep = {2, pool, MODEL_TOP_TOKENS, rope, false},
-                           real = {MODEL_HEADS, pool, MODEL_TOP_TOKENS, rope, false},
-                           trained = {MODEL_HEADS, pool, MODEL_TOP_TOKENS, rope, true};
+        const sparse_attention_shape wide = {MODEL_HEADS, pool, 72, rope, false},
+                                     odd = {19, pool, 16, rope, true},
+                                     deep = {2, pool, MODEL_TOP_TOKENS, rope, false},
+                                     real = {MODEL_HEADS, pool, MODEL_TOP_TOKENS, rope, false},
+                                     trained = {MODEL_HEADS, pool, MODEL_TOP_TOKENS, rope, true};
         for (int decode = 0; decode < 2; decode++) {
-            attend_case(suite, SMALL, (layout){.decode = decode, .run = {{102, 1}, {0, 1}}}, wide);
-            attend_case(suite, SMALL, (layout){.decode = decode, .run = {{14, 5}}}, odd);
-            attend_case(suite, SMALL, (layout){.decode = decode, .run = {{2502, 1}}}, deep);
+            sparse_attention_case(suite, SMALL, (layout){.decode = decode, .run = {{102, 1}, {0, 1}}}, wide);
+            sparse_attention_case(suite, SMALL, (layout){.decode = decode, .run = {{14, 5}}}, odd);
+            sparse_attention_case(suite, SMALL, (layout){.decode = decode, .run = {{2502, 1}}}, deep);
         }
-        attend_case(suite, REAL, decode_rows(1, 32766), real);
-        attend_case(suite, REAL, decode_rows(8, 2045), trained);
-        attend_case(suite, REAL, decode_rows(16, 1000), real);
-        attend_case(suite, REAL, prefill_rows(70, 2020), trained);
-        attend_case(suite, REAL, prefill_rows(300, 0), real);
-        attend_case(suite, REAL, far_away(decode_rows(3, MODEL_CONTEXT - 200)), real);
-        attend_case(suite, REAL, far_away(prefill_rows(5, MODEL_CONTEXT - 200)), real);
-        attend_case(suite, TIMED, (layout){.run = {{32768, 1024}}}, real);
+        sparse_attention_case(suite, REAL, decode_rows(1, 32766), real);
+        sparse_attention_case(suite, REAL, decode_rows(8, 2045), trained);
+        sparse_attention_case(suite, REAL, decode_rows(16, 1000), real);
+        sparse_attention_case(suite, REAL, prefill_rows(70, 2020), trained);
+        sparse_attention_case(suite, REAL, prefill_rows(300, 0), real);
+        sparse_attention_case(suite, REAL, far_away(decode_rows(3, MODEL_CONTEXT - 200)), real);
+        sparse_attention_case(suite, REAL, far_away(prefill_rows(5, MODEL_CONTEXT - 200)), real);
+        sparse_attention_case(suite, TIMED, (layout){.run = {{32768, 1024}}}, real);
     }
-    attend_case(suite, SMALL, prefill_rows(300, 0), (attend_shape){1, INDEX_POOL, 8, true, false});
-    attend_case(suite, SMALL, decode_rows(1, 9000), (attend_shape){1, 1, 4100, false, false});
+    sparse_attention_case(suite, SMALL, prefill_rows(300, 0),
+                          (sparse_attention_shape){1, INDEX_POOL, 8, true, false});
+    sparse_attention_case(suite, SMALL, decode_rows(1, 9000),
+                          (sparse_attention_shape){1, 1, 4100, false, false});
 }

@@ -16,9 +16,9 @@ static void embed_case(trial_suite *suite, trial_size size, layout shape, quant_
     for (int i = 0; i < t.step.rows; i++)
         rows[i].token = i == 0 ? TOKENS - 1 : (int)random_below(&t.random, TOKENS);
     const operation op = {
-        EMBED, .embed = {.table = random_matrix(&t, type, TOKENS, hidden),
-                         .streams = streams,
-                         .residual = new_rows(&t, "residual", OUTPUT, sizeof(float) * streams * hidden)}};
+        OP_EMBED, .embed = {.table = random_matrix(&t, type, TOKENS, hidden),
+                            .streams = streams,
+                            .residual = new_rows(&t, "residual", OUTPUT, sizeof(float) * streams * hidden)}};
     if (trial_run(&t, &op, 0))
         expect_rows(&t, op.embed.residual, (int64_t)t.step.rows * streams, hidden, F16_BOUND);
     trial_end(&t);
@@ -91,7 +91,7 @@ static void project_case(trial_suite *suite, trial_size size, layout rows, const
     if (!trial_begin(&t, suite, size, &rows, "project/%s/%s/%dx%d", shape->name, quant_name(first->type),
                      first->rows, first->cols))
         return;
-    operation op = {.kind = PROJECT};
+    operation op = {.kind = OP_PROJECT};
     uint64_t scratch_bytes = 0;
     for (int i = 0; i < MAX_PROJECTIONS && shape->job[i].rows > 0; i++) {
         const job_shape *s = &shape->job[i];

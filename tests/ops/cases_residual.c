@@ -40,7 +40,7 @@ static void residual_case(trial_suite *suite, trial_size size, layout rows, resi
     if (!trial_begin(&t, suite, size, &rows, "residual/%s-%s%s/%d", streams[shape.streams],
                      results[shape.result], values[shape.values], shape.hidden))
         return;
-    operation call = {RESIDUAL,
+    operation call = {OP_RESIDUAL,
                       .residual = {.hidden = shape.hidden,
                                    .streams = shape.streams == ONE_STREAM ? 1 : HC_STREAMS,
                                    .sinkhorn_iterations = size == SMALL && t.step.rows == 3 ? 2 : 20,

@@ -61,8 +61,8 @@ static void sample_case(trial_suite *suite, trial_size size, int rows, int vocab
         if (twist == FAULTY && row % 4 == 2)
             logits[(int64_t)row * vocab] = row % 8 == 2 ? INFINITY : -INFINITY;
     }
-    const operation op = {SAMPLE, .sample = {vocab, logits, requests, random_adjustments(&t, vocab),
-                                             new_rows(&t, "tokens", OUTPUT, sizeof(int32_t))}};
+    const operation op = {OP_SAMPLE, .sample = {vocab, logits, requests, random_adjustments(&t, vocab),
+                                                new_rows(&t, "tokens", OUTPUT, sizeof(int32_t))}};
     if (rows == 1) t.bytes_moved = (double)vocab * (sizeof(float) + sizeof(token_adjustment));
     if (trial_run(&t, &op, sample_scratch_bytes(rows, vocab))) {
         expect_equal(&t, op.sample.tokens, rows);

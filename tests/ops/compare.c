@@ -12,7 +12,7 @@ static const char *name_of(trial *t, const void *want) {
 }
 
 double product_bound(const trial *t) {
-    return t->suite->tested->info.is_gpu ? F16_BOUND : CPU_BOUND;
+    return t->suite->tested->device->is_gpu ? F16_BOUND : CPU_BOUND;
 }
 
 void expect_error_within(trial *t, double error, double bound, const void *want, int64_t row) {

@@ -17,21 +17,21 @@ static const char usage[] = "usage: %s [--small | --all | --time] [--cpu] [TEXT.
                             "  --cpu    test the fast CPU backend instead\n";
 
 static void run_cases(trial_suite *suite) {
-    printf("Testing %s\n", suite->tested->info.name);
+    printf("Testing %s\n", suite->tested->device->name);
     if (suite->timing)
         printf("%-66s %10s %8s %8s\n", "case", "us", "GB/s", "TFLOP/s");
     else
         printf("%-66s %8s %8s\n", "case", "error", "bound");
-    queue_cases(suite);
+    stream_cases(suite);
     embed_cases(suite);
     project_cases(suite);
     experts_cases(suite);
     route_cases(suite);
     residual_cases(suite);
     kda_cases(suite);
-    append_cases(suite);
-    select_cases(suite);
-    attend_cases(suite);
+    kv_write_cases(suite);
+    indexer_topk_cases(suite);
+    sparse_attention_cases(suite);
     sample_cases(suite);
     printf("%d passed, %d failed\n", suite->passed, suite->failed);
 }
@@ -67,10 +67,10 @@ int main(int argc, char **argv) {
     }
     if (backend_open_reference(&suite.reference, 0, &err) == SLUICE_OK) {
         run_cases(&suite);
-        suite.reference->call->close(suite.reference);
+        backend_close(suite.reference);
     } else {
         printf("FAIL: %s\n", err.message);
     }
-    suite.tested->call->close(suite.tested);
+    backend_close(suite.tested);
     return suite.passed > 0 && suite.failed == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

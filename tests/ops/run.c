@@ -16,37 +16,22 @@ enum { GUARD_BYTES = 2048 };
 /* Timed calls take turns over copies of their data until it is several times any L2 cache. */
 #define ROTATED_BYTES (256 * MIB)
 
-static void perform(backend *be, const step *s, const operation *op) {
-    switch (op->kind) {
-    case EMBED: be->call->embed(be, s, &op->embed); break;
-    case RESIDUAL: be->call->residual(be, s, &op->residual); break;
-    case PROJECT: be->call->project(be, s, &op->project); break;
-    case KDA: be->call->kda(be, s, &op->kda); break;
-    case APPEND: be->call->append(be, s, &op->append); break;
-    case SELECT: be->call->select(be, s, &op->select); break;
-    case ATTEND: be->call->attend(be, s, &op->attend); break;
-    case ROUTE: be->call->route(be, s, &op->route); break;
-    case EXPERTS: be->call->experts(be, s, &op->experts); break;
-    case SAMPLE: be->call->sample(be, s, &op->sample); break;
-    }
-}
-
-/* ---- Twins */
+/* ---- Copies on the device */
 
 static bool finish(trial *t) {
     backend *be = t->suite->tested;
     sluice_error err;
-    if (be->call->finish(be, QUEUE_COMPUTE, &err) != SLUICE_OK) trial_fail(t, "%s", err.message);
+    if (device_synchronize(be->device, STREAM_COMPUTE, &err) != SLUICE_OK) trial_fail(t, "%s", err.message);
     return trial_ok(t);
 }
 
 static bool move(trial *t, void *to, const void *from, uint64_t bytes) {
-    t->suite->tested->call->copy(t->suite->tested, QUEUE_COMPUTE, to, from, bytes);
+    device_copy(t->suite->tested->device, STREAM_COMPUTE, to, from, bytes);
     return finish(t);
 }
 
 static void poison(trial *t, void *device, uint64_t bytes) {
-    t->suite->tested->call->fill(t->suite->tested, QUEUE_COMPUTE, device, POISON_BYTE, bytes);
+    device_fill(t->suite->tested->device, STREAM_COMPUTE, device, POISON_BYTE, bytes);
 }
 
 /* Small cases get no more alignment than operations are promised. */
@@ -54,47 +39,48 @@ static uint64_t front_bytes(const trial *t, const trial_array *a) {
     return GUARD_BYTES + (t->size == SMALL && a->role != SCRATCH ? 16 : 0);
 }
 
-static uint8_t *twin_of(const trial *t, const trial_array *a, int copy) {
+static uint8_t *on_device(const trial *t, const trial_array *a, int copy) {
     return a->device[a->device[copy] ? copy : 0] + front_bytes(t, a);
 }
 
-static uint8_t *contents_of_twin(const trial *t, const trial_array *a, int copy) {
-    return twin_of(t, a, copy) + a->skipped_bytes;
+static uint8_t *contents_on_device(const trial *t, const trial_array *a, int copy) {
+    return on_device(t, a, copy) + a->skipped_bytes;
 }
 
-/* Points a structure at the twins. Any word of it that points into a host array is taken for a pointer. */
+/* Points a structure at the copies on the device. Any word of it that points into a host array is taken for a
+ * pointer. */
 static void relocate(trial *t, void *structure, uint64_t bytes, int copy) {
     for (uint8_t *at = structure; at < (uint8_t *)structure + bytes; at += sizeof(void *)) {
         const uint8_t *word;
         memcpy(&word, at, sizeof word);
         const trial_array *a = array_holding(t, word);
         if (!a) continue;
-        word = twin_of(t, a, copy) + (word - a->host);
+        word = on_device(t, a, copy) + (word - a->host);
         memcpy(at, &word, sizeof word);
     }
 }
 
 static void upload(trial *t, const trial_array *a, int copy) {
-    uint8_t *to = contents_of_twin(t, a, copy);
+    uint8_t *to = contents_on_device(t, a, copy);
     if (a->role == ADDRESSES) {
         void *moved = memcpy(must_allocate(a->bytes), a->host, a->bytes);
         relocate(t, moved, a->bytes, copy);
         move(t, to, moved, a->bytes);
         free(moved);
     } else if (a->role != SCRATCH) {
-        move(t, to, copy > 0 ? contents_of_twin(t, a, 0) : a->host + a->skipped_bytes, a->bytes);
+        move(t, to, copy > 0 ? contents_on_device(t, a, 0) : a->host + a->skipped_bytes, a->bytes);
     }
 }
 
 /* Later copies share the first one's rows and scratch memory, as a model's layers do. */
-static bool make_twins(trial *t, int copy) {
+static bool make_device_copies(trial *t, int copy) {
     backend *be = t->suite->tested;
     for (trial_array *a = t->array; a < t->array + t->arrays; a++) {
         if (copy > 0 && (a->row_bytes > 0 || a->role == SCRATCH)) continue;
         const uint64_t bytes = front_bytes(t, a) + a->skipped_bytes + a->bytes + GUARD_BYTES;
         sluice_error err;
         void *memory;
-        if (be->call->allocate(be, bytes, &memory, &err) != SLUICE_OK) {
+        if (device_allocate(be->device, bytes, &memory, &err) != SLUICE_OK) {
             trial_fail(t, "%s", err.message);
             return false;
         }
@@ -114,9 +100,9 @@ static void perform_on_device(trial *t, step s, operation op, int copy) {
     backend *be = t->suite->tested;
     relocate(t, &s, sizeof s, 0);
     relocate(t, &op, sizeof op, copy);
-    be->scratch = twin_of(t, scratch_of(t), 0);
+    be->scratch = on_device(t, scratch_of(t), 0);
     be->scratch_bytes = scratch_of(t)->bytes;
-    perform(be, &s, &op);
+    backend_run(be, &s, &op);
 }
 
 /* ---- Checks that every case gets */
@@ -124,7 +110,7 @@ static void perform_on_device(trial *t, step s, operation op, int copy) {
 static void check_guards(trial *t) {
     uint8_t guards[2][GUARD_BYTES];
     for (const trial_array *a = t->array; a < t->array + t->arrays; a++) {
-        const uint8_t *start = contents_of_twin(t, a, 0);
+        const uint8_t *start = contents_on_device(t, a, 0);
         if (!move(t, guards[0], start - GUARD_BYTES, GUARD_BYTES)) return;
         if (!move(t, guards[1], start + a->bytes, GUARD_BYTES)) return;
         for (int i = 0; i < GUARD_BYTES; i++) {
@@ -139,7 +125,7 @@ static void check_inputs(trial *t) {
     for (const trial_array *a = t->array; a < t->array + t->arrays; a++) {
         if (a->role != INPUT || a->bytes > CHECKED_INPUT_BYTES) continue;
         void *now = must_allocate(a->bytes);
-        if (move(t, now, contents_of_twin(t, a, 0), a->bytes) &&
+        if (move(t, now, contents_on_device(t, a, 0), a->bytes) &&
             memcmp(now, a->host + a->skipped_bytes, a->bytes) != 0)
             trial_fail(t, "changed its input %s", a->name);
         free(now);
@@ -150,8 +136,8 @@ static void check_inputs(trial *t) {
 static step load_piece(trial *t, int first, int count) {
     for (const trial_array *a = t->array; a < t->array + t->arrays; a++) {
         if (a->row_bytes == 0) continue;
-        poison(t, twin_of(t, a, 0), a->bytes);
-        move(t, twin_of(t, a, 0), (a->before ? a->before : a->host) + first * a->row_bytes,
+        poison(t, on_device(t, a, 0), a->bytes);
+        move(t, on_device(t, a, 0), (a->before ? a->before : a->host) + first * a->row_bytes,
              count * a->row_bytes);
     }
     step piece = t->step;
@@ -166,8 +152,8 @@ static step load_piece(trial *t, int first, int count) {
         segments[rows[i].segment].count++;
         piece.max_length = MAX_OF(piece.max_length, rows[i].position + 1);
     }
-    move(t, twin_of(t, array_holding(t, piece.row), 0), rows, count * sizeof *rows);
-    move(t, twin_of(t, array_holding(t, piece.segment), 0), segments, piece.segments * sizeof *segments);
+    move(t, on_device(t, array_holding(t, piece.row), 0), rows, count * sizeof *rows);
+    move(t, on_device(t, array_holding(t, piece.segment), 0), segments, piece.segments * sizeof *segments);
     free(rows);
     return piece;
 }
@@ -175,7 +161,7 @@ static step load_piece(trial *t, int first, int count) {
 static void expect_unchanged_result(trial *t, const trial_array *a, uint64_t offset, uint64_t bytes,
                                     const char *how) {
     uint8_t *now = must_allocate(bytes);
-    if (move(t, now, contents_of_twin(t, a, 0), bytes) && memcmp(now, a->result + offset, bytes) != 0) {
+    if (move(t, now, contents_on_device(t, a, 0), bytes) && memcmp(now, a->result + offset, bytes) != 0) {
         uint64_t at = 0;
         while (now[at] == a->result[offset + at]) at++;
         trial_fail(t, "%s has other bits %s, from byte %llu", a->name, how, (unsigned long long)offset + at);
@@ -187,13 +173,13 @@ static void expect_unchanged_result(trial *t, const trial_array *a, uint64_t off
 static void repeat(trial *t, const operation *ops, int count, const int *cuts, const char *how) {
     const trial_array *end = t->array + t->arrays, *faults = array_holding(t, t->step.faults);
     for (const trial_array *a = t->array; a < end; a++)
-        if (a->role == OUTPUT && a->row_bytes == 0) move(t, contents_of_twin(t, a, 0), a->before, a->bytes);
+        if (a->role == OUTPUT && a->row_bytes == 0) move(t, contents_on_device(t, a, 0), a->before, a->bytes);
     for (int first = 0; first < t->step.rows && trial_ok(t); first = *cuts++) {
         const int rows = *cuts - first;
         if (rows == 0) continue;
         const step piece = load_piece(t, first, rows);
         for (int i = 0; i < count; i++) {
-            poison(t, twin_of(t, scratch_of(t), 0), scratch_of(t)->bytes);
+            poison(t, on_device(t, scratch_of(t), 0), scratch_of(t)->bytes);
             perform_on_device(t, piece, ops[i], 0);
         }
         for (const trial_array *a = t->array; a < end; a++)
@@ -216,30 +202,29 @@ typedef struct {
     trial *t;
     const operation *op;
     int calls, copies;
-} timed_program;
+} timed_calls;
 
 static void call_repeatedly(void *context) {
-    const timed_program *p = context;
+    const timed_calls *p = context;
     for (int i = 0; i < p->calls; i++) perform_on_device(p->t, p->t->step, *p->op, i % p->copies);
 }
 
 static void time_operation(trial *t, const operation *op) {
-    enum { ROUNDS = 5, REPLAYS = 3, PREFILL_CALLS = 4 };
+    enum { ROUNDS = 5, LAUNCHES = 3, PREFILL_CALLS = 4 };
     backend *be = t->suite->tested;
     const int most = t->step.decode ? MAX_COPIES : PREFILL_CALLS;
-    timed_program program = {t, op, most,
-                             (int)fmin(most, ceil((double)ROTATED_BYTES / fmax(t->bytes_moved, 1)))};
-    program.calls -= program.calls % program.copies;
-    for (int copy = 0; copy < program.copies; copy++)
-        if (!make_twins(t, copy)) return;
+    timed_calls timed = {t, op, most, (int)fmin(most, ceil((double)ROTATED_BYTES / fmax(t->bytes_moved, 1)))};
+    timed.calls -= timed.calls % timed.copies;
+    for (int copy = 0; copy < timed.copies; copy++)
+        if (!make_device_copies(t, copy)) return;
 
-    const uint64_t key = t->suite->replay_keys++;
+    const uint64_t key = t->suite->graph_keys++;
     double seconds = INFINITY;
-    for (int round = 0; round < ROUNDS; round++) { /* the first also records */
+    for (int round = 0; round < ROUNDS; round++) { /* the first also captures the graph */
         const double start = clock_seconds();
-        for (int i = 0; i < REPLAYS; i++) be->call->replay(be, key, call_repeatedly, &program);
+        for (int i = 0; i < LAUNCHES; i++) device_run_graph(be->device, key, call_repeatedly, &timed);
         if (!finish(t)) return;
-        seconds = fmin(seconds, (clock_seconds() - start) / (REPLAYS * program.calls));
+        seconds = fmin(seconds, (clock_seconds() - start) / (LAUNCHES * timed.calls));
     }
     printf("%-66s %10.1f %8.0f %8.2f\n", t->name, seconds * 1e6, t->bytes_moved / seconds / 1e9,
            t->flops / seconds / 1e12);
@@ -255,19 +240,19 @@ bool trial_run(trial *t, const operation *op, uint64_t scratch_bytes) {
         return false;
     }
 
-    if (!make_twins(t, 0)) return false;
+    if (!make_device_copies(t, 0)) return false;
     perform_on_device(t, t->step, *op, 0);
     for (trial_array *a = t->array; a < t->array + t->arrays; a++) {
         if (a->role != OUTPUT) continue;
         a->before = memcpy(must_allocate(a->bytes), a->host + a->skipped_bytes, a->bytes);
         a->result = must_allocate(a->bytes);
-        if (!move(t, a->result, contents_of_twin(t, a, 0), a->bytes)) return false;
+        if (!move(t, a->result, contents_on_device(t, a, 0), a->bytes)) return false;
     }
     check_guards(t);
     check_inputs(t);
     if (!trial_ok(t)) return false;
 
-    perform(reference, &t->step, op);
+    backend_run(reference, &t->step, op);
     expect_equal(t, t->step.faults, t->step.segments);
     const int rows = t->step.rows, cuts[] = {rows / 3, rows / 3 + 1, rows};
     const bool pieces_add_up = !t->step.segment[0].tentative; /* or one leaves no state for the next */

@@ -40,16 +40,16 @@ static void count_draws(sample_request request, const token_adjustment *adjustme
     backend *be;
     ASSERT_OK(backend_open_cpu(&be, 1, &err));
     be->scratch_bytes = sample_scratch_bytes(1, VOCAB);
-    ASSERT_OK(be->call->allocate(be, be->scratch_bytes, &be->scratch, &err));
+    ASSERT_OK(device_allocate(be->device, be->scratch_bytes, &be->scratch, &err));
     /* Consecutive seeds are the likeliest to be related. */
     for (request.seed = 0; request.seed < DRAWS; request.seed++) {
         int32_t token;
-        be->call->sample(be, &(step){.decode = true, .rows = 1},
-                         &(sample_op){VOCAB, logits, &request, adjustments, &token});
+        be->ops->sample(be, &(step){.decode = true, .rows = 1},
+                        &(sample_op){VOCAB, logits, &request, adjustments, &token});
         if (token >= 0 && token < VOCAB) counts[token]++;
     }
-    be->call->release(be, be->scratch);
-    be->call->close(be);
+    device_release(be->device, be->scratch);
+    backend_close(be);
 }
 
 START_TEST(draws_follow_the_exact_distribution) {

@@ -71,7 +71,7 @@ void trial_end(trial *t) {
     suite->passed += trial_ok(t) && !suite->timing;
     for (trial_array *a = t->array; a < t->array + t->arrays; a++) {
         for (int copy = 0; copy < MAX_COPIES && a->device[copy]; copy++)
-            suite->tested->call->release(suite->tested, a->device[copy]);
+            device_release(suite->tested->device, a->device[copy]);
         free(a->host);
         free(a->before);
         free(a->result);

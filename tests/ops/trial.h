@@ -1,7 +1,7 @@
 /* trial.h - one case: an operation run by the backend under test and by the reference, on the same bytes.
  *
  * A case makes its arrays here, fills them and names them in an operation, all in host memory. trial_run()
- * gives each a twin on the device, between guard bytes. Whatever the case leaves unfilled is poison.
+ * gives each a copy on the device, between guard bytes. Whatever the case leaves unfilled is poison.
  * Afterwards the host arrays hold the reference's results, and result_of() the device's. One thread only. */
 #ifndef SLUICE_TESTS_OPS_TRIAL_H
 #define SLUICE_TESTS_OPS_TRIAL_H
@@ -29,7 +29,7 @@ typedef struct {
     char *const *filters; /* a case runs if its name holds one of these, or there are none */
     int filter_count;
     int passed, failed;
-    uint64_t replay_keys;
+    uint64_t graph_keys;
 } trial_suite;
 
 /* The shape of a step. Each run of tokens belongs to a sequence of its own. */
@@ -74,22 +74,6 @@ typedef struct {
     double error, bound;       /* of the comparison that came nearest to failing */
     char failure[256];         /* the first */
 } trial;
-
-typedef struct {
-    enum { EMBED, RESIDUAL, PROJECT, KDA, APPEND, SELECT, ATTEND, ROUTE, EXPERTS, SAMPLE } kind;
-    union {
-        embed_op embed;
-        residual_op residual;
-        project_op project;
-        kda_op kda;
-        append_op append;
-        select_op select;
-        attend_op attend;
-        route_op route;
-        experts_op experts;
-        sample_op sample;
-    };
-} operation;
 
 /* ---- trial.c */
 
@@ -162,16 +146,16 @@ void expect_faults(trial *t, int row, int32_t fault); /* of that row's segment, 
 
 /* ---- The cases */
 
-void queue_cases(trial_suite *suite);
+void stream_cases(trial_suite *suite);
 void embed_cases(trial_suite *suite);
 void project_cases(trial_suite *suite);
 void experts_cases(trial_suite *suite);
 void route_cases(trial_suite *suite);
 void residual_cases(trial_suite *suite);
 void kda_cases(trial_suite *suite);
-void append_cases(trial_suite *suite);
-void select_cases(trial_suite *suite);
-void attend_cases(trial_suite *suite);
+void kv_write_cases(trial_suite *suite);
+void indexer_topk_cases(trial_suite *suite);
+void sparse_attention_cases(trial_suite *suite);
 void sample_cases(trial_suite *suite);
 
 #endif

@@ -8,36 +8,29 @@
 
 #include "base/arith.h"
 
-#define OPERATIONS(X)                                                                                        \
-    X(embed) X(residual) X(project) X(kda) X(append) X(select) X(attend) X(route) X(experts) X(sample)
-
-#define AS_KIND(name) DO_##name,
-typedef enum { DO_COPY, DO_FILL, DO_FOLLOW, DO_STAMP, OPERATIONS(AS_KIND) } work_kind;
+typedef enum { DO_COPY, DO_FILL, DO_WAIT, DO_TIMESTAMP, DO_OPERATION } work_kind;
 
 typedef struct {
-    backend_queue queue;
-    uint64_t position; /* how much of that queue's work comes before it */
-} fence;
+    device_stream stream;
+    uint64_t position; /* how much of that stream's work comes before it */
+} event;
 
-#define AS_MEMBER(name) name##_op name;
 typedef struct {
     work_kind kind;
     void *to; /* or an operation's scratch memory */
     const void *from;
     uint64_t bytes;
     int byte;
-    fence after;
+    event after;
     step step;
-    union {
-        OPERATIONS(AS_MEMBER)
-    } op;
+    operation op;
 } work;
 
 typedef struct {
     work *item;
     size_t count, room, next;
-    uint64_t key;          /* of a recording */
-    uint64_t queued, done; /* of a queue, ever */
+    uint64_t key;          /* of a graph */
+    uint64_t queued, done; /* of a stream, ever */
 } work_list;
 
 typedef struct {
@@ -45,19 +38,20 @@ typedef struct {
     uint64_t bytes;
 } range;
 
-enum { MOST_RANGES = 256, MOST_RECORDINGS = 256 };
+enum { MOST_RANGES = 256, MOST_GRAPHS = 256 };
 
 typedef struct {
+    device_context device;
     backend base;
     backend *cpu;
     lazy_state state;
     pthread_mutex_t lock;
-    work_list queue[QUEUES], recordings[MOST_RECORDINGS], *recording;
+    work_list stream[STREAMS], graphs[MOST_GRAPHS], *capturing;
     range reachable[MOST_RANGES]; /* device memory, and pinned memory */
 } lazy;
 
-static lazy *enter(backend *be) {
-    lazy *z = (lazy *)be;
+static lazy *enter(device_context *dev) {
+    lazy *z = (lazy *)dev;
     pthread_mutex_lock(&z->lock);
     return z;
 }
@@ -70,37 +64,37 @@ static bool counts_down(int *left) {
     return *left > 0 && --*left == 0;
 }
 
-/* ---- Queues */
+/* ---- Streams */
 
-static void run_until(lazy *z, fence until);
+static void run_until(lazy *z, event until);
+
+static void run_operation(const lazy *z, const work *w) {
+    z->cpu->scratch = w->to;
+    z->cpu->scratch_bytes = w->bytes;
+    if (w->op.kind == OP_EXPERTS && z->state.experts)
+        z->state.experts(z->cpu, &w->step, &w->op.experts);
+    else
+        backend_run(z->cpu, &w->step, &w->op);
+}
 
 static void run(lazy *z, const work *w) {
-    backend *cpu = z->cpu;
-    backend_calls calls = *cpu->call;
-    if (z->state.experts) calls.experts = z->state.experts;
-    cpu->scratch = w->to;
-    cpu->scratch_bytes = w->bytes;
-#define AS_CASE(name)                                                                                        \
-    case DO_##name: calls.name(cpu, &w->step, &w->op.name); break;
     switch (w->kind) {
     case DO_COPY: memcpy(w->to, w->from, w->bytes); break;
     case DO_FILL: memset(w->to, w->byte, w->bytes); break;
-    case DO_FOLLOW: run_until(z, w->after); break;
-    case DO_STAMP:
-        calls.stamp(cpu, w->to);
-        break;
-        OPERATIONS(AS_CASE)
+    case DO_WAIT: run_until(z, w->after); break;
+    case DO_TIMESTAMP: device_timestamp(z->cpu->device, w->to); break;
+    case DO_OPERATION: run_operation(z, w); break;
     }
 }
 
-static void run_until(lazy *z, fence until) {
-    work_list *q = &z->queue[until.queue];
+static void run_until(lazy *z, event until) {
+    work_list *q = &z->stream[until.stream];
     for (; q->done < until.position; q->done++) run(z, &q->item[q->next++]);
     if (q->done == q->queued) q->count = q->next = 0;
 }
 
-static fence end_of(const lazy *z, backend_queue queue) {
-    return (fence){queue, z->queue[queue].queued};
+static event end_of(const lazy *z, device_stream stream) {
+    return (event){stream, z->stream[stream].queued};
 }
 
 static void append(work_list *list, const work *w) {
@@ -114,15 +108,15 @@ static void append(work_list *list, const work *w) {
     list->queued++;
 }
 
-static void put(backend *be, backend_queue queue, const work *w) {
-    lazy *z = enter(be);
-    if (z->recording && queue == QUEUE_COMPUTE) {
-        assert(w->kind != DO_FOLLOW);
-        append(z->recording, w);
+static void put(device_context *dev, device_stream stream, const work *w) {
+    lazy *z = enter(dev);
+    if (z->capturing && stream == STREAM_COMPUTE) {
+        assert(w->kind != DO_WAIT);
+        append(z->capturing, w);
     } else {
         z->state.calls++;
-        append(&z->queue[queue], w);
-        if (z->state.eager & 1 << queue) run_until(z, end_of(z, queue));
+        append(&z->stream[stream], w);
+        if (z->state.eager & 1 << stream) run_until(z, end_of(z, stream));
     }
     leave(z);
 }
@@ -133,82 +127,83 @@ static bool is_reachable(const lazy *z, const void *address, uint64_t bytes) {
     return false;
 }
 
-static void lazy_copy(backend *be, backend_queue queue, void *to, const void *from, uint64_t bytes) {
-    lazy *z = enter(be);
+static void lazy_copy(device_context *dev, device_stream stream, void *to, const void *from, uint64_t bytes) {
+    lazy *z = enter(dev);
     const bool pageable = !is_reachable(z, to, bytes) || !is_reachable(z, from, bytes);
-    assert(!(pageable && z->recording && queue == QUEUE_COMPUTE));
+    assert(!(pageable && z->capturing && stream == STREAM_COMPUTE));
     z->state.pageable_copies += pageable;
-    put(be, queue, &(work){.kind = DO_COPY, .to = to, .from = from, .bytes = bytes});
+    put(dev, stream, &(work){.kind = DO_COPY, .to = to, .from = from, .bytes = bytes});
     leave(z);
 }
 
-static void lazy_fill(backend *be, backend_queue queue, void *to, int byte, uint64_t bytes) {
-    put(be, queue, &(work){.kind = DO_FILL, .to = to, .byte = byte, .bytes = bytes});
+static void lazy_fill(device_context *dev, device_stream stream, void *to, int byte, uint64_t bytes) {
+    put(dev, stream, &(work){.kind = DO_FILL, .to = to, .byte = byte, .bytes = bytes});
 }
 
-static void lazy_stamp(backend *be, uint64_t *time_ns) {
-    put(be, QUEUE_COMPUTE, &(work){.kind = DO_STAMP, .to = time_ns});
+static void lazy_timestamp(device_context *dev, uint64_t *time_ns) {
+    put(dev, STREAM_COMPUTE, &(work){.kind = DO_TIMESTAMP, .to = time_ns});
 }
 
-#define AS_FUNCTION(name)                                                                                    \
+#define AS_FUNCTION(NAME, name)                                                                              \
     static void lazy_##name(backend *be, const step *s, const name##_op *op) {                               \
-        put(be, QUEUE_COMPUTE,                                                                               \
-            &(work){DO_##name, be->scratch, .bytes = be->scratch_bytes, .step = *s, .op.name = *op});        \
+        put(be->device, STREAM_COMPUTE,                                                                      \
+            &(work){DO_OPERATION, be->scratch, .bytes = be->scratch_bytes, .step = *s,                       \
+                    .op = {OP_##NAME, .name = *op}});                                                        \
     }
 OPERATIONS(AS_FUNCTION)
 
-static sluice_status wait_for(lazy *z, fence until, sluice_error *err) {
+static sluice_status wait_for(lazy *z, event until, sluice_error *err) {
     z->state.calls++;
     if (!counts_down(&z->state.waits_left)) {
         run_until(z, until);
         return SLUICE_OK;
     }
-    for (work_list *q = z->queue; q < z->queue + QUEUES; q++) q->done = q->queued, q->count = q->next = 0;
+    for (work_list *q = z->stream; q < z->stream + STREAMS; q++) q->done = q->queued, q->count = q->next = 0;
     return FAIL(err, SLUICE_E_DEVICE, "the lazy device failed");
 }
 
-static sluice_status lazy_finish(backend *be, backend_queue queue, sluice_error *err) {
-    lazy *z = enter(be);
-    const sluice_status status = wait_for(z, end_of(z, queue), err);
+static sluice_status lazy_synchronize(device_context *dev, device_stream stream, sluice_error *err) {
+    lazy *z = enter(dev);
+    const sluice_status status = wait_for(z, end_of(z, stream), err);
     leave(z);
     return status;
 }
 
-static sluice_status lazy_wait(backend *be, backend_fence *f, sluice_error *err) {
-    lazy *z = enter(be);
-    const sluice_status status = wait_for(z, *(fence *)f, err);
+static sluice_status lazy_event_synchronize(device_context *dev, device_event *f, sluice_error *err) {
+    lazy *z = enter(dev);
+    const sluice_status status = wait_for(z, *(event *)f, err);
     leave(z);
     return status;
 }
 
-static void lazy_signal(backend *be, backend_queue queue, backend_fence *f) {
-    lazy *z = enter(be);
-    assert(!z->recording || queue != QUEUE_COMPUTE);
+static void lazy_event_record(device_context *dev, device_stream stream, device_event *f) {
+    lazy *z = enter(dev);
+    assert(!z->capturing || stream != STREAM_COMPUTE);
     z->state.calls++;
-    *(fence *)f = end_of(z, queue);
+    *(event *)f = end_of(z, stream);
     leave(z);
 }
 
-static void lazy_follow(backend *be, backend_queue queue, backend_fence *f) {
-    put(be, queue, &(work){.kind = DO_FOLLOW, .after = *(fence *)f});
+static void lazy_stream_wait(device_context *dev, device_stream stream, device_event *f) {
+    put(dev, stream, &(work){.kind = DO_WAIT, .after = *(event *)f});
 }
 
-static void lazy_replay(backend *be, uint64_t key, backend_program *program, void *context) {
-    lazy *z = enter(be);
-    work_list *r = z->recordings, *end = r + z->state.recordings;
+static void lazy_run_graph(device_context *dev, uint64_t key, graph_body *body, void *context) {
+    lazy *z = enter(dev);
+    work_list *r = z->graphs, *end = r + z->state.graphs;
     while (r < end && r->key != key) r++;
     if (r == end) {
-        assert(z->state.recordings < MOST_RECORDINGS && !z->recording);
-        z->state.recordings++;
+        assert(z->state.graphs < MOST_GRAPHS && !z->capturing);
+        z->state.graphs++;
         r->key = key;
-        z->recording = r;
-        program(context);
-        z->recording = NULL;
+        z->capturing = r;
+        body(context);
+        z->capturing = NULL;
     }
     const int64_t calls = z->state.calls;
-    for (size_t i = 0; i < r->count; i++) put(be, QUEUE_COMPUTE, &r->item[i]);
+    for (size_t i = 0; i < r->count; i++) put(dev, STREAM_COMPUTE, &r->item[i]);
     z->state.calls = calls + 1;
-    z->state.replays++;
+    z->state.graph_launches++;
     leave(z);
 }
 
@@ -230,7 +225,7 @@ static void add_range(lazy *z, const void *start, uint64_t bytes, uint64_t *tota
 /* Memory must not go while queued work may use it. */
 static void remove_range(lazy *z, const void *start, uint64_t *total) {
     range *r = find_range(z, start);
-    for (const work_list *q = z->queue; q < z->queue + QUEUES; q++)
+    for (const work_list *q = z->stream; q < z->stream + STREAMS; q++)
         for (size_t i = q->next; i < q->count; i++)
             assert((uintptr_t)q->item[i].to - r->start >= r->bytes &&
                    (uintptr_t)q->item[i].from - r->start >= r->bytes);
@@ -238,91 +233,100 @@ static void remove_range(lazy *z, const void *start, uint64_t *total) {
     *r = (range){0};
 }
 
-static sluice_status lazy_allocate(backend *be, uint64_t bytes, void **out, sluice_error *err) {
-    lazy *z = (lazy *)be;
+static sluice_status lazy_allocate(device_context *dev, uint64_t bytes, void **out, sluice_error *err) {
+    lazy *z = (lazy *)dev;
     *out = NULL;
     if (counts_down(&z->state.allocations_left)) return FAIL(err, SLUICE_E_MEMORY, "the lazy device is full");
-    TRY(z->cpu->call->allocate(z->cpu, bytes, out, err));
+    TRY(device_allocate(z->cpu->device, bytes, out, err));
     memset(*out, 0xff, bytes);
-    add_range(enter(be), *out, bytes, &z->state.device_bytes, &z->state.peak_device_bytes);
+    add_range(enter(dev), *out, bytes, &z->state.device_bytes, &z->state.peak_device_bytes);
     leave(z);
     return SLUICE_OK;
 }
 
-static void lazy_release(backend *be, void *memory) {
+static void lazy_release(device_context *dev, void *memory) {
     if (!memory) return;
-    lazy *z = enter(be);
+    lazy *z = enter(dev);
     remove_range(z, memory, &z->state.device_bytes);
-    z->cpu->call->release(z->cpu, memory);
+    device_release(z->cpu->device, memory);
     leave(z);
 }
 
-static sluice_status lazy_pin(backend *be, void *host, uint64_t bytes, sluice_error *err) {
-    lazy *z = (lazy *)be;
+static sluice_status lazy_pin(device_context *dev, void *host, uint64_t bytes, sluice_error *err) {
+    lazy *z = (lazy *)dev;
     if (counts_down(&z->state.allocations_left))
         return FAIL(err, SLUICE_E_MEMORY, "the lazy device cannot pin");
-    add_range(enter(be), host, bytes, &z->state.pinned_bytes, &z->state.peak_pinned_bytes);
+    add_range(enter(dev), host, bytes, &z->state.pinned_bytes, &z->state.peak_pinned_bytes);
     leave(z);
     return SLUICE_OK;
 }
 
-static void lazy_unpin(backend *be, void *host) {
-    lazy *z = enter(be);
+static void lazy_unpin(device_context *dev, void *host) {
+    lazy *z = enter(dev);
     remove_range(z, host, &z->state.pinned_bytes);
     leave(z);
 }
 
-static sluice_status lazy_fence_open(backend *be, backend_fence **out, sluice_error *err) {
-    lazy *z = (lazy *)be;
-    *out = counts_down(&z->state.allocations_left) ? NULL : calloc(1, sizeof(fence));
-    if (!*out) return FAIL(err, SLUICE_E_MEMORY, "the lazy device has no more fences");
-    z->state.open_fences++;
+static sluice_status lazy_event_create(device_context *dev, device_event **out, sluice_error *err) {
+    lazy *z = (lazy *)dev;
+    *out = counts_down(&z->state.allocations_left) ? NULL : calloc(1, sizeof(event));
+    if (!*out) return FAIL(err, SLUICE_E_MEMORY, "the lazy device has no more events");
+    z->state.open_events++;
     return SLUICE_OK;
 }
 
-static void lazy_fence_close(backend *be, backend_fence *f) {
-    ((lazy *)be)->state.open_fences -= f != NULL;
+static void lazy_event_destroy(device_context *dev, device_event *f) {
+    ((lazy *)dev)->state.open_events -= f != NULL;
     free(f);
 }
 
-static void lazy_memory(backend *be, uint64_t *free_bytes, uint64_t *total_bytes) {
+static void lazy_memory(device_context *dev, uint64_t *free_bytes, uint64_t *total_bytes) {
     *total_bytes = 16 * GIB;
-    *free_bytes = *total_bytes - ((lazy *)be)->state.device_bytes;
+    *free_bytes = *total_bytes - ((lazy *)dev)->state.device_bytes;
+}
+
+static bool lazy_recover(device_context *dev) {
+    lazy *z = enter(dev);
+    for (int stream = 0; stream < STREAMS; stream++) run_until(z, end_of(z, stream));
+    leave(z);
+    return true;
 }
 
 static void lazy_close(backend *be) {
-    lazy *z = (lazy *)be;
-    assert(z->state.device_bytes == 0 && z->state.pinned_bytes == 0 && z->state.open_fences == 0);
-    for (int i = 0; i < QUEUES; i++) free(z->queue[i].item);
-    for (int i = 0; i < MOST_RECORDINGS; i++) free(z->recordings[i].item);
-    z->cpu->call->close(z->cpu);
+    lazy *z = (lazy *)be->device;
+    assert(z->state.device_bytes == 0 && z->state.pinned_bytes == 0 && z->state.open_events == 0);
+    for (int i = 0; i < STREAMS; i++) free(z->stream[i].item);
+    for (int i = 0; i < MOST_GRAPHS; i++) free(z->graphs[i].item);
+    backend_close(z->cpu);
     pthread_mutex_destroy(&z->lock);
     free(z);
 }
 
-#define AS_CALL(name) .name = lazy_##name,
-static const backend_calls lazy_calls = {.close = lazy_close,
-                                         .memory = lazy_memory,
-                                         .allocate = lazy_allocate,
-                                         .release = lazy_release,
-                                         .pin = lazy_pin,
-                                         .unpin = lazy_unpin,
-                                         .copy = lazy_copy,
-                                         .fill = lazy_fill,
-                                         .finish = lazy_finish,
-                                         .fence_open = lazy_fence_open,
-                                         .fence_close = lazy_fence_close,
-                                         .signal = lazy_signal,
-                                         .follow = lazy_follow,
-                                         .wait = lazy_wait,
-                                         .replay = lazy_replay,
-                                         .stamp = lazy_stamp,
-                                         OPERATIONS(AS_CALL)};
+static const device_calls LAZY_CALLS = {.memory = lazy_memory,
+                                        .allocate = lazy_allocate,
+                                        .release = lazy_release,
+                                        .pin = lazy_pin,
+                                        .unpin = lazy_unpin,
+                                        .copy = lazy_copy,
+                                        .fill = lazy_fill,
+                                        .synchronize = lazy_synchronize,
+                                        .event_create = lazy_event_create,
+                                        .event_destroy = lazy_event_destroy,
+                                        .event_record = lazy_event_record,
+                                        .stream_wait = lazy_stream_wait,
+                                        .event_synchronize = lazy_event_synchronize,
+                                        .run_graph = lazy_run_graph,
+                                        .timestamp = lazy_timestamp,
+                                        .recover = lazy_recover};
+
+#define AS_ENTRY(NAME, name) .name = lazy_##name,
+static const backend_ops LAZY_OPS = {.close = lazy_close, OPERATIONS(AS_ENTRY)};
 
 backend *lazy_backend_open(int eager) {
     lazy *z = calloc(1, sizeof *z);
     if (!z || backend_open_cpu(&z->cpu, 1, NULL) != SLUICE_OK) abort();
-    z->base = (backend){.call = &lazy_calls, .info = {.name = "a lazy device", .is_gpu = true}};
+    z->device = (device_context){.call = &LAZY_CALLS, .name = "a lazy device", .is_gpu = true};
+    z->base = (backend){.device = &z->device, .ops = &LAZY_OPS};
     z->state.eager = eager;
     pthread_mutexattr_t recursive;
     pthread_mutexattr_init(&recursive);
@@ -333,5 +337,5 @@ backend *lazy_backend_open(int eager) {
 }
 
 lazy_state *lazy_state_of(backend *be) {
-    return &((lazy *)be)->state;
+    return &((lazy *)be->device)->state;
 }

@@ -18,15 +18,16 @@ typedef struct {
 /* Far larger than any cache, where there is room. */
 static uint64_t copy_bytes(backend *be, uint64_t planned_bytes) {
     uint64_t free_bytes, total_bytes;
-    be->call->memory(be, &free_bytes, &total_bytes);
-    const uint64_t room = be->info.shares_host_memory ? MAX_OF(planned_bytes, 128 * MIB) : free_bytes / 2;
+    device_memory(be->device, &free_bytes, &total_bytes);
+    const uint64_t room = be->device->shares_host_memory ? MAX_OF(planned_bytes, 128 * MIB) : free_bytes / 2;
     return MIN_OF(room / 2, GIB);
 }
 
 static void fill_slice(void *context, int64_t slice, int worker) {
     (void)worker;
     const copy_job *job = context;
-    job->be->call->fill(job->be, QUEUE_TRANSFER, job->memory + slice * job->slice_bytes, 1, job->slice_bytes);
+    device_fill(job->be->device, STREAM_TRANSFER, job->memory + slice * job->slice_bytes, 1,
+                job->slice_bytes);
 }
 
 static void copy_slice(void *context, int64_t slice, int worker) {
@@ -34,19 +35,19 @@ static void copy_slice(void *context, int64_t slice, int worker) {
     const copy_job *job = context;
     uint8_t *from = job->memory + slice * job->slice_bytes, *to = from + job->slices * job->slice_bytes;
     for (int i = 0; i < job->copies; i++)
-        job->be->call->copy(job->be, QUEUE_TRANSFER, to, from, job->slice_bytes);
+        device_copy(job->be->device, STREAM_TRANSFER, to, from, job->slice_bytes);
 }
 
 static sluice_status time_copies(copy_job *job, thread_pool *workers, double *bytes_per_second,
                                  sluice_error *err) {
     thread_pool_run(workers, 2 * (int64_t)job->slices, fill_slice, job);
-    TRY(job->be->call->finish(job->be, QUEUE_TRANSFER, err));
+    TRY(device_synchronize(job->be->device, STREAM_TRANSFER, err));
     const double moved_bytes = 2.0 * (double)job->slice_bytes * job->slices * job->copies;
     *bytes_per_second = 0;
     for (int round = 0; round < ROUNDS; round++) {
         const double start = clock_seconds();
         thread_pool_run(workers, job->slices, copy_slice, job);
-        TRY(job->be->call->finish(job->be, QUEUE_TRANSFER, err));
+        TRY(device_synchronize(job->be->device, STREAM_TRANSFER, err));
         const double rate = moved_bytes / (clock_seconds() - start);
         *bytes_per_second = MAX_OF(*bytes_per_second, rate);
     }
@@ -56,16 +57,16 @@ static sluice_status time_copies(copy_job *job, thread_pool *workers, double *by
 sluice_status memory_rate(backend *be, uint64_t planned_bytes, int threads, double *bytes_per_second,
                           sluice_error *err) {
     thread_pool *workers;
-    TRY(thread_pool_open(&workers, be->info.is_gpu ? 1 : threads, err));
+    TRY(thread_pool_open(&workers, be->device->is_gpu ? 1 : threads, err));
     copy_job job = {
-        .be = be, .slices = thread_pool_size(workers), .copies = be->info.is_gpu ? GPU_COPIES : 1};
+        .be = be, .slices = thread_pool_size(workers), .copies = be->device->is_gpu ? GPU_COPIES : 1};
     job.slice_bytes = ROUND_UP(copy_bytes(be, planned_bytes) / job.slices, 64 * KIB);
     void *memory;
-    sluice_status status = be->call->allocate(be, 2 * job.slice_bytes * job.slices, &memory, err);
+    sluice_status status = device_allocate(be->device, 2 * job.slice_bytes * job.slices, &memory, err);
     if (status == SLUICE_OK) {
         job.memory = memory;
         status = time_copies(&job, workers, bytes_per_second, err);
-        be->call->release(be, memory);
+        device_release(be->device, memory);
     }
     thread_pool_close(workers);
     return status;

@@ -138,14 +138,15 @@ sluice_status prefix_cache_open(prefix_cache **out, model *m, backend *be, page_
                         .capacity = capacity};
     pool->reclaim = give_up_page;
     pool->reclaim_context = c;
-    return c->state_bytes ? host_block_open(&c->states, be, capacity * c->state_bytes, err) : SLUICE_OK;
+    return c->state_bytes ? host_buffer_open(&c->states, be->device, capacity * c->state_bytes, err)
+                          : SLUICE_OK;
 }
 
 void prefix_cache_close(prefix_cache *c) {
     if (!c) return;
     while (c->count > 0) drop(c, c->entry);
     c->pool->reclaim = NULL;
-    host_block_close(&c->states, c->backend);
+    host_buffer_close(&c->states, c->backend->device);
     free(c);
 }
 

@@ -17,8 +17,8 @@
 #ifndef SLUICE_ENGINE_PREFIX_CACHE_H
 #define SLUICE_ENGINE_PREFIX_CACHE_H
 
+#include "device/host_buffer.h"
 #include "engine/sequence.h"
-#include "ops/host_block.h"
 
 enum { MAX_PREFIXES = 256, SNAPSHOT_NONE = -1 };
 
@@ -42,7 +42,7 @@ typedef struct {
     page_pool *pool;
 
     uint64_t state_bytes; /* 0 if entries need no snapshots */
-    host_block states;    /* [capacity][state_bytes] */
+    host_buffer states;   /* [capacity][state_bytes] */
     int lent_snapshot;    /* another thread is reading it, so it is not handed out; or SNAPSHOT_NONE */
 
     prefix_entry entry[MAX_PREFIXES];

@@ -29,7 +29,7 @@ struct prefix_disk {
     /* The writer's while `writing`. */
     worker_thread *writer;
     bool writing;
-    host_block staging; /* a piece's pages */
+    host_buffer staging; /* a piece's pages */
     piece piece;
     struct timespec time;
     sluice_error outcome;
@@ -320,7 +320,7 @@ sluice_status prefix_disk_attach(prefix_disk *d, prefix_cache *cache, piece_key 
     d->cache = cache;
     d->fingerprint = fingerprint;
     d->page_bytes = model_page_bytes(cache->model);
-    TRY(host_block_open(&d->staging, cache->backend, prefix_disk_ram_bytes(d->page_bytes), err));
+    TRY(host_buffer_open(&d->staging, cache->backend->device, prefix_disk_ram_bytes(d->page_bytes), err));
     return worker_thread_open(&d->writer, write_piece, d, err);
 }
 
@@ -328,7 +328,7 @@ void prefix_disk_close(prefix_disk *d) {
     if (!d) return;
     while (d->writer && prefix_disk_save(d, WORKER_THREAD_FOREVER)) continue;
     worker_thread_close(d->writer);
-    if (d->cache) host_block_close(&d->staging, d->cache->backend);
+    if (d->cache) host_buffer_close(&d->staging, d->cache->backend->device);
     prefix_folder_close(&d->folder);
     free(d);
 }

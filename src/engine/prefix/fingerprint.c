@@ -57,7 +57,7 @@ sluice_status fingerprint(piece_key *out, const sluice_model *file, const backen
                                model_state_bytes(s->model)};
     mix(out, layout, sizeof layout);
     /* The CPU's name gives its threads, which change no bit. */
-    if (be->info.is_gpu) mix(out, be->info.name, strlen(be->info.name));
+    if (be->device->is_gpu) mix(out, be->device->name, strlen(be->device->name));
     TRY(mix_files(out, file->source->file, err));
     TRY(mix_tensors(out, file->source->file, err));
     return mix_probe(out, s, file->info.vocab, err);

@@ -10,7 +10,8 @@
 
 typedef struct {
     backend base;
-    backend_calls calls;
+    device_context device;
+    backend_ops ops;
     thread_pool *threads;
     const dot_kernels *kernels; /* NULL in the reference */
 } cpu_backend;
@@ -36,29 +37,21 @@ static inline void cpu_fault(const step *s, int64_t row, int32_t fault) {
     __atomic_fetch_or(&s->faults[s->row[row].segment], fault, __ATOMIC_RELAXED);
 }
 
-void cpu_embed(backend *be, const step *s, const embed_op *op);
-void cpu_residual(backend *be, const step *s, const residual_op *op);
-void cpu_project(backend *be, const step *s, const project_op *op);
-void cpu_kda(backend *be, const step *s, const kda_op *op);
-void cpu_append(backend *be, const step *s, const append_op *op);
-void cpu_select(backend *be, const step *s, const select_op *op);
-void cpu_attend(backend *be, const step *s, const attend_op *op);
-void cpu_route(backend *be, const step *s, const route_op *op);
-void cpu_experts(backend *be, const step *s, const experts_op *op);
-void cpu_sample(backend *be, const step *s, const sample_op *op);
+#define AS_CPU_FUNCTION(NAME, name) void cpu_##name(backend *be, const step *s, const name##_op *op);
+OPERATIONS(AS_CPU_FUNCTION)
 
 /* Writes scores[first] to scores[last - 1] for a row. `first` is the first pool of a page. */
-typedef void pool_scorer(const cpu_backend *cpu, const step *s, const select_op *op, int64_t row, int first,
-                         int last, float *scores);
-void cpu_select_by(backend *be, const step *s, const select_op *op, pool_scorer *scorer);
+typedef void pool_scorer(const cpu_backend *cpu, const step *s, const indexer_topk_op *op, int64_t row,
+                         int first, int last, float *scores);
+void cpu_indexer_topk_by(backend *be, const step *s, const indexer_topk_op *op, pool_scorer *scorer);
 
 /* A head's query as it meets the cache: its latent part, then any RoPE channels, rotated. */
-void cpu_attend_query(const step *s, const attend_op *op, int64_t row, int head,
-                      float q[LATENT_DIM + ROPE_DIMS]);
+void cpu_attention_query(const step *s, const sparse_attention_op *op, int64_t row, int head,
+                         float q[LATENT_DIM + ROPE_DIMS]);
 
 void fast_project(backend *be, const step *s, const project_op *op);
-void fast_select(backend *be, const step *s, const select_op *op);
-void fast_attend(backend *be, const step *s, const attend_op *op);
+void fast_indexer_topk(backend *be, const step *s, const indexer_topk_op *op);
+void fast_sparse_attention(backend *be, const step *s, const sparse_attention_op *op);
 void fast_experts(backend *be, const step *s, const experts_op *op);
 
 #endif

@@ -3,7 +3,6 @@
 
 sluice_status backend_open_cuda(backend **out, sluice_error *err) {
     *out = NULL;
-    return FAIL(
-        err, SLUICE_E_DEVICE,
-        "this program was built without CUDA; put nvcc on the PATH and build it again, or use --device cpu");
+    return FAIL(err, SLUICE_E_DEVICE,
+                "this program was built without CUDA; put nvcc on the PATH and build it again");
 }

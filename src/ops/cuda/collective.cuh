@@ -3,7 +3,7 @@
 #ifndef SLUICE_OPS_CUDA_COLLECTIVE_CUH
 #define SLUICE_OPS_CUDA_COLLECTIVE_CUH
 
-#include "ops/cuda/device.cuh"
+#include "ops/cuda/backend.cuh"
 
 DEVICE int lane_id(void) {
     return threadIdx.x % WARP;

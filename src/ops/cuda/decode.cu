@@ -15,7 +15,7 @@ enum {
 };
 
 static bool has_room_for_two(const cuda_backend *cuda) {
-    return cuda->overlaps_launches && cuda->multiprocessor_shared_bytes >= 200 * (int)KIB;
+    return cuda->gpu->has_pdl && cuda->gpu->multiprocessor_shared_bytes >= 200 * (int)KIB;
 }
 
 /* The ways decide the order of a sum, so they depend on nothing but the width. */
@@ -115,8 +115,9 @@ static int deal_blocks(matvec_args &a, int blocks) {
 /* Two blocks of one launch must not fit on a multiprocessor, or another might get none. So a block asks for a
  * little more than half of it, or for what the launch before it has left. */
 static int half_share(const cuda_backend *cuda) {
-    const int both = cuda->multiprocessor_shared_bytes - 2 * RESERVED_BYTES, larger = both / 2 + (int)KIB;
-    return cuda->matvec_shared_bytes == larger ? both - larger : larger;
+    const int both = cuda->gpu->multiprocessor_shared_bytes - 2 * RESERVED_BYTES,
+              larger = both / 2 + (int)KIB;
+    return cuda->gpu->primary_shared_bytes == larger ? both - larger : larger;
 }
 
 /* Where shared memory is short, fewer vectors go at a time. */
@@ -124,12 +125,12 @@ static void run(cuda_backend *cuda, matvec_args &a, int most_vectors) {
     const bool takes_half = a.rows == 1 && has_room_for_two(cuda);
     const int warps = a.rows > 1 && has_room_for_two(cuda) ? MANY_WARPS : FEW_WARPS;
     launch_shape shape = {dim3(1), (warps + 1) * WARP,
-                          takes_half ? half_share(cuda) : cuda->block_shared_bytes - RESERVED_BYTES};
+                          takes_half ? half_share(cuda) : cuda->gpu->block_shared_bytes - RESERVED_BYTES};
     for (int j = 0; j < a.jobs; j++) cut_up(a.job[j], warps);
     for (int passes = CEIL_DIV(a.rows, most_vectors);; passes++) {
         a.vectors = CEIL_DIV(a.rows, passes);
         shape.blocks.y = a.picks ? 1 : CEIL_DIV(a.rows, a.vectors);
-        shape.blocks.x = deal_blocks(a, cuda->multiprocessors / shape.blocks.y);
+        shape.blocks.x = deal_blocks(a, cuda->gpu->multiprocessors / shape.blocks.y);
         bool fits = true;
         for (int j = 0; j < a.jobs; j++) fits &= fit(a, a.job[j], shape.shared_bytes);
         if (fits) break;
@@ -179,7 +180,7 @@ static matvec_job experts_job(const step *s, const experts_op *op, int part, con
 
 void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
     const int pairs = s->rows * op->used;
-    arena scratch = scratch_of(&cuda->base);
+    arena scratch = scratch_of(cuda);
     float *gate = ARENA_ARRAY(&scratch, float, pairs * op->width),
           *up = ARENA_ARRAY(&scratch, float, pairs * op->width);
 

@@ -2,7 +2,7 @@
 #ifndef SLUICE_OPS_CUDA_FORMATS_CUH
 #define SLUICE_OPS_CUDA_FORMATS_CUH
 
-#include "ops/cuda/device.cuh"
+#include "ops/cuda/backend.cuh"
 
 /* A span is SPAN_COLS weights of a row, and a group is 32 of those. */
 enum { GROUP_COLS = 32 };

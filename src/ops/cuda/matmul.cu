@@ -103,7 +103,7 @@ static __global__ void __launch_bounds__(THREADS, 3) matmul_kernel(KERNEL_PARAME
 
 void matmul(cuda_backend *cuda, const matmul_batch &batch) {
 #ifdef SLUICE_HOPPER
-    if (cuda->is_hopper && matmul_hopper(cuda, batch)) return;
+    if (cuda->gpu->is_hopper && matmul_hopper(cuda, batch)) return;
 #endif
     matmul_batch a = batch;
     launch_shape shape = {lay_out_blocks(cuda, a, BLOCK_ROWS), THREADS, 0};

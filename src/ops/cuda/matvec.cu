@@ -110,5 +110,5 @@ static __global__ void __launch_bounds__(MOST_THREADS, 1) matvec_kernel(KERNEL_P
 
 void launch_matvec(cuda_backend *cuda, launch_shape shape, const matvec_args &a) {
     launch(cuda, a.vectors > 1 ? matvec_kernel<true> : matvec_kernel<false>, shape, a);
-    cuda->matvec_shared_bytes = shape.shared_bytes;
+    cuda->gpu->primary_shared_bytes = shape.shared_bytes;
 }

@@ -70,7 +70,7 @@ packed_vectors pack_vectors(cuda_backend *cuda, const pack_source &source, arena
     a.to.spans = CEIL_DIV(source.cols, SPAN_COLS);
     a.to.pieces = ARENA_ARRAY(scratch, uint4, (int64_t)source.vectors * a.to.spans * WARP);
     a.to.restore = ARENA_ARRAY(scratch, float, source.vectors);
-    assert(scratch->used_bytes <= cuda->base.scratch_bytes &&
+    assert(scratch->used_bytes <= cuda->scratch_bytes &&
            (int64_t)source.vectors * a.to.spans * WARP <= UINT32_MAX);
     a.warps_per_vector = a.to.spans >= WARPS ? WARPS : 1;
     launch(cuda, pack_kernel, {dim3(CEIL_DIV(source.vectors, WARPS / a.warps_per_vector)), WARPS * WARP, 0},

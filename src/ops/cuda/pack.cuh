@@ -6,7 +6,7 @@
 #ifndef SLUICE_OPS_CUDA_PACK_CUH
 #define SLUICE_OPS_CUDA_PACK_CUH
 
-#include "ops/cuda/device.cuh"
+#include "ops/cuda/backend.cuh"
 
 struct packed_vectors {
     uint4 *pieces;  /* [vectors][spans][32] */

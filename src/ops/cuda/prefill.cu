@@ -16,7 +16,7 @@ void prefill_project(cuda_backend *cuda, const step *s, const project_op *op) {
             matmul_f32(cuda, *p++, s->rows);
             continue;
         }
-        arena scratch = scratch_of(&cuda->base);
+        arena scratch = scratch_of(cuda);
         matmul_batch batch = {};
         batch.heads = MAX_OF(p->heads, 1);
         batch.vectors = s->rows;
@@ -73,7 +73,7 @@ static __global__ void __launch_bounds__(MAX_EXPERTS) group_kernel(KERNEL_PARAME
 void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
     const int pairs = s->rows * op->used;
     const int most_tasks = MIN_OF(pairs / TASK_VECTORS + op->experts, pairs);
-    arena scratch = scratch_of(&cuda->base);
+    arena scratch = scratch_of(cuda);
     expert_groups groups = {};
     groups.pairs = ARENA_ARRAY(&scratch, int32_t, pairs);
     groups.tasks = ARENA_ARRAY(&scratch, expert_task, most_tasks);

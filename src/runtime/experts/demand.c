@@ -37,7 +37,7 @@ static sluice_status read_picks(expert_store *s, int layer, int *misses, sluice_
     const double weight = s->decode ? 1 : MIN_OF(1, (double)PROMPT_WEIGHT_TOKENS / s->rows);
     miss *miss_of[MAX_EXPERTS] = {0};
     directory_release_all(d);
-    TRY(s->be->call->wait(s->be, s->picked, err));
+    TRY(device_event_synchronize(s->be->device, s->picked, err));
     for (int i = 0; i < s->rows * s->layout->used; i++) {
         const int32_t pick = s->picks[i];
         if (pick < 0 || pick >= s->layout->experts)
@@ -80,8 +80,8 @@ static int place_round(expert_store *s, int class_index, const miss *misses, int
     backend *be = s->be;
     directory *d = &s->directory;
     if (make_room(s, class_index, *count)) {
-        be->call->signal(be, QUEUE_COMPUTE, s->vacated);
-        be->call->follow(be, QUEUE_TRANSFER, s->vacated);
+        device_event_record(be->device, STREAM_COMPUTE, s->vacated);
+        device_stream_wait(be->device, STREAM_TRANSFER, s->vacated);
     }
     *count = MIN_OF(*count, directory_shelf(d, class_index, TIER_DEVICE)->vacancies);
     int from_ram = 0, first_from_disk = *count;
@@ -128,7 +128,7 @@ sluice_status demand_run_layer(expert_store *s, int layer, const step *st, const
         if (done == fetched) return SLUICE_OK;
 
         /* The layer has picked more than the cache holds. Once those so far have run, they may leave. */
-        TRY(s->be->call->finish(s->be, QUEUE_COMPUTE, err));
+        TRY(device_synchronize(s->be->device, STREAM_COMPUTE, err));
         directory_release_all(d);
         for (int i = done; i < fetched; i++) directory_hold(d, s->misses[i].id);
     }

@@ -60,9 +60,9 @@ static sluice_status fill_batch(expert_store *s, int most, uint64_t *bytes, slui
     directory_release_all(&s->directory);
 
     /* A read may be bound for a RAM slot that a copy down is still writing. */
-    TRY(s->be->call->finish(s->be, QUEUE_TRANSFER, err));
+    TRY(device_synchronize(s->be->device, STREAM_TRANSFER, err));
     TRY(move_up(s, s->transfers, count, err));
-    return s->be->call->finish(s->be, QUEUE_TRANSFER, err);
+    return device_synchronize(s->be->device, STREAM_TRANSFER, err);
 }
 
 static void sleep_while_busy(expert_store *s) {

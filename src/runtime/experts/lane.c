@@ -61,8 +61,8 @@ void lane_lay_out_lists(cpu_lane *lane, const expert_layout *layout, arena *host
 
 sluice_status lane_open(expert_store *s, sluice_error *err) {
     cpu_lane *lane = &s->lane;
-    TRY(s->be->call->fence_open(s->be, &lane->input_arrived, err));
-    TRY(s->be->call->fence_open(s->be, &lane->link_ended, err));
+    TRY(device_event_create(s->be->device, &lane->input_arrived, err));
+    TRY(device_event_create(s->be->device, &lane->link_ended, err));
     TRY(backend_open_cpu(&lane->cpu, s->options.threads, err));
     lane->cpu->scratch = (uint8_t *)lane->scratch + -(uintptr_t)lane->scratch % ARENA_ALIGNMENT;
     lane->cpu->scratch_bytes = lane->scratch_bytes;
@@ -74,9 +74,9 @@ sluice_status lane_open(expert_store *s, sluice_error *err) {
 }
 
 void lane_close(expert_store *s) {
-    if (s->lane.cpu) s->lane.cpu->call->close(s->lane.cpu);
-    s->be->call->fence_close(s->be, s->lane.input_arrived);
-    s->be->call->fence_close(s->be, s->lane.link_ended);
+    if (s->lane.cpu) backend_close(s->lane.cpu);
+    device_event_destroy(s->be->device, s->lane.input_arrived);
+    device_event_destroy(s->be->device, s->lane.link_ended);
 }
 
 /* ---- Choosing */
@@ -144,8 +144,9 @@ int lane_take(expert_store *s, int layer, const experts_op *op, int misses) {
     lane->start_seconds = clock_seconds();
     if (lane->taken_count > 0) {
         backend *be = s->be;
-        be->call->copy(be, QUEUE_TRANSFER, lane->x, op->x, (uint64_t)s->rows * op->hidden * sizeof(float));
-        be->call->signal(be, QUEUE_TRANSFER, lane->input_arrived);
+        device_copy(be->device, STREAM_TRANSFER, lane->x, op->x,
+                    (uint64_t)s->rows * op->hidden * sizeof(float));
+        device_event_record(be->device, STREAM_TRANSFER, lane->input_arrived);
     }
     return fetched;
 }
@@ -182,8 +183,8 @@ static void send_cut(expert_store *s) {
                           layer->part_bytes[part] / steps_in_part * (lane->choice.cut % steps_in_part);
     const uint64_t from = kept / DISK_BLOCK_BYTES * DISK_BLOCK_BYTES;
     const uint64_t bytes = layout_record_bytes(s->layout, id) - from;
-    s->be->call->copy(s->be, QUEUE_TRANSFER, lane->device_record + from,
-                      directory_find(&s->directory, id, TIER_RAM) + from, bytes);
+    device_copy(s->be->device, STREAM_TRANSFER, lane->device_record + from,
+                directory_find(&s->directory, id, TIER_RAM) + from, bytes);
     s->traffic->ram_bytes += bytes;
     s->traffic->cpu_bytes += from;
 }
@@ -193,7 +194,7 @@ void lane_end_copies(expert_store *s) {
     if (!lane->is_sharing) return;
     if (lane->choice.cut) send_cut(s);
     if (lane->choice.cut || lane->choice.times_link)
-        s->be->call->signal(s->be, QUEUE_TRANSFER, lane->link_ended);
+        device_event_record(s->be->device, STREAM_TRANSFER, lane->link_ended);
 }
 
 static void run_cut(expert_store *s, const experts_op *op) {
@@ -209,7 +210,7 @@ static void run_cut(expert_store *s, const experts_op *op) {
     const step one_row = {.decode = true, .rows = 1};
 
     const project_op first = expand_rows(op, in_ram, 0, cut, lane->x + input, lane->gate_and_up);
-    lane->cpu->call->project(lane->cpu, &one_row, &first);
+    lane->cpu->ops->project(lane->cpu, &one_row, &first);
 
     float *gate = lane->device_gate_and_up;
     const project_op rest = expand_rows(op, on_device, cut, 2 * op->width, op->x + input, gate);
@@ -219,10 +220,10 @@ static void run_cut(expert_store *s, const experts_op *op) {
                              .up = gate + op->width,
                              .clamp = op->clamp,
                              .y = op->out + pair * op->hidden};
-    be->call->copy(be, QUEUE_COMPUTE, gate, lane->gate_and_up, cut * sizeof(float));
-    be->call->follow(be, QUEUE_COMPUTE, lane->link_ended);
-    if (rest.count > 0) be->call->project(be, &one_row, &rest);
-    be->call->project(be, &one_row, &(project_op){1, {down}});
+    device_copy(be->device, STREAM_COMPUTE, gate, lane->gate_and_up, cut * sizeof(float));
+    device_stream_wait(be->device, STREAM_COMPUTE, lane->link_ended);
+    if (rest.count > 0) be->ops->project(be, &one_row, &rest);
+    be->ops->project(be, &one_row, &(project_op){1, {down}});
 }
 
 /* ---- Whole experts */
@@ -250,8 +251,8 @@ static void send_results(expert_store *s, const experts_op *host, float *out) {
     for (int64_t first = 0, end; first < pairs; first = end + 1) {
         for (end = first; end < pairs && !expert_set_has(&host->deferred, s->picks[end]);) end++;
         if (end > first)
-            s->be->call->copy(s->be, QUEUE_COMPUTE, out + first * hidden, host->out + first * hidden,
-                              (end - first) * hidden * sizeof(float));
+            device_copy(s->be->device, STREAM_COMPUTE, out + first * hidden, host->out + first * hidden,
+                        (end - first) * hidden * sizeof(float));
     }
 }
 
@@ -264,7 +265,7 @@ static void run_whole(expert_store *s, const experts_op *op, int first) {
                        .segments = 1,
                        .row = lane->row,
                        .faults = &faults};
-    lane->cpu->call->experts(lane->cpu, &rows, &host);
+    lane->cpu->ops->experts(lane->cpu, &rows, &host);
     send_results(s, &host, op->out);
     s->traffic->cpu_bytes += (lane->taken_count - first) * layout_record_bytes(s->layout, lane->taken->id);
 }
@@ -285,7 +286,7 @@ static sluice_status inspect(expert_store *s, int layer, const step *st, const e
         lane->table[expert].part[part] = on_device.part[part];
     memset(&host.deferred, 0xff, sizeof host.deferred);
     expert_set_remove(&host.deferred, expert);
-    s->be->call->follow(s->be, QUEUE_COMPUTE, lane->link_ended);
+    device_stream_wait(s->be->device, STREAM_COMPUTE, lane->link_ended);
     return store_inspect(s, layer, st, &host, err);
 }
 
@@ -293,7 +294,7 @@ static sluice_status compute(expert_store *s, int layer, const step *st, const e
                              double *seconds, sluice_error *err) {
     const cpu_lane *lane = &s->lane;
     const int cut = lane->choice.cut > 0;
-    TRY(s->be->call->wait(s->be, lane->input_arrived, err));
+    TRY(device_event_synchronize(s->be->device, lane->input_arrived, err));
     if (s->options.inspect) TRY(inspect(s, layer, st, op, err));
     const double start = clock_seconds();
     if (cut) run_cut(s, op);
@@ -310,7 +311,7 @@ sluice_status lane_run(expert_store *s, int layer, const step *st, const experts
     split_times times = {0};
     if (lane->taken_count > 0) TRY(compute(s, layer, st, op, &times.cpu_seconds, err));
     const double cpu_ended = clock_seconds();
-    if (lane->choice.times_link) TRY(s->be->call->wait(s->be, lane->link_ended, err));
+    if (lane->choice.times_link) TRY(device_event_synchronize(s->be->device, lane->link_ended, err));
     const double now = clock_seconds();
     times.host_seconds = now - lane->start_seconds;
     times.link_was_last = lane->choice.times_link && now - cpu_ended > BRIEF_WAIT_SECONDS;

@@ -12,8 +12,8 @@ static sluice_status time_link(expert_store *s, double *rate, sluice_error *err)
     const uint64_t bytes = s->layout->largest_record_bytes;
     const double start = clock_seconds();
     for (int i = 0; i < COPIES; i++)
-        be->call->copy(be, QUEUE_TRANSFER, s->pool, s->bounce + i % BOUNCE_BUFFERS * bytes, bytes);
-    TRY(be->call->finish(be, QUEUE_TRANSFER, err));
+        device_copy(be->device, STREAM_TRANSFER, s->pool, s->bounce + i % BOUNCE_BUFFERS * bytes, bytes);
+    TRY(device_synchronize(be->device, STREAM_TRANSFER, err));
     *rate = (double)(COPIES * bytes) / (clock_seconds() - start);
     return SLUICE_OK;
 }

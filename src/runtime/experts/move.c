@@ -22,7 +22,7 @@ static sluice_status start_read(expert_store *s, ascent *a, expert_id id, sluice
     if (!r->record) {
         r->bounce = (int)(s->next_bounce++ % BOUNCE_BUFFERS);
         r->record = s->bounce + r->bounce * s->layout->largest_record_bytes;
-        TRY(s->be->call->wait(s->be, s->bounce_copied[r->bounce], err));
+        TRY(device_event_synchronize(s->be->device, s->bounce_copied[r->bounce], err));
     }
     const expert_layer *layer = &s->layout->layer[layout_layer(s->layout, id)];
     for (int part = 0; part < EXPERT_PARTS; part++) {
@@ -76,8 +76,8 @@ static sluice_status send(expert_store *s, ascent *a, const transfer *t, sluice_
         s->traffic->ram_bytes += bytes;
     }
     if (!t->to) return SLUICE_OK;
-    be->call->copy(be, QUEUE_TRANSFER, t->to, record, bytes);
-    if (bounce >= 0) be->call->signal(be, QUEUE_TRANSFER, s->bounce_copied[bounce]);
+    device_copy(be->device, STREAM_TRANSFER, t->to, record, bytes);
+    if (bounce >= 0) device_event_record(be->device, STREAM_TRANSFER, s->bounce_copied[bounce]);
     return SLUICE_OK;
 }
 
@@ -121,8 +121,8 @@ static bool vacate(expert_store *s, expert_move move) {
     const uint64_t bytes = layout_record_bytes(s->layout, move.id);
     const bool poison = s->options.inspect != NULL;
     s->table_is_stale = true;
-    if (move.to) be->call->copy(be, s->eviction_queue, move.to, move.from, bytes);
-    if (poison) be->call->fill(be, s->eviction_queue, move.from, 0xff, bytes);
+    if (move.to) device_copy(be->device, s->eviction_queue, move.to, move.from, bytes);
+    if (poison) device_fill(be->device, s->eviction_queue, move.from, 0xff, bytes);
     return move.to || poison;
 }
 
@@ -147,7 +147,7 @@ sluice_status move_loan(expert_store *s, uint64_t bytes, sluice_error *err) {
     s->lent_bytes = bytes;
     directory_lend(&s->directory, s->pool + bytes);
     for (int c = 0; c < s->layout->classes; c++) clear_lent_slots(s, c);
-    return s->be->call->finish(s->be, s->eviction_queue, err);
+    return device_synchronize(s->be->device, s->eviction_queue, err);
 }
 
 /* ---- Waves */
@@ -166,14 +166,14 @@ void wave_add(const expert_store *s, wave *w, expert_id id, const uint8_t *recor
 
 void wave_send(expert_store *s, wave *w) {
     backend *be = s->be;
-    be->call->copy(be, QUEUE_TRANSFER, w->device_table, w->host_table,
-                   s->layout->experts * sizeof *w->host_table);
-    be->call->signal(be, QUEUE_TRANSFER, w->arrived);
+    device_copy(be->device, STREAM_TRANSFER, w->device_table, w->host_table,
+                s->layout->experts * sizeof *w->host_table);
+    device_event_record(be->device, STREAM_TRANSFER, w->arrived);
 }
 
 sluice_status wave_run(expert_store *s, const wave *w, const step *st, experts_op op, sluice_error *err) {
     op.table = w->device_table;
     op.deferred = w->deferred;
-    s->be->call->follow(s->be, QUEUE_COMPUTE, w->arrived);
+    device_stream_wait(s->be->device, STREAM_COMPUTE, w->arrived);
     return store_launch(s, w->layer, st, &op, err);
 }

@@ -37,8 +37,8 @@ static sluice_status send_next_wave(expert_store *s, sluice_error *err) {
     pass_cursor *at = &s->pass;
     const int turn = at->sent++ % WAVES;
     wave *w = &s->wave[turn];
-    TRY(be->call->wait(be, w->arrived, err)); /* its table has left the host */
-    be->call->follow(be, QUEUE_TRANSFER, w->used);
+    TRY(device_event_synchronize(be->device, w->arrived, err)); /* its table has left the host */
+    device_stream_wait(be->device, STREAM_TRANSFER, w->used);
 
     uint8_t *buffer = s->pool + s->borrowed_bytes + turn * s->options.sizes->wave_bytes;
     const uint64_t record_bytes = layout_record_bytes(s->layout, layout_id(s->layout, at->layer, 0));
@@ -71,7 +71,7 @@ sluice_status pass_run_layer(expert_store *s, int layer, const step *st, const e
     while (at->run < at->sent && s->wave[at->run % WAVES].layer == layer) {
         const wave *w = &s->wave[at->run++ % WAVES];
         TRY(wave_run(s, w, st, *op, err));
-        s->be->call->signal(s->be, QUEUE_COMPUTE, w->used);
+        device_event_record(s->be->device, STREAM_COMPUTE, w->used);
         TRY(send_next_wave(s, err));
     }
     return SLUICE_OK;

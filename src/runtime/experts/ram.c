@@ -56,7 +56,7 @@ sluice_status ram_open(ram_tier *ram, directory *d, backend *be, int threads, sl
     thread_pool_run(workers, ram->pieces, touch_piece, ram);
     thread_pool_close(workers);
     for (ram_piece *p = ram->piece; p < ram->piece + ram->pieces; p++) {
-        p->pinned = be->call->pin(be, p->data, p->bytes, NULL) == SLUICE_OK;
+        p->pinned = device_pin(be->device, p->data, p->bytes, NULL) == SLUICE_OK;
         if (!p->pinned) ram->unpinned_bytes += p->bytes;
     }
     return SLUICE_OK;
@@ -64,7 +64,7 @@ sluice_status ram_open(ram_tier *ram, directory *d, backend *be, int threads, sl
 
 void ram_close(ram_tier *ram, backend *be) {
     for (int i = 0; i < ram->pieces; i++) {
-        if (ram->piece[i].pinned) be->call->unpin(be, ram->piece[i].data);
+        if (ram->piece[i].pinned) device_unpin(be->device, ram->piece[i].data);
         munmap(ram->piece[i].data, ram->piece[i].bytes);
     }
     free(ram->piece);

@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "ops/host_block.h"
+#include "device/host_buffer.h"
 #include "runtime/experts/disk.h"
 #include "runtime/experts/ram.h"
 #include "runtime/experts/split.h"
@@ -48,7 +48,7 @@ typedef struct {
     int layer;
     expert_set deferred;                       /* all the others */
     expert_address *host_table, *device_table; /* [experts] */
-    backend_fence *arrived, *used;
+    device_event *arrived, *used;
 } wave;
 
 typedef struct {
@@ -68,7 +68,7 @@ typedef struct {
 typedef struct {
     backend *cpu; /* NULL if there is no lane */
     splitter splitter;
-    backend_fence *input_arrived, *link_ended;
+    device_event *input_arrived, *link_ended;
 
     float *x, *out;     /* pinned, and laid out like an operation's */
     float *gate_and_up; /* pinned [2][width], of the expert that is cut */
@@ -106,23 +106,23 @@ struct expert_store {
     uint64_t lent_bytes;
     uint64_t borrowed_bytes; /* the caller's part of that; a pass's buffers follow */
 
-    host_block pinned; /* the host's arrays below */
+    host_buffer pinned; /* the host's arrays below */
     /* [layers][experts]: the device's cache as it was when the step began. An expert that has been evicted
      * since is deferred, so its old address is never used. */
     expert_address *host_table, *device_table;
     bool table_is_stale;
     int32_t *picks;
-    backend_fence *picked, *vacated;
+    device_event *picked, *vacated;
     wave wave[WAVES];
     uint8_t *bounce; /* [BOUNCE_BUFFERS][largest record] */
-    backend_fence *bounce_copied[BOUNCE_BUFFERS];
+    device_event *bounce_copied[BOUNCE_BUFFERS];
     unsigned next_bounce;
     cpu_lane lane;
 
     int rows;
     bool decode, device_only, is_pass;
     pass_cursor pass;
-    backend_queue eviction_queue; /* compute in a step; otherwise transfer, which any thread may use */
+    device_stream eviction_queue; /* compute in a step; otherwise transfer, which any thread may use */
     sluice_traffic decode_traffic, prefill_traffic, idle_traffic, *traffic;
 
     pthread_mutex_t lock;

@@ -102,21 +102,21 @@ static sluice_status allocate(expert_store *s, sluice_error *err) {
     s->host_memory = malloc(host.used_bytes);
     if (!s->host_memory) return FAIL(err, SLUICE_E_MEMORY, "out of memory for the expert cache's directory");
     void *device_memory;
-    TRY(be->call->allocate(be, device.used_bytes, &device_memory, err));
+    TRY(device_allocate(be->device, device.used_bytes, &device_memory, err));
     s->pool = device_memory;
-    TRY(host_block_open(&s->pinned, be, pinned.used_bytes, err));
+    TRY(host_buffer_open(&s->pinned, be->device, pinned.used_bytes, err));
 
     lay_out_lists(s, sizes->slots, &(arena){s->host_memory, 0});
     lay_out_tables(s, &(arena){s->pool, sizes->pool_bytes}, &(arena){s->pinned.data, 0});
     place_device_slots(s);
-    if (s->options.inspect) be->call->fill(be, QUEUE_TRANSFER, s->pool, 0xff, sizes->pool_bytes);
-    TRY(be->call->finish(be, QUEUE_TRANSFER, err));
+    if (s->options.inspect) device_fill(be->device, STREAM_TRANSFER, s->pool, 0xff, sizes->pool_bytes);
+    TRY(device_synchronize(be->device, STREAM_TRANSFER, err));
     return ram_open(&s->ram, &s->directory, be, s->options.threads, err);
 }
 
 enum { FENCES = 2 + 2 * WAVES + BOUNCE_BUFFERS };
 
-static void list_fences(expert_store *s, backend_fence **list[FENCES]) {
+static void list_fences(expert_store *s, device_event **list[FENCES]) {
     *list++ = &s->picked;
     *list++ = &s->vacated;
     for (wave *w = s->wave; w < s->wave + WAVES; w++) {
@@ -127,15 +127,15 @@ static void list_fences(expert_store *s, backend_fence **list[FENCES]) {
 }
 
 static sluice_status start(expert_store *s, sluice_error *err) {
-    backend_fence **fences[FENCES];
+    device_event **fences[FENCES];
     list_fences(s, fences);
-    for (int i = 0; i < FENCES; i++) TRY(s->be->call->fence_open(s->be, fences[i], err));
+    for (int i = 0; i < FENCES; i++) TRY(device_event_create(s->be->device, fences[i], err));
     TRY(disk_open(&s->disk, s->options.file, err));
     TRY(allocate(s, err));
     if (s->options.cpu_lane) TRY(lane_open(s, err));
 
     s->traffic = &s->idle_traffic;
-    s->eviction_queue = QUEUE_TRANSFER;
+    s->eviction_queue = STREAM_TRANSFER;
     s->table_is_stale = s->may_fill = true;
     s->last_use_seconds = clock_seconds();
     const int code = pthread_create(&s->filler, NULL, fill_in_background, s);
@@ -171,14 +171,14 @@ void store_close(expert_store *s) {
         store_unlock(s, SLUICE_OK);
         pthread_join(s->filler, NULL);
     }
-    backend_fence **fences[FENCES];
+    device_event **fences[FENCES];
     list_fences(s, fences);
-    for (int i = 0; i < FENCES; i++) be->call->fence_close(be, *fences[i]);
+    for (int i = 0; i < FENCES; i++) device_event_destroy(be->device, *fences[i]);
     lane_close(s);
     disk_close(s->disk);
     ram_close(&s->ram, be);
-    host_block_close(&s->pinned, be);
-    be->call->release(be, s->pool);
+    host_buffer_close(&s->pinned, be->device);
+    device_release(be->device, s->pool);
     free(s->host_memory);
     pthread_cond_destroy(&s->wake);
     pthread_mutex_destroy(&s->lock);
@@ -219,8 +219,8 @@ void store_lock(expert_store *s) {
 
 void store_recover(expert_store *s, sluice_status failure) {
     bool trusted = failure == SLUICE_E_IO || failure == SLUICE_E_CANCELLED;
-    trusted &= s->be->call->finish(s->be, s->eviction_queue, NULL) == SLUICE_OK;
-    trusted &= s->be->call->finish(s->be, QUEUE_TRANSFER, NULL) == SLUICE_OK;
+    trusted &= device_synchronize(s->be->device, s->eviction_queue, NULL) == SLUICE_OK;
+    trusted &= device_synchronize(s->be->device, STREAM_TRANSFER, NULL) == SLUICE_OK;
     if (!trusted) directory_clear(&s->directory);
     s->table_is_stale = s->may_fill = true;
 }
@@ -230,7 +230,7 @@ void store_unlock(expert_store *s, sluice_status outcome) {
     directory_release_all(&s->directory);
     s->lane.is_sharing = false;
     s->traffic = &s->idle_traffic;
-    s->eviction_queue = QUEUE_TRANSFER;
+    s->eviction_queue = STREAM_TRANSFER;
     s->last_use_seconds = clock_seconds();
     if (s->may_fill || s->closing) pthread_cond_signal(&s->wake);
     pthread_mutex_unlock(&s->lock);
@@ -259,8 +259,8 @@ static void send_table(expert_store *s) {
             s->host_table[layer * layout->experts + e] =
                 record ? layout_address(layout, id, record) : (expert_address){0};
         }
-    s->be->call->copy(s->be, QUEUE_COMPUTE, s->device_table, s->host_table,
-                      layout_ids(layout) * sizeof *s->host_table);
+    device_copy(s->be->device, STREAM_COMPUTE, s->device_table, s->host_table,
+                layout_ids(layout) * sizeof *s->host_table);
     s->table_is_stale = false;
 }
 
@@ -281,7 +281,7 @@ sluice_status store_begin_step(expert_store *s, const store_step *next, void **b
     s->is_pass = !next->decode && store_is_pass(s->layout, next->rows);
     s->pass = (pass_cursor){.layer = next->first_layer, .end_layer = next->end_layer};
     s->traffic = next->decode ? &s->decode_traffic : &s->prefill_traffic;
-    s->eviction_queue = QUEUE_COMPUTE;
+    s->eviction_queue = STREAM_COMPUTE;
     s->directory.ticks += !next->continues;
     *borrowed = s->pool;
     if (!next->keeps_loan) TRY(lend(s, next->borrowed_bytes, err));
@@ -291,12 +291,12 @@ sluice_status store_begin_step(expert_store *s, const store_step *next, void **b
 
 void store_send_picks(expert_store *s, const int32_t *picks) {
     if (s->is_pass) return;
-    s->be->call->copy(s->be, QUEUE_COMPUTE, s->picks, picks,
-                      (uint64_t)s->rows * s->layout->used * sizeof *picks);
+    device_copy(s->be->device, STREAM_COMPUTE, s->picks, picks,
+                (uint64_t)s->rows * s->layout->used * sizeof *picks);
 }
 
 void store_fence_picks(expert_store *s) {
-    if (!s->is_pass) s->be->call->signal(s->be, QUEUE_COMPUTE, s->picked);
+    if (!s->is_pass) device_event_record(s->be->device, STREAM_COMPUTE, s->picked);
 }
 
 sluice_status store_inspect(expert_store *s, int layer, const step *st, const experts_op *op,
@@ -307,7 +307,7 @@ sluice_status store_inspect(expert_store *s, int layer, const step *st, const ex
 sluice_status store_launch(expert_store *s, int layer, const step *st, const experts_op *op,
                            sluice_error *err) {
     TRY(store_inspect(s, layer, st, op, err));
-    s->be->call->experts(s->be, st, op);
+    s->be->ops->experts(s->be, st, op);
     return SLUICE_OK;
 }
 

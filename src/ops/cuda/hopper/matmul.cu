@@ -116,7 +116,7 @@ bool matmul_hopper(cuda_backend *cuda, const matmul_batch &batch) {
     if (a.x.spans < FEWEST_SPANS) return false;
     dim3 &blocks = shape.blocks;
     while (blocks.z < TASK_VECTORS / FEWEST_VECTORS &&
-           2 * (int64_t)blocks.x * blocks.y * blocks.z <= cuda->multiprocessors)
+           2 * (int64_t)blocks.x * blocks.y * blocks.z <= cuda->gpu->multiprocessors)
         blocks.z *= 2;
     launch(cuda, matmul_hopper_kernel, shape, a);
     return true;

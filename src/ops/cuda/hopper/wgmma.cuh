@@ -4,7 +4,7 @@
 #ifndef SLUICE_OPS_CUDA_HOPPER_WGMMA_CUH
 #define SLUICE_OPS_CUDA_HOPPER_WGMMA_CUH
 
-#include "ops/cuda/ptx.cuh"
+#include "device/cuda/ptx.cuh"
 
 /* Describes vectors of 128 bytes each, from a multiple of 1,024 on, whose 16-byte piece p lies at place
  * p ^ (vector % 8). Adding n to the result moves on by 16n bytes. */

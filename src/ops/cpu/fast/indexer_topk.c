@@ -6,8 +6,8 @@
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/vector.h"
 
-static void score_pages(const cpu_backend *cpu, const step *s, const select_op *op, int64_t row, int first,
-                        int last, float *scores) {
+static void score_pages(const cpu_backend *cpu, const step *s, const indexer_topk_op *op, int64_t row,
+                        int first, int last, float *scores) {
     const int size = op->keys.pool, page_pools = PAGE_TOKENS / size;
     const uint64_t key_bytes = quant_bytes(op->keys.type, INDEX_DIM);
     memset(scores + first, 0, (last - first) * sizeof *scores);
@@ -32,6 +32,6 @@ static void score_pages(const cpu_backend *cpu, const step *s, const select_op *
     }
 }
 
-void fast_select(backend *be, const step *s, const select_op *op) {
-    cpu_select_by(be, s, op, score_pages);
+void fast_indexer_topk(backend *be, const step *s, const indexer_topk_op *op) {
+    cpu_indexer_topk_by(be, s, op, score_pages);
 }

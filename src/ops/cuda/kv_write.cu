@@ -1,16 +1,16 @@
-/* What an MLA layer remembers of each token. Reference: cpu_append().
+/* What an MLA layer remembers of each token. Reference: cpu_kv_write().
  * Two blocks a row: one normalises the query; in the other, a warp each for the latent and the index key. */
 #include "ops/cuda/collective.cuh"
 
 enum { THREADS = 256 };
 static_assert(INDEX_DIM == 4 * WARP && ROPE_DIMS == 2 * WARP, "how lanes divide a key");
 
-struct append_args {
+struct kv_write_args {
     step s;
-    append_op op;
+    kv_write_op op;
 };
 
-DEVICE void normalize_query(const append_op &op, int64_t row) {
+DEVICE void normalize_query(const kv_write_op &op, int64_t row) {
     float *q = op.q + row * op.q_rank;
     float squares = 0;
 #pragma unroll 2
@@ -22,7 +22,7 @@ DEVICE void normalize_query(const append_op &op, int64_t row) {
         store4(q + c, load4(q + c) * scale * load4(op.q_norm + c));
 }
 
-DEVICE void append_latent(const step &s, const append_op &op, int64_t row, int64_t slot) {
+DEVICE void write_latent(const step &s, const kv_write_op &op, int64_t row, int64_t slot) {
     constexpr int QUADS = LATENT_DIM / 4 / WARP;
     const int lane = lane_id(), width = LATENT_DIM + op.latents.rope_dims;
     const float *kv = op.kv + row * width;
@@ -43,7 +43,7 @@ DEVICE void append_latent(const step &s, const append_op &op, int64_t row, int64
     ((f16x2 *)(out + LATENT_DIM))[lane] = f16x2_pack(pair.x, pair.y);
 }
 
-DEVICE float4 make_key(const step &s, const append_op &op, int64_t row) {
+DEVICE float4 make_key(const step &s, const kv_write_op &op, int64_t row) {
     const int c = 4 * lane_id();
     float4 key = load4(op.key + row * INDEX_DIM + c);
     key = key + splat4(warp_sum(dot4(key, splat4(1))) / -(float)INDEX_DIM);
@@ -53,7 +53,7 @@ DEVICE float4 make_key(const step &s, const append_op &op, int64_t row) {
 }
 
 /* The key of the pool that ends at `row`. Its tokens from before this step come from the ring. */
-DEVICE float4 pool_key(const step &s, const append_op &op, int64_t row, int position, int start,
+DEVICE float4 pool_key(const step &s, const kv_write_op &op, int64_t row, int position, int start,
                        const index_ring *ring) {
     const int c = 4 * lane_id();
     float4 key[INDEX_POOL], logit[INDEX_POOL], top = splat4(-INFINITY);
@@ -77,15 +77,15 @@ DEVICE float4 pool_key(const step &s, const append_op &op, int64_t row, int posi
     return sum * map4(total, [](float x) { return 1.0f / x; });
 }
 
-DEVICE void store_key(const step &s, const append_op &op, int64_t row, int64_t slot, float4 key) {
+DEVICE void store_key(const step &s, const kv_write_op &op, int64_t row, int64_t slot, float4 key) {
     if (!isfinite(dot4(key, key))) raise_fault(s, row, FAULT_NOT_FINITE);
     ((uint2 *)op.keys.data)[slot / op.keys.pool * WARP + lane_id()] = to_f16x4(key);
 }
 
 /* Only the row that closes a segment's first pool reads the ring, so that row also renews it. If no pool
  * closes, the last row does. */
-DEVICE void append_pooled(const step &s, const append_op &op, int64_t row, const step_row &at,
-                          const step_segment &segment, int64_t slot) {
+DEVICE void write_pooled(const step &s, const kv_write_op &op, int64_t row, const step_row &at,
+                         const step_segment &segment, int64_t slot) {
     index_ring *ring = index_ring_of(&op, at.sequence);
     if (at.position % INDEX_POOL == INDEX_POOL - 1)
         store_key(s, op, row, slot, pool_key(s, op, row, at.position, segment.start, ring));
@@ -97,9 +97,9 @@ DEVICE void append_pooled(const step &s, const append_op &op, int64_t row, const
     }
 }
 
-static __global__ void __launch_bounds__(THREADS) append_kernel(KERNEL_PARAMETERS(append_args)) {
+static __global__ void __launch_bounds__(THREADS) kv_write_kernel(KERNEL_PARAMETERS(kv_write_args)) {
     begin_small_kernel(a.s);
-    const append_op &op = a.op;
+    const kv_write_op &op = a.op;
     const int64_t row = blockIdx.x;
     const step_row at = a.s.row[row];
     const step_segment segment = a.s.segment[at.segment];
@@ -115,14 +115,14 @@ static __global__ void __launch_bounds__(THREADS) append_kernel(KERNEL_PARAMETER
     if (blockIdx.y == 0)
         normalize_query(op, row);
     else if (warp_id() == 0)
-        append_latent(a.s, op, row, slot);
+        write_latent(a.s, op, row, slot);
     else if (warp_id() == 1 && op.key && op.keys.pool == 1)
         store_key(a.s, op, row, slot, make_key(a.s, op, row));
     else if (warp_id() == 1 && op.key)
-        append_pooled(a.s, op, row, at, segment, slot);
+        write_pooled(a.s, op, row, at, segment, slot);
 }
 
-void cuda_append(backend *be, const step *s, const append_op *op) {
+void cuda_kv_write(backend *be, const step *s, const kv_write_op *op) {
     assert(op->latents.type == QUANT_F16);
-    launch(cuda_of(be), append_kernel, {dim3(s->rows, 2), THREADS, 0}, append_args{*s, *op});
+    launch(cuda_of(be), kv_write_kernel, {dim3(s->rows, 2), THREADS, 0}, kv_write_args{*s, *op});
 }

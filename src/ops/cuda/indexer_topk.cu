@@ -1,13 +1,13 @@
-/* The indexer: scores on tensor cores, then an exact top-k. Reference: cpu_select().
+/* The indexer: scores on tensor cores, then an exact top-k. Reference: cpu_indexer_topk().
  * Rows that can see no more pools than they may keep are not scored. */
 #include "ops/cuda/collective.cuh"
 
 enum { SCORE_WARPS = 8, TILE_POOLS = 16, PASS_HEADS = 32, KEY_PIECES = INDEX_DIM / 32 };
 static_assert(PAGE_TOKENS / INDEX_POOL % TILE_POOLS == 0, "a tile of keys lies in one page");
 
-struct select_args {
+struct indexer_topk_args {
     step s;
-    select_op op;
+    indexer_topk_op op;
     int first_row, rows; /* of this round */
     int64_t stride;
     float *scores; /* [rows][stride] */
@@ -21,7 +21,7 @@ struct eight_heads {
 
 typedef eight_heads query_share[PASS_HEADS / 8];
 
-DEVICE eight_heads read_queries(const step &s, const select_op &op, int64_t row, int first_head) {
+DEVICE eight_heads read_queries(const step &s, const indexer_topk_op &op, int64_t row, int first_head) {
     const int head = first_head + lane_id() / 4, t = lane_id() % 4;
     const float *q = op.q + (row * op.heads + min(head, op.heads - 1)) * INDEX_DIM;
     const float head_weight = head < op.heads ? op.head_weights[row * op.heads + head] : 0;
@@ -50,7 +50,8 @@ DEVICE eight_heads read_queries(const step &s, const select_op &op, int64_t row,
 
 /* If all of a block's warps have one row, they share the work. */
 template <int ROW_WARPS>
-DEVICE void read_share(query_share &share, const step &s, const select_op &op, int64_t row, int first_head) {
+DEVICE void read_share(query_share &share, const step &s, const indexer_topk_op &op, int64_t row,
+                       int first_head) {
     if constexpr (ROW_WARPS == 1) {
 #pragma unroll
         for (int n = 0; n < PASS_HEADS / 8; n++) share[n] = read_queries(s, op, row, first_head + 8 * n);
@@ -93,9 +94,10 @@ DEVICE float2 score_tile(const query_share &share, const uint4 *keys) {
 /* A warp keeps one row's queries in registers and runs through tiles of keys. In prefill a block's warps
  * have neighbouring rows, so all but one find each tile in the cache. In decode they share a row. */
 template <int ROW_WARPS>
-static __global__ void __launch_bounds__(SCORE_WARPS *WARP, 2) score_kernel(KERNEL_PARAMETERS(select_args)) {
+static __global__ void __launch_bounds__(SCORE_WARPS *WARP, 2)
+    score_kernel(KERNEL_PARAMETERS(indexer_topk_args)) {
     begin_small_kernel(a.s);
-    const select_op &op = a.op;
+    const indexer_topk_op &op = a.op;
     const int index = (blockIdx.y * SCORE_WARPS + warp_id()) / ROW_WARPS,
               row = a.first_row + min(index, a.rows - 1);
     const step_row at = a.s.row[row];
@@ -156,7 +158,7 @@ DEVICE comparison compare(const float *scores, int first, int pools, uint32_t th
 }
 
 /* Writes the slots of the best pools, in order. */
-DEVICE void write_best(const select_args &a, int row, const float *scores, int pools, int32_t *out) {
+DEVICE void write_best(const indexer_topk_args &a, int row, const float *scores, int pools, int32_t *out) {
     const int size = a.op.keys.pool, sequence = a.s.row[row].sequence;
     const rank_threshold lowest = block_find_rank(scores, pools, a.op.top_tokens / size);
     for (int from = 0, above = 0, ties = 0; from < pools; from += OWN_POOLS * blockDim.x) {
@@ -182,14 +184,15 @@ DEVICE void write_best(const select_args &a, int row, const float *scores, int p
 
 /* Half of a multiprocessor, where that is 1,024 threads, so that the next kernel can start beside it. */
 #if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000)
-#define SELECT_BLOCKS 2
+#define TOPK_BLOCKS 2
 #else
-#define SELECT_BLOCKS 1
+#define TOPK_BLOCKS 1
 #endif
 
-static __global__ void __launch_bounds__(1024, SELECT_BLOCKS) select_kernel(KERNEL_PARAMETERS(select_args)) {
+static __global__ void __launch_bounds__(1024, TOPK_BLOCKS)
+    indexer_topk_kernel(KERNEL_PARAMETERS(indexer_topk_args)) {
     begin_small_kernel(a.s);
-    const select_op &op = a.op;
+    const indexer_topk_op &op = a.op;
     const int row = a.first_row + blockIdx.x, size = op.keys.pool;
     const step_row at = a.s.row[row];
     const int pools = complete_pools(at.position, size),
@@ -202,10 +205,10 @@ static __global__ void __launch_bounds__(1024, SELECT_BLOCKS) select_kernel(KERN
     if (scored) write_best(a, row, a.scores + blockIdx.x * a.stride, pools, out);
 }
 
-void cuda_select(backend *be, const step *s, const select_op *op) {
+void cuda_indexer_topk(backend *be, const step *s, const indexer_topk_op *op) {
     assert(op->keys.type == QUANT_F16);
     cuda_backend *cuda = cuda_of(be);
-    select_args a = {*s, *op};
+    indexer_topk_args a = {*s, *op};
     a.stride = score_stride(s->max_length, op->keys.pool);
     a.scores = (float *)be->scratch;
     const int rows_at_once = (int)MIN_OF((uint64_t)s->rows, be->scratch_bytes / (a.stride * sizeof(float)));
@@ -214,11 +217,11 @@ void cuda_select(backend *be, const step *s, const select_op *op) {
         a.rows = MIN_OF(rows_at_once, s->rows - a.first_row);
         if (most_pools * op->keys.pool > op->top_tokens) {
             const int row_blocks = s->decode ? a.rows : CEIL_DIV(a.rows, SCORE_WARPS);
-            const int wanted = CEIL_DIV((s->decode ? 1 : 8) * cuda->multiprocessors, row_blocks);
+            const int wanted = CEIL_DIV((s->decode ? 1 : 8) * cuda->gpu->multiprocessors, row_blocks);
             const int ways = MIN_OF(wanted, CEIL_DIV(most_pools, SCORE_WARPS * TILE_POOLS));
             launch(cuda, s->decode ? score_kernel<SCORE_WARPS> : score_kernel<1>,
                    {dim3(ways, row_blocks), SCORE_WARPS * WARP, 0}, a);
         }
-        launch(cuda, select_kernel, {dim3(a.rows), s->decode ? 1024 : 256, 0}, a);
+        launch(cuda, indexer_topk_kernel, {dim3(a.rows), s->decode ? 1024 : 256, 0}, a);
     }
 }

@@ -1,4 +1,4 @@
-/* Sparse attention in the latent space. Reference: cpu_attend().
+/* Sparse attention in the latent space. Reference: cpu_sparse_attention().
  *
  * All heads of a row read the same selected latents, so the heads are the rows of a tensor-core product.
  * A team of warps serves 16 heads, each warp with a share of the channels of the queries and of the result in
@@ -19,9 +19,9 @@ enum {
     MERGE_THREADS = LATENT_DIM / 2
 };
 
-struct attend_args {
+struct sparse_attention_args {
     step s;
-    attend_op op;
+    sparse_attention_op op;
     int part_keys, parts;
     bool keys_ready;    /* before the previous kernel ends */
     float *part_sums;   /* [rows][heads][parts][LATENT_DIM], not normalised; NULL if there is no merge */
@@ -55,7 +55,7 @@ DEVICE void gather_tile(uint8_t *tile, const latent_cache &cache, int32_t own_sl
 /* This warp's share of 16 heads' queries as left operands, scaled so that scores are logarithms to base 2.
  * Everything is read before anything is rotated, so that the reads overlap. */
 template <int WIDTH, int TEAM>
-DEVICE void read_queries(f16x2 (&out)[WIDTH / TEAM / 16][4], const attend_args &a, int64_t row,
+DEVICE void read_queries(f16x2 (&out)[WIDTH / TEAM / 16][4], const sparse_attention_args &a, int64_t row,
                          int first_head, int share) {
     constexpr float SCALE = 1.4426950408889634f / 16;
     static_assert(QK_DIM == 16 * 16, "the scale above");
@@ -117,8 +117,8 @@ DEVICE void weigh(running_sum<CHANNELS> &run, float (&scores)[TILE_KEYS / 8][4],
 }
 
 template <int CHANNELS>
-DEVICE void write_result(const attend_args &a, const running_sum<CHANNELS> &run, int64_t row, int first_head,
-                         int share) {
+DEVICE void write_result(const sparse_attention_args &a, const running_sum<CHANNELS> &run, int64_t row,
+                         int first_head, int share) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
         const int head = first_head + lane_id() / 4 + 8 * r;
@@ -157,11 +157,12 @@ DEVICE void add_up_scores(float (&scores)[TILE_KEYS / 8][4], float4 *swap) {
 }
 
 template <int WIDTH, int TEAM>
-static __global__ void __launch_bounds__(MOST_WARPS *WARP) attend_kernel(KERNEL_PARAMETERS(attend_args)) {
+static __global__ void __launch_bounds__(MOST_WARPS *WARP)
+    sparse_attention_kernel(KERNEL_PARAMETERS(sparse_attention_args)) {
     constexpr int PITCH = key_pitch(WIDTH), TILE_BYTES = TILE_KEYS * PITCH, STEPS = WIDTH / TEAM / 16,
                   CHANNELS = LATENT_DIM / TEAM;
     begin_small_kernel(a.s);
-    const attend_op &op = a.op;
+    const sparse_attention_op &op = a.op;
     const int64_t row = blockIdx.x;
     const int lane = lane_id(), share = warp_id() % TEAM,
               first_head = (blockIdx.y * (blockDim.x / WARP / TEAM) + warp_id() / TEAM) * TEAM_HEADS;
@@ -222,23 +223,24 @@ static __global__ void __launch_bounds__(MOST_WARPS *WARP) attend_kernel(KERNEL_
 }
 
 /* Two blocks for each head of each row. All parts are read at once, since the time here is latency. */
-static __global__ void BESIDE_MATVEC(MERGE_THREADS) merge_parts_kernel(KERNEL_PARAMETERS(attend_args)) {
+static __global__ void BESIDE_MATVEC(MERGE_THREADS)
+    merge_parts_kernel(KERNEL_PARAMETERS(sparse_attention_args)) {
     begin_small_kernel(a.s);
     const int64_t query = (int64_t)blockIdx.y * a.op.heads + blockIdx.x;
     const int channel = blockIdx.z * MERGE_THREADS + threadIdx.x;
     const int parts =
         CEIL_DIV(selected_tokens(a.s.row[blockIdx.y].position, a.op.pool, a.op.top_tokens), a.part_keys);
     begin_kernel(stamp);
-    float value[ATTEND_SPLITS], top = -INFINITY, total = 0, sum = 0;
-    float2 scale[ATTEND_SPLITS];
+    float value[ATTENTION_SPLITS], top = -INFINITY, total = 0, sum = 0;
+    float2 scale[ATTENTION_SPLITS];
 #pragma unroll
-    for (int i = 0; i < ATTEND_SPLITS; i++) {
+    for (int i = 0; i < ATTENTION_SPLITS; i++) {
         scale[i] = i < parts ? a.part_scale[query * a.parts + i] : make_float2(-INFINITY, 0);
         value[i] = i < parts ? a.part_sums[(query * a.parts + i) * LATENT_DIM + channel] : 0;
         top = fmaxf(top, scale[i].x);
     }
 #pragma unroll
-    for (int i = 0; i < ATTEND_SPLITS; i++) {
+    for (int i = 0; i < ATTENTION_SPLITS; i++) {
         const float weight = exp2f(scale[i].x - top);
         total = fmaf(weight, scale[i].y, total);
         sum = fmaf(weight, value[i], sum);
@@ -247,27 +249,27 @@ static __global__ void BESIDE_MATVEC(MERGE_THREADS) merge_parts_kernel(KERNEL_PA
 }
 
 template <int TEAM>
-static void launch_teams(cuda_backend *cuda, const attend_args &a) {
+static void launch_teams(cuda_backend *cuda, const sparse_attention_args &a) {
     /* A block's teams share its latents. With few rows, it pays more to spread them over more blocks. */
     const int rows = a.s.rows, worth_sharing = rows <= FEW_ROWS ? CEIL_DIV(rows, 2) : rows;
     const int all_teams = CEIL_DIV(a.op.heads, TEAM_HEADS),
               teams = MIN_OF(MIN_OF(all_teams, MOST_WARPS / TEAM), worth_sharing);
     const int width = LATENT_DIM + a.op.latents.rope_dims;
     launch(cuda,
-           width == LATENT_DIM ? attend_kernel<LATENT_DIM, TEAM>
-                               : attend_kernel<LATENT_DIM + ROPE_DIMS, TEAM>,
+           width == LATENT_DIM ? sparse_attention_kernel<LATENT_DIM, TEAM>
+                               : sparse_attention_kernel<LATENT_DIM + ROPE_DIMS, TEAM>,
            {dim3(rows, CEIL_DIV(all_teams, teams), a.parts), teams * TEAM * WARP,
             shared_bytes(width, teams * TEAM)},
            a);
 }
 
-void cuda_attend(backend *be, const step *s, const attend_op *op) {
+void cuda_sparse_attention(backend *be, const step *s, const sparse_attention_op *op) {
     assert(op->latents.type == QUANT_F16);
     const int most_keys = most_selected_tokens(op->pool, op->top_tokens);
-    attend_args a = {*s, *op, most_keys, 1, follows_matvec(cuda_of(be))};
+    sparse_attention_args a = {*s, *op, most_keys, 1, follows_matvec(cuda_of(be))};
     if (!s->decode) return launch_teams<PREFILL_TEAM>(cuda_of(be), a);
 
-    a.part_keys = ROUND_UP(CEIL_DIV(most_keys, ATTEND_SPLITS), TILE_KEYS);
+    a.part_keys = ROUND_UP(CEIL_DIV(most_keys, ATTENTION_SPLITS), TILE_KEYS);
     a.parts = CEIL_DIV(most_keys, a.part_keys);
     arena scratch = scratch_of(be);
     a.part_sums = ARENA_ARRAY(&scratch, float, (int64_t)s->rows * op->heads * a.parts * LATENT_DIM);

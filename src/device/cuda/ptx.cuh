@@ -3,8 +3,8 @@
  * replaces this file.
  *
  * An f16x2 is two f16 values in a word, the first in the low half. */
-#ifndef SLUICE_OPS_CUDA_PTX_CUH
-#define SLUICE_OPS_CUDA_PTX_CUH
+#ifndef SLUICE_DEVICE_CUDA_PTX_CUH
+#define SLUICE_DEVICE_CUDA_PTX_CUH
 
 #include <cuda_runtime.h>
 #include <stdint.h>

@@ -1,6 +1,6 @@
-/* ptx.cuh - the instructions of src/ops/cuda/ptx.cuh, which describes them, computed on the host. */
-#ifndef SLUICE_OPS_CUDA_PTX_CUH
-#define SLUICE_OPS_CUDA_PTX_CUH
+/* ptx.cuh - the instructions of src/device/cuda/ptx.cuh, which describes them, computed on the host. */
+#ifndef SLUICE_DEVICE_CUDA_PTX_CUH
+#define SLUICE_DEVICE_CUDA_PTX_CUH
 
 #include <cuda_runtime.h>
 #include <stdint.h>

@@ -35,13 +35,13 @@ static void weigh(head_sum *head, int tokens) {
 typedef struct {
     const dot_kernels *kernels;
     const step *step;
-    const attend_op *op;
-} attend_work;
+    const sparse_attention_op *op;
+} attention_work;
 
-static void attend_group(void *context, int64_t item, int worker) {
+static void attention_group(void *context, int64_t item, int worker) {
     (void)worker;
-    const attend_work *work = context;
-    const attend_op *op = work->op;
+    const attention_work *work = context;
+    const sparse_attention_op *op = work->op;
     const int groups = CEIL_DIV(op->heads, GROUP_HEADS), width = LATENT_DIM + op->latents.rope_dims;
     const int first = (int)(item % groups) * GROUP_HEADS, count = MIN_OF(GROUP_HEADS, op->heads - first);
     const int64_t row = item / groups;
@@ -50,7 +50,7 @@ static void attend_group(void *context, int64_t item, int worker) {
     dot_vector queries[GROUP_HEADS], weights[GROUP_HEADS];
     for (int h = 0; h < count; h++) {
         heads[h] = (head_sum){.top = -INFINITY};
-        cpu_attend_query(work->step, op, row, first + h, heads[h].q);
+        cpu_attention_query(work->step, op, row, first + h, heads[h].q);
         queries[h] = (dot_vector){.x = heads[h].q, .y = heads[h].weight};
         weights[h] = (dot_vector){.x = heads[h].weight, .y = heads[h].sum};
     }
@@ -75,7 +75,7 @@ static void attend_group(void *context, int64_t item, int worker) {
     }
 }
 
-void fast_attend(backend *be, const step *s, const attend_op *op) {
-    attend_work work = {((cpu_backend *)be)->kernels, s, op};
-    cpu_parallel(be, (int64_t)s->rows * CEIL_DIV(op->heads, GROUP_HEADS), attend_group, &work);
+void fast_sparse_attention(backend *be, const step *s, const sparse_attention_op *op) {
+    attention_work work = {((cpu_backend *)be)->kernels, s, op};
+    cpu_parallel(be, (int64_t)s->rows * CEIL_DIV(op->heads, GROUP_HEADS), attention_group, &work);
 }

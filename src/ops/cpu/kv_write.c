@@ -5,7 +5,7 @@
 #include "ops/cpu/cpu.h"
 #include "ops/cpu/vector.h"
 
-static void append_latent(const step *s, const append_op *op, int64_t row, int32_t slot) {
+static void write_latent(const step *s, const kv_write_op *op, int64_t row, int32_t slot) {
     const int width = LATENT_DIM + op->latents.rope_dims;
     float latent[LATENT_DIM + ROPE_DIMS];
     memcpy(latent, op->kv + row * width, width * sizeof(float));
@@ -14,7 +14,7 @@ static void append_latent(const step *s, const append_op *op, int64_t row, int32
     cache_store(op->latents.data, op->latents.type, slot, latent, width);
 }
 
-static void make_key(const step *s, const append_op *op, int64_t row, float key[INDEX_DIM]) {
+static void make_key(const step *s, const kv_write_op *op, int64_t row, float key[INDEX_DIM]) {
     const float *raw = op->key + row * INDEX_DIM;
     float sum = 0;
     for (int c = 0; c < INDEX_DIM; c++) sum += raw[c];
@@ -25,7 +25,7 @@ static void make_key(const step *s, const append_op *op, int64_t row, float key[
 }
 
 /* The key of the pool whose tokens lie in the ring from entry `first` on. */
-static void pool_keys(const append_op *op, const index_ring *ring, int first, float key[INDEX_DIM]) {
+static void pool_keys(const kv_write_op *op, const index_ring *ring, int first, float key[INDEX_DIM]) {
     for (int c = 0; c < INDEX_DIM; c++) {
         float logit[INDEX_POOL], top = -INFINITY, total = 0, sum = 0;
         for (int i = 0; i < INDEX_POOL; i++) {
@@ -41,7 +41,7 @@ static void pool_keys(const append_op *op, const index_ring *ring, int first, fl
     }
 }
 
-static void append_key(const step *s, const append_op *op, int64_t row, int32_t slot) {
+static void write_key(const step *s, const kv_write_op *op, int64_t row, int32_t slot) {
     const step_row *at = &s->row[row];
     float key[INDEX_DIM];
     make_key(s, op, row, key);
@@ -57,13 +57,13 @@ static void append_key(const step *s, const append_op *op, int64_t row, int32_t 
     cache_store(op->keys.data, op->keys.type, slot / op->keys.pool, key, INDEX_DIM);
 }
 
-void cpu_append(backend *be, const step *s, const append_op *op) {
+void cpu_kv_write(backend *be, const step *s, const kv_write_op *op) {
     (void)be;
     for (int64_t row = 0; row < s->rows; row++) {
         float *q = op->q + row * op->q_rank;
         rms_norm(q, q, op->q_norm, op->q_rank, op->norm_eps);
         const int32_t slot = cache_slot(s, s->row[row].sequence, s->row[row].position);
-        append_latent(s, op, row, slot);
-        if (op->key) append_key(s, op, row, slot);
+        write_latent(s, op, row, slot);
+        if (op->key) write_key(s, op, row, slot);
     }
 }

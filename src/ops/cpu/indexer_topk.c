@@ -15,14 +15,14 @@ typedef struct {
     const cpu_backend *cpu;
     pool_scorer *scorer;
     const step *step;
-    const select_op *op;
+    const indexer_topk_op *op;
     int first_row, tasks_per_row;
     int64_t stride;
     float *scores;
 } score_round;
 
 /* The model also multiplies every score by one positive constant, which changes no choice. */
-static void score_pools(const step *s, const select_op *op, int64_t row, int first, int count,
+static void score_pools(const step *s, const indexer_topk_op *op, int64_t row, int first, int count,
                         float *scores) {
     float keys[POOLS_AT_ONCE][INDEX_DIM];
     for (int i = 0; i < count; i++) {
@@ -39,15 +39,15 @@ static void score_pools(const step *s, const select_op *op, int64_t row, int fir
     }
 }
 
-static void score_plainly(const cpu_backend *cpu, const step *s, const select_op *op, int64_t row, int first,
-                          int last, float *scores) {
+static void score_plainly(const cpu_backend *cpu, const step *s, const indexer_topk_op *op, int64_t row,
+                          int first, int last, float *scores) {
     (void)cpu;
     for (; first < last; first += POOLS_AT_ONCE)
         score_pools(s, op, row, first, MIN_OF(POOLS_AT_ONCE, last - first), scores);
 }
 
 /* None while all can be taken. */
-static int pools_to_score(const step *s, const select_op *op, int64_t row) {
+static int pools_to_score(const step *s, const indexer_topk_op *op, int64_t row) {
     const int pools = complete_pools(s->row[row].position, op->keys.pool);
     return pools > op->top_tokens / op->keys.pool ? pools : 0;
 }
@@ -81,7 +81,7 @@ static void select_row(void *context, int64_t item, int worker) {
     (void)worker;
     const score_round *round = context;
     const step *s = round->step;
-    const select_op *op = round->op;
+    const indexer_topk_op *op = round->op;
     const int64_t row = round->first_row + item;
     const step_row *at = &s->row[row];
     const int size = op->keys.pool, pools = pools_to_score(s, op, row), wanted = op->top_tokens / size;
@@ -105,7 +105,7 @@ static void select_row(void *context, int64_t item, int worker) {
         *out++ = cache_slot(s, at->sequence, position);
 }
 
-void cpu_select_by(backend *be, const step *s, const select_op *op, pool_scorer *scorer) {
+void cpu_indexer_topk_by(backend *be, const step *s, const indexer_topk_op *op, pool_scorer *scorer) {
     int most_pools = 0;
     for (int row = 0; row < s->rows; row++) most_pools = MAX_OF(most_pools, pools_to_score(s, op, row));
     score_round round = {(cpu_backend *)be,
@@ -124,6 +124,6 @@ void cpu_select_by(backend *be, const step *s, const select_op *op, pool_scorer 
     }
 }
 
-void cpu_select(backend *be, const step *s, const select_op *op) {
-    cpu_select_by(be, s, op, score_plainly);
+void cpu_indexer_topk(backend *be, const step *s, const indexer_topk_op *op) {
+    cpu_indexer_topk_by(be, s, op, score_plainly);
 }

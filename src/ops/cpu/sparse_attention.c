@@ -28,8 +28,8 @@ static void add_term(head_sum *head, const float *latent, int width) {
     head->total += weight;
 }
 
-void cpu_attend_query(const step *s, const attend_op *op, int64_t row, int head,
-                      float q[LATENT_DIM + ROPE_DIMS]) {
+void cpu_attention_query(const step *s, const sparse_attention_op *op, int64_t row, int head,
+                         float q[LATENT_DIM + ROPE_DIMS]) {
     const int64_t query = row * op->heads + head;
     memcpy(q, op->latent_q + query * LATENT_DIM, LATENT_DIM * sizeof *q);
     if (op->latents.rope_dims == 0) return;
@@ -37,10 +37,10 @@ void cpu_attend_query(const step *s, const attend_op *op, int64_t row, int head,
     rotate(q + LATENT_DIM, s, row);
 }
 
-static void attend_group(void *context, int64_t item, int worker) {
+static void attention_group(void *context, int64_t item, int worker) {
     (void)worker;
     const cpu_call *call = context;
-    const attend_op *op = call->op;
+    const sparse_attention_op *op = call->op;
     const int groups = CEIL_DIV(op->heads, GROUP_HEADS), width = LATENT_DIM + op->latents.rope_dims;
     const int first = (int)(item % groups) * GROUP_HEADS, count = MIN_OF(GROUP_HEADS, op->heads - first);
     const int64_t row = item / groups, first_query = row * op->heads + first;
@@ -48,7 +48,7 @@ static void attend_group(void *context, int64_t item, int worker) {
     head_sum heads[GROUP_HEADS];
     for (int h = 0; h < count; h++) {
         heads[h] = (head_sum){.top = -INFINITY};
-        cpu_attend_query(call->step, op, row, first + h, heads[h].q);
+        cpu_attention_query(call->step, op, row, first + h, heads[h].q);
     }
 
     const int32_t *slots = op->selection + row * most_selected_tokens(op->pool, op->top_tokens);
@@ -64,6 +64,6 @@ static void attend_group(void *context, int64_t item, int worker) {
             op->latent_q[(first_query + h) * LATENT_DIM + c] = heads[h].sum[c] / heads[h].total;
 }
 
-void cpu_attend(backend *be, const step *s, const attend_op *op) {
-    cpu_for_each(be, s, op, (int64_t)s->rows * CEIL_DIV(op->heads, GROUP_HEADS), attend_group);
+void cpu_sparse_attention(backend *be, const step *s, const sparse_attention_op *op) {
+    cpu_for_each(be, s, op, (int64_t)s->rows * CEIL_DIV(op->heads, GROUP_HEADS), attention_group);
 }

@@ -15,21 +15,21 @@ typedef enum {
     HUGE_QUERIES, /* with outliers past what an f16 holds */
     NAN_KEY,
     NAN_QUERY
-} select_twist;
+} indexer_topk_twist;
 
 typedef struct {
     int heads, pool, top_tokens;
     bool rope;
-    select_twist twist;
-} select_shape;
+    indexer_topk_twist twist;
+} indexer_topk_shape;
 
-static uint16_t *key_of(const trial *t, const select_op *op, int sequence, int pool) {
+static uint16_t *key_of(const trial *t, const indexer_topk_op *op, int sequence, int pool) {
     const int64_t slot = cache_slot(&t->step, sequence, pool * op->keys.pool);
     return (uint16_t *)op->keys.data + slot / op->keys.pool * INDEX_DIM;
 }
 
 /* Keys are windows on one long random vector, which is quicker than drawing each. */
-static void fill_keys(trial *t, const select_op *op, select_twist twist) {
+static void fill_keys(trial *t, const indexer_topk_op *op, indexer_topk_twist twist) {
     enum { WINDOWS = 1 << 16, TIED_WINDOWS = 7 };
     static uint16_t source[WINDOWS + INDEX_DIM];
     fill_halves(t, source, COUNT_OF(source), 1);
@@ -43,7 +43,7 @@ static void fill_keys(trial *t, const select_op *op, select_twist twist) {
 }
 
 /* A pool's score, in units of the size that this row's scores can be expected to have. */
-static double scaled_score(const trial *t, const select_op *op, int64_t row, const uint16_t *key) {
+static double scaled_score(const trial *t, const indexer_topk_op *op, int64_t row, const uint16_t *key) {
     double score = 0, variance = 0;
     for (int64_t head = row * op->heads; head < (row + 1) * op->heads; head++) {
         const float *q = op->q + head * INDEX_DIM;
@@ -60,7 +60,7 @@ static double scaled_score(const trial *t, const select_op *op, int64_t row, con
     return variance > 0 ? score / sqrt(variance) : 0;
 }
 
-static void expect_selection(trial *t, const select_op *op, int64_t row) {
+static void expect_selection(trial *t, const indexer_topk_op *op, int64_t row) {
     const step_row *at = &t->step.row[row];
     const int size = op->keys.pool, pools = complete_pools(at->position, size);
     const int count = selected_tokens(at->position, size, op->top_tokens);
@@ -87,12 +87,12 @@ static void expect_selection(trial *t, const select_op *op, int64_t row) {
     expect_error_within(t, fmax(best_dropped - worst_added, 0), F16_BOUND, want, row);
 }
 
-static void select_case(trial_suite *suite, trial_size size, layout rows, select_shape shape) {
+static void indexer_topk_case(trial_suite *suite, trial_size size, layout rows, indexer_topk_shape shape) {
     static const char *const twists[] = {"distinct", "ties", "huge", "nan-key", "nan-query"};
     rows.rope = shape.rope;
     rows.history_tokens = MAX_CONTEXT;
     trial t;
-    if (!trial_begin(&t, suite, size, &rows, "select/%s/%dheads/top%d-pool%d%s", twists[shape.twist],
+    if (!trial_begin(&t, suite, size, &rows, "indexer_topk/%s/%dheads/top%d-pool%d%s", twists[shape.twist],
                      shape.heads, shape.top_tokens, shape.pool, shape.rope ? "-rope" : ""))
         return;
     float *q =
@@ -101,10 +101,11 @@ static void select_case(trial_suite *suite, trial_size size, layout rows, select
     if (shape.twist == HUGE_QUERIES) add_outliers(&t, q, (int64_t)t.step.rows * shape.heads, INDEX_DIM);
     if (shape.twist == NAN_QUERY) q[shape.heads * INDEX_DIM - 1] = NAN;
     for (int head = 0; shape.twist == TIED && head < shape.heads; head++) weights[head] *= 0;
-    operation call = {
-        SELECT,
-        .select = {.heads = shape.heads, .q = q, .head_weights = weights, .top_tokens = shape.top_tokens}};
-    select_op *op = &call.select;
+    operation call = {OP_INDEXER_TOPK, .indexer_topk = {.heads = shape.heads,
+                                                        .q = q,
+                                                        .head_weights = weights,
+                                                        .top_tokens = shape.top_tokens}};
+    indexer_topk_op *op = &call.indexer_topk;
     void *keys = new_cache(&t, "keys", INPUT, sizeof(uint16_t) * PAGE_TOKENS / shape.pool * INDEX_DIM);
     op->keys = (index_cache){keys, QUANT_F16, shape.pool};
     op->selection = new_rows(&t, "selection", OUTPUT,
@@ -114,7 +115,7 @@ static void select_case(trial_suite *suite, trial_size size, layout rows, select
         t.flops += 2.0 * INDEX_DIM * shape.heads * complete_pools(t.step.row[row].position, shape.pool);
     if (rows.first_page || rows.max_length || shape.twist != DISTINCT) t.bytes_moved = t.flops = 0;
 
-    if (trial_run(&t, &call, select_scratch_bytes(t.step.rows, t.step.max_length, shape.pool))) {
+    if (trial_run(&t, &call, indexer_topk_scratch_bytes(t.step.rows, t.step.max_length, shape.pool))) {
         expect_faults(&t, 0, shape.twist >= NAN_KEY ? FAULT_NOT_FINITE : 0);
         for (int row = 0; row < t.step.rows; row++) expect_selection(&t, op, row);
     }
@@ -123,44 +124,44 @@ static void select_case(trial_suite *suite, trial_size size, layout rows, select
 
 /* Flash pools its keys and has no RoPE; GLM-5.2 is the other way round. */
 static void model_cases(trial_suite *suite, int pool, bool rope) {
-    const select_shape real = {MODEL_INDEX_HEADS, pool, MODEL_TOP_TOKENS, rope, DISTINCT};
-    select_shape few_heads = real, tied = real;
+    const indexer_topk_shape real = {MODEL_INDEX_HEADS, pool, MODEL_TOP_TOKENS, rope, DISTINCT};
+    indexer_topk_shape few_heads = real, tied = real;
     few_heads.heads = 8;
     tied.twist = TIED;
     /* Where a key's offset needs more than 32 bits in bytes, and more than 31 in values. */
     const int far_page = (int)((1u << 31) / (PAGE_TOKENS / pool * INDEX_DIM));
     for (int decode = 0; decode < 2; decode++) {
-        select_case(suite, SMALL, (layout){.decode = decode, .run = {{2045, 12}}}, few_heads);
-        select_case(suite, SMALL, (layout){.decode = decode, .run = {{2601, 2}}}, tied);
-        for (select_twist twist = TIED; twist <= NAN_QUERY; twist++)
-            select_case(suite, SMALL, (layout){.decode = decode, .run = {{301, 3}, {150, 2}}},
-                        (select_shape){twist % 2 ? 40 : 3, pool, 32, rope, twist});
-        select_case(suite, REAL, (layout){.decode = decode, .run = {{2044, 16}}}, real);
-        select_case(suite, REAL, (layout){.decode = decode, .run = {{32766, 5}, {20001, 3}}}, tied);
-        select_case(suite, REAL,
-                    (layout){.decode = decode, .run = {{MODEL_CONTEXT - 3, 3}}, .first_page = far_page},
-                    few_heads);
+        indexer_topk_case(suite, SMALL, (layout){.decode = decode, .run = {{2045, 12}}}, few_heads);
+        indexer_topk_case(suite, SMALL, (layout){.decode = decode, .run = {{2601, 2}}}, tied);
+        for (indexer_topk_twist twist = TIED; twist <= NAN_QUERY; twist++)
+            indexer_topk_case(suite, SMALL, (layout){.decode = decode, .run = {{301, 3}, {150, 2}}},
+                              (indexer_topk_shape){twist % 2 ? 40 : 3, pool, 32, rope, twist});
+        indexer_topk_case(suite, REAL, (layout){.decode = decode, .run = {{2044, 16}}}, real);
+        indexer_topk_case(suite, REAL, (layout){.decode = decode, .run = {{32766, 5}, {20001, 3}}}, tied);
+        indexer_topk_case(suite, REAL,
+                          (layout){.decode = decode, .run = {{MODEL_CONTEXT - 3, 3}}, .first_page = far_page},
+                          few_heads);
     }
-    select_case(suite, SMALL, decode_rows(1, 32769), few_heads);
-    select_case(suite, REAL, decode_rows(1, 4096), real);
-    select_case(suite, REAL, decode_rows(1, 32768), real);
-    select_case(suite, REAL, decode_rows(8, 32764), real);
-    select_case(suite, REAL, decode_rows(1, 131072), real);
-    select_case(suite, REAL, prefill_rows(70, 32740), real);
+    indexer_topk_case(suite, SMALL, decode_rows(1, 32769), few_heads);
+    indexer_topk_case(suite, REAL, decode_rows(1, 4096), real);
+    indexer_topk_case(suite, REAL, decode_rows(1, 32768), real);
+    indexer_topk_case(suite, REAL, decode_rows(8, 32764), real);
+    indexer_topk_case(suite, REAL, decode_rows(1, 131072), real);
+    indexer_topk_case(suite, REAL, prefill_rows(70, 32740), real);
     /* More rows than scratch memory holds scores for. */
-    select_case(suite, REAL, (layout){.run = {{2000, 300}}, .max_length = MODEL_CONTEXT}, real);
-    select_case(suite, TIMED, decode_rows(1, MODEL_CONTEXT - 200), real);
-    select_case(suite, TIMED, (layout){.run = {{32768, 1024}}}, real);
+    indexer_topk_case(suite, REAL, (layout){.run = {{2000, 300}}, .max_length = MODEL_CONTEXT}, real);
+    indexer_topk_case(suite, TIMED, decode_rows(1, MODEL_CONTEXT - 200), real);
+    indexer_topk_case(suite, TIMED, (layout){.run = {{32768, 1024}}}, real);
 }
 
-void select_cases(trial_suite *suite) {
+void indexer_topk_cases(trial_suite *suite) {
     static const int heads[] = {8, MODEL_INDEX_HEADS, 40};
     for (int i = 0; i < USUAL_LAYOUTS; i++) {
-        select_case(suite, SMALL, usual_layout(i, 70),
-                    (select_shape){heads[(i + 1) % 3], INDEX_POOL, 16, i == 3, DISTINCT});
+        indexer_topk_case(suite, SMALL, usual_layout(i, 70),
+                          (indexer_topk_shape){heads[(i + 1) % 3], INDEX_POOL, 16, i == 3, DISTINCT});
         if (i < USUAL_LAYOUTS - 1)
-            select_case(suite, SMALL, usual_layout(i, 70),
-                        (select_shape){heads[i % 3], 1, 24, i != 3, DISTINCT});
+            indexer_topk_case(suite, SMALL, usual_layout(i, 70),
+                              (indexer_topk_shape){heads[i % 3], 1, 24, i != 3, DISTINCT});
     }
     model_cases(suite, INDEX_POOL, false);
     model_cases(suite, 1, true);
