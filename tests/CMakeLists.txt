@@ -19,6 +19,7 @@ endforeach()
 
 # These inject failures: see support/wrap.h.
 target_link_options(base_json PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup)
+target_link_options(engine_prefix_folder PRIVATE LINKER:--wrap=pwrite,--wrap=openat,--wrap=fstatat,--wrap=inotify_init1)
 target_link_options(experts_disk PRIVATE LINKER:--wrap=pread,--wrap=open,--wrap=io_uring_queue_init)
 target_link_options(model_streaming PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
 

@@ -109,7 +109,7 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
     const token_list *prompt = &asked.prompt->rendered.tokens;
     for (size_t i = 0; i < prompt->count; i++) TRY(token_list_push(&r->tokens, prompt->ids[i], err));
     r->result.prompt_tokens = (int)prompt->count;
-    reading_init(&r->reading, asked.prompt);
+    prefix_cursor_init(&r->cursor, asked.prompt);
     const int room = context - r->result.prompt_tokens;
     r->max_tokens = asked.max_tokens ? MIN_OF(asked.max_tokens, room) : room;
     r->reported_position = -1;
@@ -140,7 +140,7 @@ sluice_status request_open(request **out, const sluice_model *file, int context,
 }
 
 void request_suspend(request *r) {
-    reading_finish(&r->reading, r->sequence, r->tokens.ids, !r->faulted);
+    prefix_cursor_finish(&r->cursor, r->sequence, r->tokens.ids, !r->faulted);
     sequence_truncate(r->sequence, 0);
     r->sequence = NULL;
 }
@@ -171,8 +171,9 @@ void request_start(request *r, sequence *s, const prefixes *shared) {
     r->sequence = s;
     if (first) r->started_at = clock_seconds();
     sluice_error err;
-    if (reading_start(&r->reading, shared, r->id, s, r->tokens.ids, &err) != SLUICE_OK) request_fail(r, &err);
-    if (first) r->result.cached_tokens = r->reading.resumed_at;
+    if (prefix_cursor_start(&r->cursor, shared, r->id, s, r->tokens.ids, &err) != SLUICE_OK)
+        request_fail(r, &err);
+    if (first) r->result.cached_tokens = r->cursor.resumed_at;
     sampler_begin(s->sampler, &r->sampling, r->biases, r->bias_count);
     for (size_t i = r->result.prompt_tokens; i < r->tokens.count; i++)
         sampler_count(s->sampler, r->tokens.ids[i]);
@@ -181,7 +182,7 @@ void request_start(request *r, sequence *s, const prefixes *shared) {
 }
 
 bool request_is_decoding(const request *r) {
-    return r->sequence->length >= r->reading.end;
+    return r->sequence->length >= r->cursor.end;
 }
 
 /* The tokens that it has and its sequence lacks: in a reply just one, unless it was suspended. */
@@ -191,7 +192,7 @@ static int tokens_ahead(const request *r) {
 
 int request_pending(const request *r) {
     const sequence *s = r->sequence;
-    return request_is_decoding(r) ? tokens_ahead(r) + s->draft_count : reading_next(&r->reading, s);
+    return request_is_decoding(r) ? tokens_ahead(r) + s->draft_count : prefix_cursor_next(&r->cursor, s);
 }
 
 bool request_segment(request *r, int count, model_segment *segment) {
@@ -306,6 +307,6 @@ void request_settle(request *r, const model_segment *segment) {
     s->length += segment->kept;
     if (!prefill) return;
     sluice_error err;
-    if (reading_advance(&r->reading, s, r->tokens.ids, &err) != SLUICE_OK) request_fail(r, &err);
+    if (prefix_cursor_advance(&r->cursor, s, r->tokens.ids, &err) != SLUICE_OK) request_fail(r, &err);
     report_position(r, s->length);
 }

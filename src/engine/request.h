@@ -8,7 +8,7 @@
 #ifndef SLUICE_ENGINE_REQUEST_H
 #define SLUICE_ENGINE_REQUEST_H
 
-#include "engine/prefix/reading.h"
+#include "engine/prefix/cursor.h"
 
 typedef struct request {
     struct request *next; /* the scheduler's */
@@ -17,7 +17,7 @@ typedef struct request {
     uint64_t last_step; /* the latest that it had rows in */
 
     token_list tokens; /* the prompt, then the reply */
-    reading reading;
+    prefix_cursor cursor;
     int max_tokens;
     sluice_sampling sampling;
     sluice_logit_bias *biases;

@@ -4,83 +4,7 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-#include "engine/prefix_fixture.h"
-
-enum { CONTEXT = PIECE_TOKENS + PAGE_TOKENS };
-
-typedef struct {
-    test_path model, directory;
-    int context;
-    uint64_t cap_bytes;
-    bool exact;
-    char log[4096];
-} setting;
-
-static setting setting_for(test_path path, const char *name, int loop, int context) {
-    char relative[64];
-    snprintf(relative, sizeof relative, "%s-%d/cache", name, loop);
-    return (setting){.model = path, .directory = scratch_path(relative), .context = context};
-}
-
-static void note_log(void *user, const char *line) {
-    setting *s = user;
-    strncat(s->log, line, sizeof s->log - strlen(s->log) - 1);
-}
-
-static rig start(setting *s) {
-    s->log[0] = '\0';
-    return rig_open_with(s->model, (sluice_engine_options){.context = s->context,
-                                                           .exact = s->exact,
-                                                           .on_log = note_log,
-                                                           .user = s,
-                                                           .cache_dir = s->directory.text,
-                                                           .cache_dir_bytes = s->cap_bytes});
-}
-
-/* In an engine of its own, so that whatever is cached came from the directory. */
-static record ask_anew(setting *s, const token_run *run) {
-    const rig r = start(s);
-    const record heard = ask(r, run);
-    rig_close(r);
-    return heard;
-}
-
-typedef struct {
-    char text[sizeof(test_path) + 128];
-} file_path;
-
-static file_path in_folder(const setting *s, const char *name) {
-    file_path path;
-    snprintf(path.text, sizeof path.text, "%s/prefixes/%s", s->directory.text, name);
-    return path;
-}
-
-static struct stat examine(const char *path) {
-    struct stat file;
-    ck_assert_msg(stat(path, &file) == 0, "%s is missing", path);
-    return file;
-}
-
-typedef struct {
-    file_path path[16];
-    size_t count;
-    uint64_t bytes;
-} contents;
-
-static contents look(const setting *s) {
-    sluice_error err;
-    prefix_folder folder = {.fd = open(in_folder(s, "").text, O_RDONLY)};
-    piece_list list;
-    ASSERT_OK(prefix_folder_list(&folder, &list, &err));
-    contents found = {0};
-    for (; found.count < MIN_OF(list.count, COUNT_OF(found.path)); found.count++) {
-        found.path[found.count] = in_folder(s, list.name[found.count].text);
-        found.bytes += (uint64_t)examine(found.path[found.count].text).st_size;
-    }
-    free(list.name);
-    prefix_folder_close(&folder);
-    return found;
-}
+#include "engine/directory_fixture.h"
 
 static void flip_bit(const char *path, off_t offset) {
     uint8_t byte = 0;
@@ -114,19 +38,19 @@ START_TEST(an_agent_loses_nothing_to_a_restart_after_every_turn) {
 }
 END_TEST
 
-START_TEST(a_stored_state_gives_the_same_bits_on_either_side_of_a_pieces_end) {
+START_TEST(a_stored_state_gives_the_same_bits_on_either_side_of_a_node_boundary) {
     setting s = setting_for(narrow_model(_i), "lengths", _i, CONTEXT);
     const rig first = start(&s);
     token_run run = random_run(CONTEXT, 1);
     record expected[5];
     for (int i = 0; i < 5; i++) {
-        run.count = PIECE_TOKENS - 1 + i;
+        run.count = NODE_TOKENS - 1 + i;
         expected[i] = ask(first, &run);
     }
     /* While that engine is still open. Each prompt finds the one before it in memory, and more on disk. */
     const rig second = start(&s);
     for (int i = 0; i < 5; i++) {
-        run.count = PIECE_TOKENS - 1 + i;
+        run.count = NODE_TOKENS - 1 + i;
         const record warm = ask(second, &run), cold = ask_anew(&s, &run);
         ck_assert(warm.cached == run.count - 1 && same_bits(&warm, &expected[i]));
         ck_assert(cold.cached == run.count - 1 && same_bits(&cold, &expected[i]));
@@ -215,7 +139,7 @@ START_TEST(a_damaged_file_is_ignored_and_rebuilt) {
 }
 END_TEST
 
-START_TEST(whatever_else_has_a_pieces_name_makes_way) {
+START_TEST(whatever_else_has_the_name_of_a_node_makes_way) {
     setting s = setting_for(narrow_model(_i), "intruders", _i, 64);
     const token_run run = random_run(8, 1);
     ask_anew(&s, &run);
@@ -256,10 +180,10 @@ START_TEST(a_full_folder_in_the_way_is_named_and_kept) {
     setting s = setting_for(narrow_model(_i), "obstacle", _i, 64);
     const token_run run = random_run(8, 1);
     const record expected = ask_anew(&s, &run);
-    const file_path piece_path = look(&s).path[0];
-    const file_path obstacles[] = {piece_path, in_folder(&s, "unfinished")};
+    const file_path node_path = look(&s).path[0];
+    const file_path obstacles[] = {node_path, in_folder(&s, "unfinished")};
     for (const file_path *path = obstacles; path < obstacles + COUNT_OF(obstacles); path++) {
-        ck_assert(unlink(piece_path.text) == 0 && mkdir(path->text, 0700) == 0);
+        ck_assert(unlink(node_path.text) == 0 && mkdir(path->text, 0700) == 0);
         const int folder = open(path->text, O_RDONLY);
         ck_assert_int_eq(mkdirat(folder, "theirs", 0700), 0);
 
@@ -296,9 +220,9 @@ START_TEST(a_sound_prefix_is_found_behind_many_damaged_ones) {
 }
 END_TEST
 
-START_TEST(one_prompt_repairs_all_its_pieces) {
+START_TEST(one_prompt_repairs_all_its_nodes) {
     setting s = setting_for(narrow_model(_i), "repair", _i, CONTEXT);
-    const token_run run = random_run(PIECE_TOKENS + 9, 1);
+    const token_run run = random_run(NODE_TOKENS + 9, 1);
     ask_anew(&s, &run);
     const contents stored = look(&s);
     ck_assert_uint_eq(stored.count, 2);
@@ -424,32 +348,32 @@ END_TEST
 START_TEST(format_1_stays_as_it_is) {
     sluice_error err;
     char pages[] = "pages", state[] = "state!";
-    const piece written = {.parent = {1, 2},
-                           .start = PIECE_TOKENS,
-                           .count = 3,
-                           .tokens = {7, 8, 154879},
-                           .pages = pages,
-                           .page_bytes = strlen(pages),
-                           .state = state,
-                           .state_bytes = strlen(state)};
-    const piece_name name = piece_name_of(&written);
+    const prefix_node written = {.parent = {1, 2},
+                                 .start = NODE_TOKENS,
+                                 .count = 3,
+                                 .tokens = {7, 8, 154879},
+                                 .pages = pages,
+                                 .page_bytes = strlen(pages),
+                                 .state = state,
+                                 .state_bytes = strlen(state)};
+    const node_name name = node_name_of(&written);
     char relative[256];
     snprintf(relative, sizeof relative, "tests/fixtures/prefixes/%s", name.text);
     const int fd = open(source_path(relative).text, O_RDONLY);
-    ck_assert_msg(fd >= 0 && is_piece_name(name.text), "%s is not the stored piece's name", name.text);
+    ck_assert_msg(fd >= 0 && is_node_name(name.text), "%s is not the stored node's name", name.text);
 
     char read_pages[sizeof pages] = "", read_state[sizeof state] = "";
-    piece stored = {.pages = read_pages, .state = read_state};
-    ASSERT_OK(piece_read_head(fd, name.text, &stored, &err));
+    prefix_node stored = {.pages = read_pages, .state = read_state};
+    ASSERT_OK(node_read_head(fd, name.text, &stored, &err));
     ck_assert(stored.page_bytes == written.page_bytes && stored.state_bytes == written.state_bytes);
-    ASSERT_OK(piece_read_body(fd, name.text, &stored, &err));
-    const piece_name stored_name = piece_name_of(&stored);
+    ASSERT_OK(node_read_body(fd, name.text, &stored, &err));
+    const node_name stored_name = node_name_of(&stored);
     ck_assert_str_eq(stored_name.text, name.text);
     ck_assert(strcmp(read_pages, pages) == 0 && strcmp(read_state, state) == 0);
 
     char old_bytes[128] = "", new_bytes[128] = "";
-    const int again = open(scratch_path("piece").text, O_RDWR | O_CREAT, 0600);
-    ASSERT_OK(piece_write(again, name.text, &written, &err));
+    const int again = open(scratch_path("node").text, O_RDWR | O_CREAT, 0600);
+    ASSERT_OK(node_write(again, name.text, &written, &err));
     ck_assert_int_eq(pread(fd, old_bytes, sizeof old_bytes, 0), pread(again, new_bytes, sizeof new_bytes, 0));
     ck_assert_mem_eq(old_bytes, new_bytes, sizeof old_bytes);
     close(fd);
@@ -462,16 +386,16 @@ Suite *test_suite(void) {
     TCase *tests = tcase_create("prefix disk");
     tcase_set_timeout(tests, 300);
     tcase_add_loop_test(tests, an_agent_loses_nothing_to_a_restart_after_every_turn, 0, FAMILIES);
-    tcase_add_loop_test(tests, a_stored_state_gives_the_same_bits_on_either_side_of_a_pieces_end, 0,
+    tcase_add_loop_test(tests, a_stored_state_gives_the_same_bits_on_either_side_of_a_node_boundary, 0,
                         FAMILIES);
     tcase_add_loop_test(tests, closing_saves_a_prompt_that_was_cut_short, 0, FAMILIES);
     tcase_add_loop_test(tests, other_weights_or_other_rounding_share_nothing, 0, FAMILIES);
     tcase_add_loop_test(tests, a_damaged_file_is_ignored_and_rebuilt, 0, FAMILIES);
-    tcase_add_loop_test(tests, whatever_else_has_a_pieces_name_makes_way, 0, FAMILIES);
+    tcase_add_loop_test(tests, whatever_else_has_the_name_of_a_node_makes_way, 0, FAMILIES);
     tcase_add_loop_test(tests, a_file_that_may_not_be_read_is_rebuilt, 0, FAMILIES);
     tcase_add_loop_test(tests, a_full_folder_in_the_way_is_named_and_kept, 0, FAMILIES);
     tcase_add_loop_test(tests, a_sound_prefix_is_found_behind_many_damaged_ones, 0, FAMILIES);
-    tcase_add_loop_test(tests, one_prompt_repairs_all_its_pieces, 0, FAMILIES);
+    tcase_add_loop_test(tests, one_prompt_repairs_all_its_nodes, 0, FAMILIES);
     tcase_add_loop_test(tests, a_faulted_request_is_not_saved, 0, FAMILIES);
     tcase_add_test(tests, a_failed_save_costs_no_reply_and_leaves_no_file);
     tcase_add_loop_test(tests, the_folder_is_private_and_drops_the_least_recently_used, 0, FAMILIES);

@@ -1,5 +1,5 @@
 /* The input chooses a model and two prompts, and then is a list of files to put in the cache directory. Each
- * is a piece of the stored prompt, perhaps altered, and perhaps given a new checksum and name afterwards.
+ * is a node of the stored prompt, perhaps altered, and perhaps given a new checksum and name afterwards.
  * Whatever is loaded for the asked prompt must be what was stored for those very tokens, and a prefix whose
  * files are all sound must be found. */
 #include <fcntl.h>
@@ -12,14 +12,14 @@
 #include "engine/engine.h"
 #include "fuzz/fuzz.h"
 
-enum { MOST_PIECES = 3, MOST_TOKENS = 2 * PIECE_TOKENS + PAGE_TOKENS, MOST_FILES = 6, ENTRIES = 2 };
+enum { MOST_NODES = 3, MOST_TOKENS = 2 * NODE_TOKENS + PAGE_TOKENS, MOST_FILES = 6, ENTRIES = 2 };
 
 /* The format, as prefix/file.h gives it. */
 enum { START_AT = 12, COUNT_AT = 16, PARENT_AT = 40, CHECKSUM_AT = 56, HEADER_BYTES = 64 };
 
 typedef enum { SOUND, ALTERED, RESEALED, RENAMED, RESIZED, FOLDER, PIPE, LINK, DAMAGES } damage;
 
-static const piece_key model_key = {1, 2};
+static const node_key model_key = {1, 2};
 static sluice_engine *engines[2];
 
 void fuzz_setup(void) {
@@ -40,7 +40,7 @@ void fuzz_setup(void) {
 
 void fuzz_seeds(seed_sink *add) {
     for (int i = 0; i < 2 * DAMAGES; i++) {
-        const char whole = i / 2 < RESEALED ? 2 : 0; /* pieces before the last; few, since they are large */
+        const char whole = i / 2 < RESEALED ? 2 : 0; /* nodes before the last; few, since they are large */
         /* The model, the asked prompt's length and where it departs; then each file: see take_file(). */
         const char seed[] = {(char)(i % 2),
                              80,
@@ -81,7 +81,7 @@ typedef struct {
     int asked_length, common; /* the two prompts agree in so many tokens */
 
     struct {
-        piece_name name;
+        node_name name;
         int start, end;
         bool sound;
     } files[MOST_FILES];
@@ -102,12 +102,12 @@ static char state_filling(int length) {
     return (char)(length % 251);
 }
 
-/* The piece of the first `length` stored tokens that has this index, or else their last. */
-static piece make_piece(const trial *t, int length, int index) {
-    piece p = {.parent = model_key};
-    for (; index > 0 && p.start + PIECE_TOKENS < length; index--, p.start += PIECE_TOKENS)
-        p.parent = piece_key_after(p.parent, t->stored + p.start, sizeof p.tokens);
-    p.count = MIN_OF(PIECE_TOKENS, length - p.start);
+/* The node of the first `length` stored tokens that has this index, or else their last. */
+static prefix_node make_node(const trial *t, int length, int index) {
+    prefix_node p = {.parent = model_key};
+    for (; index > 0 && p.start + NODE_TOKENS < length; index--, p.start += NODE_TOKENS)
+        p.parent = node_key_after(p.parent, t->stored + p.start, sizeof p.tokens);
+    p.count = MIN_OF(NODE_TOKENS, length - p.start);
     memcpy(p.tokens, t->stored + p.start, p.count * sizeof *p.tokens);
     const int pages = CEIL_DIV(p.count, PAGE_TOKENS);
     p.page_bytes = pages * t->page_bytes;
@@ -121,7 +121,7 @@ static piece make_piece(const trial *t, int length, int index) {
     return p;
 }
 
-static fuzz_path path_of(const piece_name *name) {
+static fuzz_path path_of(const node_name *name) {
     char relative[sizeof *name + 32];
     snprintf(relative, sizeof relative, "cache/prefixes/%s", name->text);
     return fuzz_scratch_path(relative);
@@ -138,20 +138,20 @@ static void reseal(buffer *file) {
 }
 
 /* The name that goes with an altered header. */
-static piece_name name_after(piece p, const buffer *file) {
+static node_name name_after(prefix_node p, const buffer *file) {
     uint32_t count;
     memcpy(&p.start, file->data + START_AT, sizeof p.start);
     memcpy(&count, file->data + COUNT_AT, sizeof count);
     memcpy(&p.parent, file->data + PARENT_AT, sizeof p.parent);
     p.count = (int)MIN_OF(count, (uint32_t)p.count);
     memcpy(p.tokens, file->data + HEADER_BYTES, p.count * sizeof *p.tokens);
-    return piece_name_of(&p);
+    return node_name_of(&p);
 }
 
 /* Only the header and the tokens are altered under a new checksum: nothing could tell other pages from true
  * ones. Gives the file's name. */
-static piece_name alter(const piece *p, damage kind, size_t offset, char bits) {
-    piece_name name = piece_name_of(p);
+static node_name alter(const prefix_node *p, damage kind, size_t offset, char bits) {
+    node_name name = node_name_of(p);
     buffer file = read_whole_file(path_of(&name).text);
     unlink(path_of(&name).text);
     const size_t head_bytes = HEADER_BYTES + p->count * sizeof *p->tokens;
@@ -167,12 +167,12 @@ static piece_name alter(const piece *p, damage kind, size_t offset, char bits) {
 
 static void take_file(trial *t, span *input) {
     const int length = take_length(input);
-    const piece p = make_piece(t, length, (int)take_number(input, 1) % MOST_PIECES);
+    const prefix_node p = make_node(t, length, (int)take_number(input, 1) % MOST_NODES);
     const damage kind = (damage)(take_number(input, 1) % DAMAGES);
     const size_t offset = take_number(input, 2);
     const char bits = (char)take_number(input, 1);
 
-    piece_name name = piece_name_of(&p);
+    node_name name = node_name_of(&p);
     const fuzz_path path = path_of(&name);
     remove_tree(path.text);
     if (kind == FOLDER) REQUIRE(mkdir(path.text, 0700) == 0);
@@ -181,7 +181,7 @@ static void take_file(trial *t, span *input) {
     if (kind < FOLDER) {
         sluice_error err;
         const int fd = open(path.text, O_WRONLY | O_CREAT, 0600);
-        REQUIRE_OK(piece_write(fd, name.text, &p, &err));
+        REQUIRE_OK(node_write(fd, name.text, &p, &err));
         if (kind == RESIZED) REQUIRE(ftruncate(fd, (off_t)offset << (bits & 15)) == 0);
         close(fd);
     }
@@ -203,13 +203,13 @@ static void take_file(trial *t, span *input) {
 static int sound_length(const trial *t) {
     int best = 0;
     bool reached = true;
-    for (int start = 0; reached && start < t->common; start += PIECE_TOKENS) {
+    for (int start = 0; reached && start < t->common; start += NODE_TOKENS) {
         reached = false;
         for (int i = 0; i < t->file_count; i++) {
             if (!t->files[i].sound || t->files[i].start != start) continue;
             const int end = t->files[i].end;
-            const bool has_state = piece_name_has_state(&t->files[i].name);
-            reached |= !has_state && end == start + PIECE_TOKENS && end <= t->common;
+            const bool has_state = node_name_has_state(&t->files[i].name);
+            reached |= !has_state && end == start + NODE_TOKENS && end <= t->common;
             if (t->cache->state_bytes == 0 || (has_state && end <= t->common))
                 best = MAX_OF(best, MIN_OF(end, t->common));
         }

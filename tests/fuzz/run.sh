@@ -33,7 +33,7 @@ describe() {
         server/emit.c text/chat.c base/json.c" ;;
     reply) bytes=2048 runs=15000 sources="text/reply.c text/reply_constraint.c text/arguments.c text/tools.c
         text/stop.c" ;;
-    prefix) bytes=128 runs=1000 sources="engine/prefix/file.c engine/prefix/folder.c engine/prefix/disk.c" ;;
+    prefix) bytes=128 runs=1000 sources="engine/prefix/file.c engine/prefix/folder.c engine/prefix/index.c engine/prefix/disk.c" ;;
     *)
         echo "$0: there is no target called $1" >&2
         exit 2

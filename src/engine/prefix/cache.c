@@ -5,7 +5,7 @@
 
 #include "base/arith.h"
 
-/* Spares may take this share of the room from landmarks, and any room that those leave. */
+/* Spares may take this share of the room from checkpoints, and any room that those leave. */
 enum { SPARE_SHARE = 4 };
 
 static int page_count(int tokens) {
@@ -46,6 +46,10 @@ static void drop(prefix_cache *c, prefix_entry *e) {
     *e = c->entry[--c->count];
 }
 
+static void save_first(const prefix_cache *c, prefix_entry *e) {
+    if (e->unsaved && c->save) c->save(c->save_context, e);
+}
+
 /* An entry with a snapshot is of no use at any other length. */
 static void cut_back(prefix_cache *c, prefix_entry *e, int length) {
     if (length == 0 || e->snapshot != SNAPSHOT_NONE)
@@ -71,14 +75,22 @@ static int tokens_since_previous(const prefix_cache *c, const prefix_entry *e) {
     return e->length - previous;
 }
 
-/* Of one conversation's landmarks, the shortest goes first. */
-static prefix_entry *cheapest(prefix_cache *c, bool landmark) {
+/* What dropping an entry costs the cache directory. The end of a prompt is saved once its reply is over. */
+typedef enum { COSTS_NOTHING, WAITS_FOR_A_WRITE, LOSES_A_PROMPT, DROP_COSTS } drop_cost;
+
+static drop_cost cost_of_dropping(const prefix_cache *c, const prefix_entry *e) {
+    if (c->save && e->maker && e->length == e->reach) return LOSES_A_PROMPT;
+    return e->snapshot != SNAPSHOT_NONE && e->snapshot == c->lent_snapshot ? WAITS_FOR_A_WRITE
+                                                                           : COSTS_NOTHING;
+}
+
+/* Of one conversation's checkpoints, the shortest goes first. */
+static prefix_entry *cheapest(prefix_cache *c, bool checkpoint, drop_cost cost) {
     prefix_entry *found = NULL;
     double least = 0;
     for (prefix_entry *e = c->entry; e < c->entry + c->count; e++) {
-        if (e->landmark != landmark) continue;
-        if (e->snapshot != SNAPSHOT_NONE && e->snapshot == c->lent_snapshot) continue;
-        const double worth = aged(c, e, landmark ? e->reach : tokens_since_previous(c, e));
+        if (e->checkpoint != checkpoint || cost_of_dropping(c, e) != cost) continue;
+        const double worth = aged(c, e, checkpoint ? e->reach : tokens_since_previous(c, e));
         if (found && (worth > least || (worth == least && e->length >= found->length))) continue;
         found = e;
         least = worth;
@@ -88,10 +100,14 @@ static prefix_entry *cheapest(prefix_cache *c, bool landmark) {
 
 static bool drop_for_room(prefix_cache *c) {
     int spares = 0;
-    for (int i = 0; i < c->count; i++) spares += !c->entry[i].landmark;
-    const bool landmark = spares <= c->capacity / SPARE_SHARE;
-    prefix_entry *victim = cheapest(c, landmark);
-    if (!victim) victim = cheapest(c, !landmark);
+    for (int i = 0; i < c->count; i++) spares += !c->entry[i].checkpoint;
+    const bool checkpoint = spares <= c->capacity / SPARE_SHARE;
+    prefix_entry *victim = NULL;
+    for (drop_cost cost = 0; cost < DROP_COSTS && !victim; cost++) {
+        victim = cheapest(c, checkpoint, cost);
+        if (!victim) victim = cheapest(c, !checkpoint, cost);
+    }
+    if (victim) save_first(c, victim);
     if (victim) drop(c, victim);
     return victim != NULL;
 }
@@ -119,6 +135,7 @@ static bool give_up_page(void *context) {
         victim = e;
         least = worth;
     }
+    if (victim) save_first(c, victim);
     if (victim) cut_back(c, victim, (page_count(victim->length) - 1) * PAGE_TOKENS);
     return victim != NULL;
 }
@@ -197,7 +214,7 @@ bool prefix_entry_begin(prefix_cache *c, prefix_entry *e, const int32_t *tokens,
                         .tokens = calloc(length, sizeof *e->tokens),
                         .pages = calloc(page_count(length), sizeof *e->pages),
                         .snapshot = c->state_bytes ? free_snapshot(c) : SNAPSHOT_NONE,
-                        .landmark = true,
+                        .checkpoint = true,
                         .used_at = c->clock,
                         .reach = length};
     if (!e->tokens || !e->pages) {
@@ -210,24 +227,31 @@ bool prefix_entry_begin(prefix_cache *c, prefix_entry *e, const int32_t *tokens,
     return true;
 }
 
-/* With no snapshots, an entry serves every prompt that a shorter one would. */
-static void drop_superseded(prefix_cache *c, const int32_t *tokens, int length) {
-    for (int i = c->count - 1; i >= 0 && !c->state_bytes; i--)
-        if (is_prefix(&c->entry[i], tokens, length)) drop(c, &c->entry[i]);
+/* With no snapshots, an entry serves every prompt that a shorter one would. Returns whether any of those was
+ * still to be saved, which the longer one then is. */
+static bool drop_superseded(prefix_cache *c, const int32_t *tokens, int length) {
+    bool unsaved = false;
+    for (int i = c->count - 1; i >= 0 && !c->state_bytes; i--) {
+        if (!is_prefix(&c->entry[i], tokens, length)) continue;
+        unsaved |= c->entry[i].unsaved;
+        drop(c, &c->entry[i]);
+    }
+    return unsaved;
 }
 
 void prefix_entry_add(prefix_cache *c, prefix_entry *e) {
-    drop_superseded(c, e->tokens, e->length);
+    e->unsaved |= drop_superseded(c, e->tokens, e->length);
     c->entry[c->count++] = *e;
 }
 
 sluice_status prefix_cache_keep(prefix_cache *c, const sequence *s, const int32_t *tokens, uint64_t maker,
                                 sluice_error *err) {
     if (prefix_cache_match(c, tokens, s->length).length == s->length) return SLUICE_OK;
-    drop_superseded(c, tokens, s->length); /* so that none of the others has to make room */
+    const bool unsaved = drop_superseded(c, tokens, s->length); /* so that no other has to make room */
     prefix_entry e;
     if (!prefix_entry_begin(c, &e, tokens, s->length)) return SLUICE_OK;
     e.maker = maker;
+    e.unsaved = unsaved;
     for (int i = 0; i < page_count(e.length); i++) page_share(c->pool, e.pages[i] = s->pages[i]);
     const sluice_status status =
         c->state_bytes ? model_save_state(c->model, s->number, prefix_entry_state(c, &e), err) : SLUICE_OK;
@@ -244,7 +268,7 @@ void prefix_cache_mark(prefix_cache *c, const int32_t *tokens, const int *marks,
     int count = 0;
     for (prefix_entry *e = c->entry; e < c->entry + c->count; e++) {
         if (!is_prefix(e, tokens, length)) continue;
-        e->landmark = false;
+        e->checkpoint = false;
         passed[count++] = e;
     }
     for (int m = 0; m < mark_count; m++) {
@@ -253,23 +277,29 @@ void prefix_cache_mark(prefix_cache *c, const int32_t *tokens, const int *marks,
             if (passed[i]->length <= marks[m] && (!longest || passed[i]->length > longest->length))
                 longest = passed[i];
         if (!longest) continue;
-        longest->landmark = true;
+        longest->checkpoint = true;
         longest->used_at = c->clock;
         longest->reach = length;
     }
 }
 
 void prefix_cache_trust(prefix_cache *c, uint64_t maker) {
-    for (prefix_entry *e = c->entry; e < c->entry + c->count; e++) {
-        if (e->maker != maker) continue;
-        e->maker = 0;
-        e->unsaved = e->landmark;
-    }
+    for (prefix_entry *e = c->entry; e < c->entry + c->count; e++)
+        if (e->maker == maker) e->maker = 0;
+}
+
+/* Also those that were saved before, since their files may have gone. If not, it costs a look. */
+bool prefix_cache_want_saved(prefix_cache *c, const int32_t *tokens, int length) {
+    const prefix_match match = prefix_cache_match(c, tokens, length);
+    for (prefix_entry *e = c->entry; e < c->entry + c->count; e++)
+        e->unsaved |= e == match.entry || (e->checkpoint && !e->maker && is_prefix(e, tokens, length));
+    return match.length == length;
 }
 
 void prefix_cache_distrust(prefix_cache *c, uint64_t maker, int resumed_at) {
     for (int i = c->count - 1; i >= 0; i--) {
         if (c->entry[i].maker != maker) continue;
+        if (resumed_at == 0 || c->state_bytes) save_first(c, &c->entry[i]); /* which only logs the loss */
         c->entry[i].maker = 0;
         cut_back(c, &c->entry[i], resumed_at);
     }

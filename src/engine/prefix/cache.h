@@ -30,8 +30,8 @@ typedef struct {
     int snapshot;    /* or SNAPSHOT_NONE */
 
     uint64_t maker;   /* the request that computed its end, until that is over; otherwise 0 */
-    bool unsaved;     /* it belongs in the cache directory, and is not there yet */
-    bool landmark;    /* its conversation is likely to resume here; otherwise it is a spare */
+    bool unsaved;     /* it belongs in the cache directory, and may not be there yet */
+    bool checkpoint;  /* its conversation is likely to resume here; otherwise it is a spare */
     uint64_t used_at; /* on the cache's clock */
     int reach;        /* the length of the prompt that used it then */
 } prefix_entry;
@@ -44,6 +44,11 @@ typedef struct {
     uint64_t state_bytes; /* 0 if entries need no snapshots */
     host_buffer states;   /* [capacity][state_bytes] */
     int lent_snapshot;    /* another thread is reading it, so it is not handed out; or SNAPSHOT_NONE */
+
+    /* Clears `unsaved` for an entry that is about to make way, and changes nothing else. It is NULL without a
+     * cache directory. */
+    void (*save)(void *context, prefix_entry *e);
+    void *save_context;
 
     prefix_entry entry[MAX_PREFIXES];
     int count, capacity;
@@ -76,12 +81,15 @@ sluice_status prefix_cache_keep(prefix_cache *c, const sequence *s, const int32_
                                 sluice_error *err);
 
 /* Says where a conversation may resume, in ascending order; the last mark is the length of `tokens`. Of the
- * entries that it begins with, the longest up to each mark is a landmark, and the others are spares. */
+ * entries that it begins with, the longest up to each mark is a checkpoint, and the others are spares. */
 void prefix_cache_mark(prefix_cache *c, const int32_t *tokens, const int *marks, int mark_count);
 
 /* One of these ends every request. The second drops whatever it computed after `resumed_at` tokens. */
 void prefix_cache_trust(prefix_cache *c, uint64_t maker);
 void prefix_cache_distrust(prefix_cache *c, uint64_t maker, int resumed_at);
+
+/* Has the entries saved that a request for these tokens used or made. False if none holds them all. */
+bool prefix_cache_want_saved(prefix_cache *c, const int32_t *tokens, int length);
 
 /* ---- Making an entry from another source: begin, fill in the pages and the snapshot, then add or abandon.
  * In between, the cache may only lose entries. */

@@ -1,8 +1,8 @@
-/* file.h - the stored form of one piece of a prefix: its name, and its bytes. Any thread.
+/* file.h - the stored form of one node of the tree of prefixes: its name, and its bytes. Any thread.
  *
- * A prefix is cut into pieces of PIECE_TOKENS, of which the last may be shorter and holds any snapshot. A
- * piece's key is the hash of its parent's key and its own tokens, and the first piece's parent is the model's
- * fingerprint. So the pieces form a tree that conversations share, and a turn adds only what is new.
+ * A prefix is cut into nodes of NODE_TOKENS, of which the last may be shorter and holds any snapshot. A
+ * node's key is the hash of its parent's key and its own tokens, and the first node's parent is the model's
+ * fingerprint. So conversations share the nodes that they begin with, and a turn adds only what is new.
  *
  * Format 1, little-endian:
  *
@@ -15,43 +15,43 @@
 
 #include "base/error.h"
 
-enum { PIECE_FORMAT = 1, PIECE_TOKENS = 512 };
+enum { NODE_FORMAT = 1, NODE_TOKENS = 512 };
 
 typedef struct {
     uint64_t low, high;
-} piece_key;
+} node_key;
 
-/* `size` is at most that of a piece's tokens. */
-piece_key piece_key_after(piece_key parent, const void *data, size_t size);
+/* `size` is at most that of a node's tokens. */
+node_key node_key_after(node_key parent, const void *data, size_t size);
 
 typedef struct {
-    piece_key parent;
+    node_key parent;
     int start, count;
-    int32_t tokens[PIECE_TOKENS];
+    int32_t tokens[NODE_TOKENS];
     void *pages, *state;
     uint64_t page_bytes, state_bytes; /* in all */
-} piece;
+} prefix_node;
 
-uint64_t piece_file_bytes(const piece *p);
+uint64_t node_file_bytes(const prefix_node *p);
 
 /* "<first position>-<parent's key>-<key>.pages", in hexadecimal, or ".state" if it has a snapshot. */
 typedef struct {
     char text[8 + 1 + 32 + 1 + 32 + sizeof ".pages"];
-} piece_name;
+} node_name;
 
-enum { PIECE_SIBLING_CHARS = 8 + 1 + 32 }; /* that the names of one parent's children begin with */
+enum { NODE_SIBLING_CHARS = 8 + 1 + 32 }; /* that the names of one parent's children begin with */
 
-piece_name piece_name_of(const piece *p);
-bool is_piece_name(const char *name);
-bool piece_name_has_state(const piece_name *name);
+node_name node_name_of(const prefix_node *p);
+bool is_node_name(const char *name);
+bool node_name_has_state(const node_name *name);
 
 /* `name` serves only the messages. */
-sluice_status piece_write(int fd, const char *name, const piece *p, sluice_error *err);
+sluice_status node_write(int fd, const char *name, const prefix_node *p, sluice_error *err);
 
 /* Reads all but the pages and the state, and checks the file's size. Nothing is vouched for yet. */
-sluice_status piece_read_head(int fd, const char *name, piece *p, sluice_error *err);
+sluice_status node_read_head(int fd, const char *name, prefix_node *p, sluice_error *err);
 
 /* Then reads those into the room that `p` points to, and checks the whole file's checksum. */
-sluice_status piece_read_body(int fd, const char *name, const piece *p, sluice_error *err);
+sluice_status node_read_body(int fd, const char *name, const prefix_node *p, sluice_error *err);
 
 #endif

@@ -9,12 +9,12 @@
 /* Enough tokens to close a pool of index keys, and few, since each may fetch its experts from disk. */
 enum { PROBE_TOKENS = 5, SAMPLE_BYTES = 1024 };
 
-static void mix(piece_key *key, const void *data, size_t size) {
+static void mix(node_key *key, const void *data, size_t size) {
     for (size_t done = 0; done < size; done += SAMPLE_BYTES)
-        *key = piece_key_after(*key, (const char *)data + done, MIN_OF(SAMPLE_BYTES, size - done));
+        *key = node_key_after(*key, (const char *)data + done, MIN_OF(SAMPLE_BYTES, size - done));
 }
 
-static sluice_status mix_files(piece_key *key, const gguf *file, sluice_error *err) {
+static sluice_status mix_files(node_key *key, const gguf *file, sluice_error *err) {
     for (int i = 0; i < gguf_shard_count(file); i++) {
         struct stat shard;
         if (stat(gguf_shard_path(file, i), &shard) != 0)
@@ -25,7 +25,7 @@ static sluice_status mix_files(piece_key *key, const gguf *file, sluice_error *e
     return SLUICE_OK;
 }
 
-static sluice_status mix_tensors(piece_key *key, const gguf *file, sluice_error *err) {
+static sluice_status mix_tensors(node_key *key, const gguf *file, sluice_error *err) {
     for (size_t i = 0; i < gguf_tensor_count(file); i++) {
         const gguf_tensor *t = gguf_tensor_at(file, i);
         uint8_t sample[SAMPLE_BYTES];
@@ -37,7 +37,7 @@ static sluice_status mix_tensors(piece_key *key, const gguf *file, sluice_error 
     return SLUICE_OK;
 }
 
-static sluice_status mix_probe(piece_key *key, sequence *s, int vocab, sluice_error *err) {
+static sluice_status mix_probe(node_key *key, sequence *s, int vocab, sluice_error *err) {
     static const int32_t tokens[PROBE_TOKENS] = {1, 2, 3, 4, 5};
     const int count = MIN_OF(PROBE_TOKENS, MIN_OF(s->context, vocab - 1));
     float *logits = calloc(vocab, sizeof *logits);
@@ -50,10 +50,10 @@ static sluice_status mix_probe(piece_key *key, sequence *s, int vocab, sluice_er
     return status;
 }
 
-sluice_status fingerprint(piece_key *out, const sluice_model *file, const backend *be, sequence *s,
+sluice_status fingerprint(node_key *out, const sluice_model *file, const backend *be, sequence *s,
                           sluice_error *err) {
-    *out = (piece_key){0};
-    const uint64_t layout[] = {PIECE_FORMAT, PAGE_TOKENS, model_page_bytes(s->model),
+    *out = (node_key){0};
+    const uint64_t layout[] = {NODE_FORMAT, PAGE_TOKENS, model_page_bytes(s->model),
                                model_state_bytes(s->model)};
     mix(out, layout, sizeof layout);
     /* The CPU's name gives its threads, which change no bit. */

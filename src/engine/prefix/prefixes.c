@@ -74,7 +74,7 @@ sluice_status prefixes_open(prefixes *p, const sluice_model *file, const model_p
     p->least_gap = CEIL_DIV(plan->limits.step_rows, 4);
     TRY(prefix_cache_open(&p->cache, s->model, be, s->pool, p->capacity, err));
     if (!p->disk) return SLUICE_OK;
-    piece_key key;
+    node_key key;
     TRY(fingerprint(&key, file, be, s, err));
     return prefix_disk_attach(p->disk, p->cache, key, err);
 }

@@ -1,8 +1,8 @@
 /* prefixes.h - an engine's prefix cache as a whole: how large it is, and how its parts are put together.
  *
- *     reading.h        where a prompt resumes, and where it is cut for snapshots
- *     cache.h   the entries in memory, and which of them make way
- *     disk.h    saving and loading them, as file.h's pieces in folder.h's folder
+ *     cursor.h   where a prompt resumes, and where it is cut for snapshots
+ *     cache.h    the entries in memory, and which of them make way
+ *     disk.h     saving and loading them, as file.h's nodes in folder.h's folder
  *
  * If the options ask for no cache, it stays all zeros and these functions do nothing. Engine thread only. */
 #ifndef SLUICE_ENGINE_PREFIX_PREFIXES_H

@@ -1,4 +1,4 @@
-/* reading.h - one prompt's way through the prefix cache: where it resumes, where its prefill steps must end
+/* cursor.h - one prompt's way through the prefix cache: where it resumes, where its prefill steps must end
  * so that a snapshot can be taken, and what it leaves behind. Engine thread only.
  *
  * The prompt's last token is no part of this. It goes through a decode step, which draws the reply's first
@@ -6,8 +6,8 @@
  * conversation's next turn resume.
  *
  * Every other cut costs a step, so one is made only where it would save a later prompt `least_gap` tokens. */
-#ifndef SLUICE_ENGINE_PREFIX_READING_H
-#define SLUICE_ENGINE_PREFIX_READING_H
+#ifndef SLUICE_ENGINE_PREFIX_CURSOR_H
+#define SLUICE_ENGINE_PREFIX_CURSOR_H
 
 #include "engine/prefix/prefixes.h"
 #include "engine/prompt.h"
@@ -21,22 +21,23 @@ typedef struct {
     int marks[MAX_MARKS]; /* where a later prompt may resume; ascending, and the last is `end` */
     int mark_count;
     int resumed_at, kept_at;
-} reading;
+} prefix_cursor;
 
-void reading_init(reading *r, const sluice_prompt *prompt);
+void prefix_cursor_init(prefix_cursor *c, const sluice_prompt *prompt);
 
 /* Gives an empty sequence as much of the prompt as is cached. */
-sluice_status reading_start(reading *r, const prefixes *shared, uint64_t request, sequence *s,
-                            const int32_t *tokens, sluice_error *err);
+sluice_status prefix_cursor_start(prefix_cursor *c, const prefixes *shared, uint64_t request, sequence *s,
+                                  const int32_t *tokens, sluice_error *err);
 
 /* The most tokens that its next prefill step may take; 0 once prefill is over. */
-int reading_next(const reading *r, const sequence *s);
+int prefix_cursor_next(const prefix_cursor *c, const sequence *s);
 
 /* Follows each prefill step that succeeded. */
-sluice_status reading_advance(reading *r, const sequence *s, const int32_t *tokens, sluice_error *err);
+sluice_status prefix_cursor_advance(prefix_cursor *c, const sequence *s, const int32_t *tokens,
+                                    sluice_error *err);
 
 /* Comes before the sequence is emptied. What a `sound` request has read stays cached, also if it was cut
  * short. Of any other, nothing does. */
-void reading_finish(reading *r, const sequence *s, const int32_t *tokens, bool sound);
+void prefix_cursor_finish(prefix_cursor *c, const sequence *s, const int32_t *tokens, bool sound);
 
 #endif
