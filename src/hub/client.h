@@ -15,7 +15,7 @@ sluice_status client_open(client **out, const network_settings *settings, const 
                           sluice_error *err);
 void client_close(client *c);
 
-/* Takes a piece of the body of a successful reply. Returning false ends the request, without an error. */
+/* Takes a chunk of the body of a successful reply. Returning false ends the request, without an error. */
 typedef bool client_sink(void *user, const http_reply *reply, span bytes);
 
 typedef struct {

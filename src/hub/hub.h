@@ -4,7 +4,7 @@
  *     name      what the user typed             settings   the HF_* variables
  *     catalog   files, grouped into models      cache      the folders on disk
  *     remote    the API, with retries           client     requests and redirects
- *     pull      downloads a model               open       opens one, by preview if it is not here
+ *     pull      downloads a model               open       opens one, or only its headers
  *
  * Nothing that a server sends is trusted. Its names and hashes become parts of paths only by way of
  * catalog_add(), which checks them, and only client.c handles the token. */

@@ -16,7 +16,9 @@
 #include "hub/hub.h"
 #include "hub/remote.h"
 
-enum { READ_BYTES = 1 << 20 };
+/* A download is kept out of the page cache. Where the CPU and the GPU share memory, a cache that is full of
+ * it can make the engine's allocation fail. */
+enum { READ_BYTES = 1 << 20, DROP_BYTES = 8 << 20, FLUSH_BYTES = 64 << 20 };
 
 typedef struct {
     remote remote;
@@ -25,6 +27,23 @@ typedef struct {
     const hub_observer *observer;
     char label[32]; /* of the progress bar */
 } pull;
+
+/* ---- The page cache */
+
+static bool passes_multiple(uint64_t offset, uint64_t bytes, uint64_t unit) {
+    return (offset + bytes) / unit > offset / unit;
+}
+
+/* Dirty pages stay, but their writing starts, so that a flush soon after has little to wait for. */
+static void drop_clean_pages(int fd) {
+    posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED);
+}
+
+static void drop_pages_and_close(int fd) {
+    fdatasync(fd);
+    drop_clean_pages(fd);
+    close(fd);
+}
 
 /* ---- What is here */
 
@@ -65,14 +84,15 @@ static void begin_progress(pull *p, const char *verb, const hub_file *file, uint
 /* Starts the file's hash with the first `bytes` of what `fd` holds. */
 static sluice_status hash_start(pull *p, const hub_file *file, int fd, uint64_t bytes, sluice_error *err) {
     digest_begin(p->digest, file);
-    char *piece = malloc(READ_BYTES);
-    if (!piece) return FAIL(err, SLUICE_E_MEMORY, "no memory to read %s", file->path);
+    char *chunk = malloc(READ_BYTES);
+    if (!chunk) return FAIL(err, SLUICE_E_MEMORY, "no memory to read %s", file->path);
     begin_progress(p, "check", file, 0);
     sluice_status status = SLUICE_OK;
     for (uint64_t done = 0; status == SLUICE_OK && done < bytes;) {
-        const ssize_t got = pread(fd, piece, MIN_OF(READ_BYTES, bytes - done), (off_t)done);
+        const ssize_t got = pread(fd, chunk, MIN_OF(READ_BYTES, bytes - done), (off_t)done);
         if (got > 0) {
-            digest_add(p->digest, (span){piece, (size_t)got});
+            digest_add(p->digest, (span){chunk, (size_t)got});
+            if (passes_multiple(done, (uint64_t)got, DROP_BYTES)) drop_clean_pages(fd);
             done += (uint64_t)got;
         } else if (got == 0 || errno != EINTR) {
             status = FAIL(err, SLUICE_E_IO, "cannot read the cache's %s at byte %" PRIu64 ": %s", file->path,
@@ -80,7 +100,7 @@ static sluice_status hash_start(pull *p, const hub_file *file, int fd, uint64_t 
         }
         if (!p->observer->progress(NULL, done, bytes)) status = CANCELLED(err);
     }
-    free(piece);
+    free(chunk);
     return status;
 }
 
@@ -92,7 +112,7 @@ static sluice_status verify_file(pull *p, const hub_file *file, sluice_error *er
     const int fd = open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0) return FAIL(err, SLUICE_E_IO, "cannot open %s: %s", path, strerror(errno));
     const sluice_status status = hash_start(p, file, fd, file->bytes, err);
-    close(fd);
+    drop_pages_and_close(fd);
     TRY(status);
     char hash[MAX_HASH_BYTES + 1];
     TRY(digest_end(p->digest, hash, err));
@@ -124,6 +144,9 @@ static sluice_status store(void *user, uint64_t offset, span bytes, sluice_error
     const download *d = user;
     const pull *p = d->pull;
     if (!write_at(d->fd, offset, bytes)) return cannot_write(d, err);
+    if (passes_multiple(offset, bytes.size, FLUSH_BYTES) && fdatasync(d->fd) != 0)
+        return cannot_write(d, err);
+    if (passes_multiple(offset, bytes.size, DROP_BYTES)) drop_clean_pages(d->fd);
     digest_add(p->digest, bytes);
     const uint64_t done = d->others_bytes + offset + bytes.size;
     return p->observer->progress(NULL, done, p->remote.model->bytes) ? SLUICE_OK : CANCELLED(err);
@@ -160,7 +183,7 @@ static sluice_status download_blob(pull *p, const hub_file *file, sluice_error *
     d.fd = open(d.path.text, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (d.fd < 0) return cannot_write(&d, err);
     const sluice_status status = fill_blob(&d, file, err);
-    close(d.fd);
+    drop_pages_and_close(d.fd);
     return status;
 }
 
@@ -218,7 +241,7 @@ static sluice_status bring_model(pull *p, bool verify, hub_path *out, sluice_err
 }
 
 /* So that a script which pulls and then serves also works with no network. `err` holds why there is none. */
-static sluice_status settle_for_cache(pull *p, const hub_name *name, hub_path *out, sluice_error *err) {
+static sluice_status fall_back_to_cache(pull *p, const hub_name *name, hub_path *out, sluice_error *err) {
     TRY(cache_locate(&p->cache, name->repo, err));
     TRY(cache_find(&p->cache, name, p->observer, out, err));
     if (!*out->text) {
@@ -236,7 +259,7 @@ sluice_status hub_pull(const hub_name *name, bool verify, const hub_observer *ob
     if (status == SLUICE_OK)
         status = bring_model(&p, verify, out, err);
     else if (p.remote.unreachable && !verify)
-        status = settle_for_cache(&p, name, out, err);
+        status = fall_back_to_cache(&p, name, out, err);
     digest_close(p.digest);
     remote_close(&p.remote);
     return status;

@@ -160,10 +160,11 @@ static sluice_status not_a_hub(const remote *r, const char *wanted, sluice_error
 /* Gives NULL for a reply that is not JSON. */
 static sluice_status get_json(remote *r, const char *url, json_object **out, sluice_error *err) {
     buffer text = {0};
-    const sluice_status status = get_text(r, url, &text, err);
-    if (status != SLUICE_OK || text.size > MAX_PAGE_BYTES ||
-        json_parse(buffer_span(&text), out, NULL) != SLUICE_OK)
-        *out = NULL;
+    *out = NULL;
+    sluice_status status = get_text(r, url, &text, err);
+    if (status == SLUICE_OK && text.size <= MAX_PAGE_BYTES &&
+        json_parse(buffer_span(&text), out, err) == SLUICE_E_MEMORY)
+        status = SLUICE_E_MEMORY;
     buffer_free(&text);
     return status;
 }
