@@ -63,6 +63,10 @@ def test_a_conversation(visit, demo):
     page.wait_for(".reply", ANSWER)
     assert page.texts(".prompt") == [QUESTION, "And Spain?"]
     page.find("#new-chat").click()
+    page.find("#keep").click()
+    assert page.texts(".prompt") == [QUESTION, "And Spain?"]
+    page.find("#new-chat").click()
+    page.find("#discard").click()
     page.dictate({})
     page.find("#examples button").click()
     assert page.reply() == ANSWER and page.script("return sent[0].messages") == [user(QUESTION)]
@@ -86,7 +90,13 @@ def test_the_keyboard(visit, demo):
     typing(page.ENTER)
     page.reply()
     assert page.texts(".prompt") == ["a\nb"]
+    for declining in (page.ENTER, page.ESCAPE):
+        typing(page.CONTROL, page.SHIFT, "o")
+        assert page.find("#discard").is_displayed()
+        page.driver.switch_to.active_element.send_keys(declining)
+        assert page.texts(".prompt") == ["a\nb"] and not page.find("#discard").is_displayed()
     typing(page.CONTROL, page.SHIFT, "o")
+    page.find("#discard").send_keys(page.ENTER)
     assert page.texts(".prompt") == []
 
 
@@ -104,6 +114,8 @@ def test_a_reply_streams_until_it_is_stopped(visit, serve, puppet, way):
     assert page.texts(".prompt") == ["Hi"]
 
     page.find("#prompt").send_keys(page.ESCAPE) if way == "escape" else page.find(f"#{way}").click()
+    if way == "new-chat":
+        page.find("#discard").click()
     server.wait_for(running=0)
     assert server.metrics()['requests_total{outcome="cancelled"}'] == 1
     page.wait_for("#send", "Send")

@@ -142,6 +142,8 @@ function stop() {
   focusField();
 }
 
+export const hasConversation = () => turns.length > 0;
+
 export function newChat() {
   stop();
   turns = [];
@@ -168,7 +170,8 @@ export function startChat() {
     if (event.key === "Enter" && !event.shiftKey && !composing && hasKeyboard()) send(event);
   };
   addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && running && !event.isComposing) stop();
+    const closesDialog = document.querySelector("dialog[open]");
+    if (event.key === "Escape" && running && !event.isComposing && !closesDialog) stop();
   });
   addEventListener("pagehide", () => remember("turns", turns));
   showControls();

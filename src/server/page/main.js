@@ -1,6 +1,6 @@
 // Starts the page, and polls the server's status while the page can be seen.
 import { fetchStatus, hasKey, setKey } from "./api.js";
-import { newChat, setContext, startChat } from "./chat.js";
+import { hasConversation, newChat, setContext, startChat } from "./chat.js";
 import { byId, setText, setTextOrHide } from "./dom.js";
 import { startMap } from "./map.js";
 import { showPanel } from "./panel.js";
@@ -70,10 +70,14 @@ function bindToggle(id, className) {
 
 const setPanelOnly = bindToggle("toggle-panel", "panel-only");
 bindToggle("widen", "wide-panel");
-byId("new-chat").onclick = () => {
+
+function startAnew() {
+  byId("discard-dialog").close(); // first, so that the field can take the focus
   setPanelOnly(false);
   newChat();
-};
+}
+byId("discard").onclick = startAnew;
+byId("new-chat").onclick = () => (hasConversation() ? byId("discard-dialog").showModal() : startAnew());
 addEventListener("keydown", (event) => {
   if (!(event.ctrlKey || event.metaKey) || !event.shiftKey || event.key.toLowerCase() !== "o") return;
   event.preventDefault();

@@ -6,7 +6,7 @@ const SPEED_SAMPLES = 60;
 const USES = {
   dense: "Dense weights",
   experts: "Routed experts",
-  context: "Attention cache and state",
+  context: "KV cache and state",
   prefixes: "Prefix cache",
   working: "Activations and buffers",
   allowances: "Driver and program",
