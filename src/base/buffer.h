@@ -11,10 +11,7 @@
 #include "base/error.h"
 
 /* Not terminated, and may hold zero bytes. `data` may be NULL if `size` is 0. */
-typedef struct {
-    const char *data;
-    size_t size;
-} span;
+typedef sluice_text span;
 
 static inline span span_of(const char *string) {
     return (span){string, string ? strlen(string) : 0};

@@ -32,8 +32,8 @@ typedef struct {
 
 utf8_excerpt utf8_excerpt_of(span text);
 
-/* Turns bytes that arrive in arbitrary pieces into valid text. Starts as {0}; setting it to {0} again
- * drops the unfinished character that it may hold. The result does not depend on where pieces split. */
+/* Turns bytes that arrive in arbitrary chunks into valid text. Starts as {0}; setting it to {0} again
+ * drops the unfinished character that it may hold. The result does not depend on where chunks split. */
 typedef struct {
     char held[4];
     size_t held_size;

@@ -1,12 +1,20 @@
 /* bench.c - prefill and decode speed, each beside this machine's floor. */
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/resource.h>
 
+#include "base/emit.h"
 #include "cli/console.h"
-#include "cli/json_out.h"
 #include "cli/session.h"
+
+/* The "decode" figures are those of the options as given: with drafts, if there are any. */
+enum { PREFILL, PLAIN, DECODE, KINDS };
+
+typedef struct {
+    buffer members[KINDS]; /* each member follows a comma */
+} json_row;
 
 typedef struct {
     session session;
@@ -15,10 +23,10 @@ typedef struct {
     bool json;
     sluice_bench_options options;
 
-    double memory_rate, link_rate, disk_rate; /* bytes a second; the disk's is its best so far */
+    double memory_rate, pcie_rate, disk_rate; /* bytes a second; the disk's is its best so far */
     double plain_speed;                       /* of the latest decode with no drafts */
-    json_object *root;
-    json_object *rows; /* one for each combination of depth and prompt length */
+    buffer out;                               /* with --json: the object so far */
+    json_row *rows; /* with --json: one for each combination of depth and prompt length */
 } bench;
 
 static double speed(const sluice_measurement *m) {
@@ -44,16 +52,16 @@ static double cpu_rate(const bench *b) {
     return sluice_engine_describe(b->session.engine)->cpu_bytes_per_second;
 }
 
-/* The speed if moving the bytes were all that took time. The link and the disk work at once. A prompt's
+/* The speed if moving the bytes were all that took time. PCIe and the disk work at once. A prompt's
  * transfers also overlap its computing, while a decoded token's must wait for each router. */
 static double floor_speed(const bench *b, const sluice_measurement *m) {
     const double memory = m->bytes_per_token / b->memory_rate;
     const sluice_traffic *t = m->traffic;
     if (!t) return 1 / memory;
-    /* The CPU and the link share the experts that lie in RAM. */
+    /* CPU offload and PCIe share the experts that lie in RAM. */
     const double shared = per_token(b, m, t->ram_bytes + t->disk_bytes + t->cpu_bytes);
-    const double link = shared / (b->link_rate + (t->cpu_bytes ? cpu_rate(b) : 0));
-    const double transfers = t->disk_bytes ? fmax(link, per_token(b, m, t->disk_bytes) / b->disk_rate) : link;
+    const double pcie = shared / (b->pcie_rate + (t->cpu_bytes ? cpu_rate(b) : 0));
+    const double transfers = t->disk_bytes ? fmax(pcie, per_token(b, m, t->disk_bytes) / b->disk_rate) : pcie;
     return 1 / (m->decode ? memory + transfers : fmax(memory, transfers));
 }
 
@@ -71,8 +79,8 @@ static void print_opening(const bench *b, const sluice_engine_info *engine) {
     printf("device   %s; memory copies at %.1f GB/s, read plus written\n", engine->device_name,
            b->memory_rate / 1e9);
     if (engine->streamed)
-        printf("experts  streamed; the link copies at %.1f GB/s, and the disk reads at %.2f GB/s (%s)\n",
-               b->link_rate / 1e9, b->disk_rate / 1e9, engine->disk_method);
+        printf("experts  streamed; PCIe copies at %.1f GB/s, and the disk reads at %.2f GB/s (%s)\n",
+               b->pcie_rate / 1e9, b->disk_rate / 1e9, engine->disk_method);
     printf("load     %.2f s, for a context of %d\n", engine->load_seconds, engine->context);
     if (b->options.users > 1) printf("users    %d, whose decoded tokens all count\n", b->options.users);
     printf("routes   %s\n\n", b->routes);
@@ -105,7 +113,7 @@ static void print_traffic(const bench *b, const sluice_measurement *m) {
         printf("    the disk was reading for %.2f ms/token, at %.2f GB/s\n",
                1e3 * per_token(b, m, t->disk_bytes) / disk_rate_in(t), disk_rate_in(t) / 1e9);
     if (t->cpu_bytes)
-        printf("    the CPU computed another %.2f MB/token where it lay, at %.1f GB/s\n",
+        printf("    CPU offload computed another %.2f MB/token in RAM, at %.1f GB/s\n",
                per_token(b, m, t->cpu_bytes) / 1e6, cpu_rate(b) / 1e9);
 }
 
@@ -141,99 +149,129 @@ static void print_closing(const sluice_engine_info *engine) {
 
 /* ---- As JSON */
 
+static size_t row_count(const bench *b) {
+    return b->depths.count * b->prompts.count;
+}
+
+static int kind_of(const bench *b, const sluice_measurement *m) {
+    return !m->decode ? PREFILL : m->drafted == b->options.drafts ? DECODE : PLAIN;
+}
+
 typedef struct {
     char text[48];
 } json_key;
 
-/* The "decode" figures are those of the options as given: with drafts, if there are any. */
-static json_key key_of(const bench *b, const sluice_measurement *m, const char *name) {
+static json_key key_of(int kind, const char *name) {
+    static const char *const kinds[] = {[PREFILL] = "prefill", [PLAIN] = "plain", [DECODE] = "decode"};
     json_key key;
-    const char *kind = !m->decode ? "prefill" : m->drafted == b->options.drafts ? "decode" : "plain";
-    snprintf(key.text, sizeof key.text, "%s_%s", kind, name);
+    snprintf(key.text, sizeof key.text, "%s_%s", kinds[kind], name);
     return key;
 }
 
 /* Totals over the repeats. */
-static void put_traffic(json_object *object, const sluice_measurement *m) {
+static void emit_traffic(buffer *out, int kind, const sluice_measurement *m) {
     const sluice_traffic *t = m->traffic;
-    put_count(object, "device_hits", t->device_hits);
-    put_count(object, "ram_hits", t->ram_hits);
-    put_count(object, "disk_reads", t->disk_reads);
-    put_count(object, "ram_bytes", t->ram_bytes);
-    put_count(object, "disk_bytes", t->disk_bytes);
-    put_number(object, "disk_seconds", t->disk_seconds);
-    put_count(object, "demoted_bytes", t->demoted_bytes);
-    put_count(object, "cpu_runs", t->cpu_runs);
-    put_count(object, "cpu_bytes", t->cpu_bytes);
-    put_count(object, "storage_read_bytes", m->storage_read_bytes);
+    emit(out, ",%s:{'device_hits':%" PRIu64, key_of(kind, "experts").text, t->device_hits);
+    emit(out, ",'ram_hits':%" PRIu64 ",'disk_reads':%" PRIu64, t->ram_hits, t->disk_reads);
+    emit(out, ",'ram_bytes':%" PRIu64 ",'disk_bytes':%" PRIu64, t->ram_bytes, t->disk_bytes);
+    emit(out, ",'disk_seconds':%.6g,'demoted_bytes':%" PRIu64, t->disk_seconds, t->demoted_bytes);
+    emit(out, ",'cpu_runs':%" PRIu64 ",'cpu_bytes':%" PRIu64, t->cpu_runs, t->cpu_bytes);
+    emit(out, ",'storage_read_bytes':%" PRIu64 "}", m->storage_read_bytes);
 }
 
-static void put_figures(const bench *b, json_object *row, const sluice_measurement *m) {
-    put_count(row, "depth", m->depth);
-    put_count(row, key_of(b, m, "tokens").text, m->tokens);
-    put_number(row, key_of(b, m, "tok_s").text, speed(m));
-    put_number(row, key_of(b, m, "slowest_tok_s").text, m->tokens / m->slowest_seconds);
-    put_number(row, key_of(b, m, "fastest_tok_s").text, m->tokens / m->fastest_seconds);
-    put_number(row, key_of(b, m, "floor_tok_s").text, floor_speed(b, m));
-    put_count(row, key_of(b, m, "bytes_per_token").text, (uint64_t)m->bytes_per_token);
-    if (m->drafted) put_number(row, "cycle_steps", b->plain_speed / speed(m));
-    if (m->traffic) put_traffic(put_object(row, key_of(b, m, "experts").text), m);
-    if (m->stage_count == 0) return;
-    json_object *stages = put_array(row, key_of(b, m, "stages").text);
+static void emit_stages(buffer *out, int kind, const sluice_measurement *m) {
+    emit(out, ",%s:[", key_of(kind, "stages").text);
     for (int i = 0; i < m->stage_count; i++) {
-        json_object *stage = put_object(stages, NULL);
-        put_text(stage, "name", m->stages[i]->name);
-        put_number(stage, "seconds", m->stages[i]->seconds);
-        put_count(stage, "bytes", (uint64_t)m->stages[i]->bytes);
-        put_count(stage, "flops", (uint64_t)m->stages[i]->flops);
+        const sluice_stage *s = m->stages[i];
+        emit_separator(out);
+        emit(out, "{'name':%s,'seconds':%.6g,'bytes':%" PRIu64 ",'flops':%" PRIu64 "}", s->name, s->seconds,
+             (uint64_t)s->bytes, (uint64_t)s->flops);
     }
+    emit(out, "]");
 }
 
-/* A decode figure belongs to every row of its depth. The first row's figures also stand at the top level. */
-static void put_measurement(void *user, const sluice_measurement *m) {
+static void emit_figures(buffer *out, const bench *b, const sluice_measurement *m) {
+    const int kind = kind_of(b, m);
+    emit(out, ",%s:%d", key_of(kind, "tokens").text, m->tokens);
+    emit(out, ",%s:%.6g", key_of(kind, "tok_s").text, speed(m));
+    emit(out, ",%s:%.6g", key_of(kind, "slowest_tok_s").text, m->tokens / m->slowest_seconds);
+    emit(out, ",%s:%.6g", key_of(kind, "fastest_tok_s").text, m->tokens / m->fastest_seconds);
+    emit(out, ",%s:%.6g", key_of(kind, "floor_tok_s").text, floor_speed(b, m));
+    emit(out, ",%s:%" PRIu64, key_of(kind, "bytes_per_token").text, (uint64_t)m->bytes_per_token);
+    if (m->drafted) emit(out, ",'cycle_steps':%.6g", b->plain_speed / speed(m));
+    if (m->traffic) emit_traffic(out, kind, m);
+    if (m->stage_count > 0) emit_stages(out, kind, m);
+}
+
+/* A decode figure belongs to every row of its depth. Of a combination that is listed twice, the later holds.
+ */
+static void record_measurement(void *user, const sluice_measurement *m) {
     bench *b = user;
     learn_from(b, m);
     const size_t lengths = b->prompts.count;
-    for (size_t i = 0; i < b->depths.count * lengths; i++) {
+    for (size_t i = 0; i < row_count(b); i++) {
         if (b->depths.item[i / lengths] != m->depth) continue;
         if (!m->decode && b->prompts.item[i % lengths] != m->tokens) continue;
-        if (i == 0) put_figures(b, b->root, m);
-        if (b->rows) put_figures(b, json_object_array_get_idx(b->rows, i), m);
+        buffer *members = &b->rows[i].members[kind_of(b, m)];
+        buffer_truncate(members, 0);
+        emit_figures(members, b, m);
     }
 }
 
-static void put_opening(bench *b, const sluice_engine_info *engine) {
-    json_object *root = b->root = json_root();
-    put_text(root, "model", b->session.info->name);
-    put_bool(root, "synthetic", b->session.info->synthetic);
-    put_count(root, "layers", b->session.info->layers);
-    put_text(root, "device", DEVICE_NAMES[engine->device]);
-    put_text(root, "device_name", engine->device_name);
-    put_number(root, "memory_gb_s", b->memory_rate / 1e9);
-    put_bool(root, "streamed", engine->streamed);
-    if (engine->streamed) {
-        put_number(root, "link_gb_s", b->link_rate / 1e9);
-        put_number(root, "disk_gb_s", b->disk_rate / 1e9);
-        put_text(root, "disk_method", engine->disk_method);
-    }
-    put_number(root, "load_seconds", engine->load_seconds);
-    put_count(root, "context", engine->context);
-    put_text(root, "routes", b->options.routes == SLUICE_ROUTES_FILE ? "file" : b->routes);
-    put_count(root, "repeats", b->options.repeats);
-    put_count(root, "users", b->options.users);
-    const size_t combinations = b->depths.count * b->prompts.count;
-    if (combinations > 1) b->rows = put_array(root, "results");
-    for (size_t i = 0; b->rows && i < combinations; i++) put_object(b->rows, NULL);
+/* Nothing, if nothing was measured for it. */
+static void emit_row(bench *b, size_t index) {
+    const buffer *members = b->rows[index].members;
+    for (int kind = 0; kind < KINDS; kind++) b->out.failed |= members[kind].failed;
+    if (members[PREFILL].size == 0 && members[DECODE].size == 0) return;
+    emit_separator(&b->out);
+    emit(&b->out, "'depth':%d", b->depths.item[index / b->prompts.count]);
+    for (int kind = 0; kind < KINDS; kind++) buffer_append(&b->out, buffer_span(&members[kind]));
 }
 
-static void put_closing(bench *b, const sluice_engine_info *engine) {
-    put_count(b->root, "planned_bytes", engine->planned_bytes);
-    if (engine->streamed) put_count(b->root, "planned_host_bytes", engine->planned_host_bytes);
-    if (engine->streamed) put_number(b->root, "cpu_gb_s", engine->cpu_bytes_per_second / 1e9);
-    put_count(b->root, "gpu_used_bytes", engine->gpu_used_bytes);
-    put_count(b->root, "peak_host_bytes", peak_host_bytes());
-    json_print(b->root);
-    b->root = NULL;
+static bool begin_json(bench *b, const sluice_engine_info *engine, sluice_error *err) {
+    const sluice_model_info *model = b->session.info;
+    buffer *out = &b->out;
+    emit(out, "{'model':%s,'synthetic':%c,'layers':%d", model->name, model->synthetic, model->layers);
+    emit(out, ",'device':%s,'device_name':%s", DEVICE_NAMES[engine->device], engine->device_name);
+    emit(out, ",'memory_gb_s':%.6g,'streamed':%c", b->memory_rate / 1e9, engine->streamed);
+    if (engine->streamed)
+        emit(out, ",'link_gb_s':%.6g,'disk_gb_s':%.6g,'disk_method':%s", b->pcie_rate / 1e9,
+             b->disk_rate / 1e9, engine->disk_method);
+    emit(out, ",'load_seconds':%.6g,'context':%d", engine->load_seconds, engine->context);
+    emit(out, ",'routes':%s", b->options.routes == SLUICE_ROUTES_FILE ? "file" : b->routes);
+    emit(out, ",'repeats':%d,'users':%d", b->options.repeats, b->options.users);
+    b->rows = calloc(row_count(b), sizeof *b->rows);
+    return b->rows || fail(err, "no memory for the JSON output");
+}
+
+/* The first row's figures also stand at the top level. */
+static bool finish_json(bench *b, const sluice_engine_info *engine, sluice_error *err) {
+    buffer *out = &b->out;
+    if (row_count(b) > 1) {
+        emit(out, ",'results':[");
+        for (size_t i = 0; i < row_count(b); i++) {
+            emit_separator(out);
+            emit(out, "{");
+            emit_row(b, i);
+            emit(out, "}");
+        }
+        emit(out, "]");
+    }
+    emit_row(b, 0);
+    emit(out, ",'planned_bytes':%" PRIu64, engine->planned_bytes);
+    if (engine->streamed)
+        emit(out, ",'planned_host_bytes':%" PRIu64 ",'cpu_gb_s':%.6g", engine->planned_host_bytes,
+             engine->cpu_bytes_per_second / 1e9);
+    emit(out, ",'gpu_used_bytes':%" PRIu64, engine->gpu_used_bytes);
+    emit(out, ",'peak_host_bytes':%" PRIu64 "}", peak_host_bytes());
+    return print_json(out, err);
+}
+
+static void free_json(bench *b) {
+    for (size_t i = 0; b->rows && i < row_count(b); i++)
+        for (int kind = 0; kind < KINDS; kind++) buffer_free(&b->rows[i].members[kind]);
+    free(b->rows);
+    buffer_free(&b->out);
 }
 
 /* ---- The command */
@@ -248,7 +286,7 @@ static bool prepare(bench *b, sluice_error *err) {
                 : strcmp(b->routes, "model") == 0 ? SLUICE_ROUTES_MODEL
                                                   : SLUICE_ROUTES_FILE;
     o->routes_path = b->routes;
-    o->on_measurement = b->json ? put_measurement : print_measurement;
+    o->on_measurement = b->json ? record_measurement : print_measurement;
     o->on_progress = progress_update;
     o->user = b;
     o->drafts = b->session.options.draft != SLUICE_DRAFT_OFF;
@@ -268,13 +306,13 @@ static bool prepare(bench *b, sluice_error *err) {
 static bool measure(bench *b, sluice_error *err) {
     const sluice_engine_info *engine = sluice_engine_describe(b->session.engine);
     b->memory_rate = engine->memory_bytes_per_second;
-    b->link_rate = engine->link_bytes_per_second;
+    b->pcie_rate = engine->link_bytes_per_second;
     b->disk_rate = engine->disk_bytes_per_second;
     b->options.drafts &= engine->drafts;
-    if (b->json)
-        put_opening(b, engine);
-    else
+    if (!b->json)
         print_opening(b, engine);
+    else if (!begin_json(b, engine, err))
+        return false;
     flush_output();
 
     progress_begin("measuring", PROGRESS_TOKENS);
@@ -282,10 +320,8 @@ static bool measure(bench *b, sluice_error *err) {
     progress_clear();
 
     engine = sluice_engine_describe(b->session.engine);
-    if (b->json)
-        put_closing(b, engine);
-    else
-        print_closing(engine);
+    if (b->json) return finish_json(b, engine, err);
+    print_closing(engine);
     flush_output();
     return true;
 }
@@ -321,7 +357,7 @@ static int bench_main(char **arguments) {
     sluice_error err;
     const bool ok = session_open(&b.session, &err) && prepare(&b, &err) && session_load(&b.session, &err) &&
                     measure(&b, &err);
-    json_object_put(b.root);
+    free_json(&b);
     session_close(&b.session);
     return conclude(ok, &err);
 }

@@ -1,15 +1,17 @@
 /* chat.c - a conversation in the terminal. Each turn renders all of it, and the prefix cache supplies what
  * has been read before. */
+#include <ctype.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/utf8.h"
 #include "cli/chat_editor.h"
 #include "cli/console.h"
-#include "cli/reply_view.h"
-#include "cli/sampling.h"
+#include "cli/reply.h"
 
 #define HELP                                                                                                 \
     "/undo takes back an exchange, /clear starts anew, and /exit or Ctrl-D leaves.\n"                        \
+    "/send TEXT sends a message that begins like a command.\n"                                               \
     "Ctrl-C stops a reply. Alt-Enter adds a line, and a paste stays one message."
 
 /* One conversation resumes from a handful of snapshots. */
@@ -17,10 +19,7 @@ static const uint64_t CACHE_RAM_BYTES = (uint64_t)1 << 30;
 
 typedef struct {
     session session;
-    const char *system, *effort_name;
-    sluice_effort effort;
-    int max_tokens;
-    sluice_sampling sampling;
+    reply_options options;
 
     editor *editor;
     /* Any system message, then pairs of a question and its reply. Each owns its text and its reasoning. */
@@ -60,7 +59,7 @@ static void keep_messages(chat *c, size_t count) {
 }
 
 static size_t preamble_messages(const chat *c) {
-    return c->system != NULL;
+    return c->options.system != NULL;
 }
 
 /* ---- A turn */
@@ -98,22 +97,32 @@ static void report_turn(const chat *c) {
         say("the context is full, so the reply was cut short: %s", remedy_for_context(c));
 }
 
+/* Renders all but the last message, which is the reply to come. */
+static bool make_prompt(const chat *c, sluice_prompt **prompt, sluice_error *err) {
+    const int context = context_tokens(c);
+    const sluice_chat asked = reply_chat(&c->options, c->messages, c->count - 1, context);
+    const sluice_status status = sluice_prompt_from_chat(prompt, c->session.model, &asked, err);
+    const bool counted = status == SLUICE_OK;
+    if (!counted && status != SLUICE_E_CONTEXT) return false;
+    if (counted && sluice_prompt_length(*prompt) < (size_t)context) return true;
+    return fail(err,
+                "the context is full: this message would bring the conversation to %s%zu tokens, and %d "
+                "must hold it and a reply: %s",
+                counted ? "" : "more than ", counted ? sluice_prompt_length(*prompt) : asked.token_limit,
+                context, remedy_for_context(c));
+}
+
 static bool generate(chat *c, const sluice_prompt *prompt, sluice_error *err) {
-    if (sluice_prompt_length(prompt) >= (size_t)context_tokens(c))
-        return fail(err,
-                    "the context is full: this message would bring the conversation to %zu tokens, and %d "
-                    "must hold it and a reply: %s",
-                    sluice_prompt_length(prompt), context_tokens(c), remedy_for_context(c));
     const sluice_request request = {.size = sizeof request,
                                     .prompt = prompt,
-                                    .sampling = &c->sampling,
-                                    .max_tokens = c->max_tokens,
+                                    .sampling = &c->options.sampling,
+                                    .max_tokens = c->options.max_tokens,
                                     .on_event = on_event,
                                     .user = c};
     c->view = reply_view_begin(prompt);
     c->out_of_memory = false;
     const sluice_status status = sluice_generate(c->session.engine, &request, err);
-    c->sampling.seed++; /* so that asking again after /undo can give another reply */
+    c->options.sampling.seed++; /* so that asking again after /undo can give another reply */
     if (c->out_of_memory) return fail(err, "no memory to remember the reply");
     if (status != SLUICE_OK && status != SLUICE_E_CANCELLED) return false;
     if (c->view.result.reply_tokens == 0)
@@ -126,12 +135,9 @@ static bool generate(chat *c, const sluice_prompt *prompt, sluice_error *err) {
 static bool take_turn(chat *c, sluice_text question, sluice_error *err) {
     const size_t before = c->count;
     sluice_prompt *prompt = NULL;
-    bool ok = add_message(c, SLUICE_ROLE_USER, question, err) &&
-              add_message(c, SLUICE_ROLE_ASSISTANT, (sluice_text){"", 0}, err);
-    const sluice_chat asked = {
-        .size = sizeof asked, .messages = c->messages, .message_count = before + 1, .effort = c->effort};
-    ok = ok && sluice_prompt_from_chat(&prompt, c->session.model, &asked, err) == SLUICE_OK &&
-         generate(c, prompt, err);
+    const bool ok = add_message(c, SLUICE_ROLE_USER, question, err) &&
+                    add_message(c, SLUICE_ROLE_ASSISTANT, (sluice_text){"", 0}, err) &&
+                    make_prompt(c, &prompt, err) && generate(c, prompt, err);
     sluice_prompt_free(prompt);
     if (!ok) keep_messages(c, before);
     return ok;
@@ -139,37 +145,47 @@ static bool take_turn(chat *c, sluice_text question, sluice_error *err) {
 
 /* ---- Commands */
 
-/* A lone lower-case word after a slash, so that "/etc/hosts is empty" is a message. */
-static bool is_command(sluice_text line) {
-    size_t letters = 1;
-    while (letters < line.size && line.data[letters] >= 'a' && line.data[letters] <= 'z') letters++;
-    return line.size > 1 && line.data[0] == '/' && letters == line.size;
+static span first_word(span line) {
+    span word = span_trim_start(line);
+    for (size_t i = 0; i < word.size; i++)
+        if (isspace((unsigned char)word.data[i])) word.size = i;
+    return word;
 }
 
-static bool is_word(sluice_text line, const char *word) {
-    return line.size == strlen(word) && memcmp(line.data, word, line.size) == 0;
+/* A slash and a name. A path such as /etc/hosts is not one, nor is the start of a comment in C. */
+static bool is_command(span word) {
+    if (word.size < 2 || word.data[0] != '/' || memchr(word.data + 1, '/', word.size - 1)) return false;
+    return word.data[1] != '*';
 }
 
-static bool obey(chat *c, sluice_text line, sluice_error *err) {
-    if (is_word(line, "/exit")) {
+static bool obey(chat *c, span line, sluice_error *err) {
+    const span word = first_word(line);
+    const span rest = span_trim_start(span_after(span_trim_start(line), word.size));
+    if (span_equal(word, span_of("/send")))
+        return rest.size > 0 ? take_turn(c, rest, err) : fail(err, "/send needs a message after it");
+    line = span_trim_start(line);
+    if (span_equal(line, span_of("/exit"))) {
         c->over = true;
-    } else if (is_word(line, "/clear")) {
+    } else if (span_equal(line, span_of("/clear"))) {
         keep_messages(c, preamble_messages(c));
         say("the conversation starts anew");
-    } else if (is_word(line, "/undo")) {
+    } else if (span_equal(line, span_of("/undo"))) {
         if (c->count == preamble_messages(c)) return fail(err, "there is nothing to take back");
         keep_messages(c, c->count - 2);
         say("took back the last exchange");
-    } else if (is_word(line, "/help")) {
+    } else if (span_equal(line, span_of("/help"))) {
         fputs(HELP "\n", stderr);
     } else {
-        return fail(err, "there is no %.*s: try /undo, /clear, /exit or /help", (int)line.size, line.data);
+        return fail(err,
+                    "there is no %s: the commands are /undo, /clear, /exit and /help, each alone on its "
+                    "line. To send this to the model, put /send before it",
+                    utf8_excerpt_of(line).text);
     }
     return true;
 }
 
 static sluice_text without_trailing_space(sluice_text line) {
-    while (line.size > 0 && strchr(" \t\r\n", line.data[line.size - 1])) line.size--;
+    while (line.size > 0 && isspace((unsigned char)line.data[line.size - 1])) line.size--;
     return line;
 }
 
@@ -183,7 +199,8 @@ static bool converse(chat *c, sluice_error *err) {
         if (!line.data) break;
         line = without_trailing_space(line);
         if (line.size == 0) continue;
-        const bool ok = is_command(line) ? obey(c, line, err) : take_turn(c, line, err);
+        const bool ok = is_command(first_word(line)) ? obey(c, line, err) : take_turn(c, line, err);
+        if (!session_is_usable(&c->session, err)) return false;
         if (interactive ? !forget_interrupt() : !ok || interrupted()) return false;
         if (!ok) say("%s", err->message);
         if (interactive && !c->over) fputc('\n', stderr);
@@ -193,50 +210,50 @@ static bool converse(chat *c, sluice_error *err) {
 
 /* ---- Starting */
 
-/* Finds what would spoil every turn, before the weights are loaded. */
-static bool check_preamble(chat *c, sluice_error *err) {
+/* Finds what would spoil every turn in a context of that size. */
+static bool check_preamble(chat *c, int context, sluice_error *err) {
     sluice_prompt *prompt = NULL;
-    bool ok = (!c->system ||
-               add_message(c, SLUICE_ROLE_SYSTEM, (sluice_text){c->system, strlen(c->system)}, err)) &&
-              add_message(c, SLUICE_ROLE_USER, (sluice_text){"", 0}, err);
-    const sluice_chat empty = {
-        .size = sizeof empty, .messages = c->messages, .message_count = c->count, .effort = c->effort};
+    bool ok = add_message(c, SLUICE_ROLE_USER, (sluice_text){"", 0}, err);
+    const sluice_chat empty = reply_chat(&c->options, c->messages, c->count, context);
     ok = ok && sluice_prompt_from_chat(&prompt, c->session.model, &empty, err) == SLUICE_OK &&
-         sluice_prompt_check(prompt, c->session.options.context, err) == SLUICE_OK;
+         sluice_prompt_check(prompt, context, err) == SLUICE_OK;
+    if (!ok && c->options.system && !prompt && err->status == SLUICE_E_CONTEXT)
+        error_prefix(err, "--system is too long for a context of %d", context);
     sluice_prompt_free(prompt);
     keep_messages(c, preamble_messages(c));
     return ok;
 }
 
 static bool start(chat *c, sluice_error *err) {
-    sluice_engine_options *o = &c->session.options;
+    session *s = &c->session;
+    sluice_engine_options *o = &s->options;
     o->prefix_cache = true;
     if (!o->ram_bytes && !o->unified_bytes)
         o->cache_ram_bytes = CACHE_RAM_BYTES; /* otherwise, a share of the cap */
-    if (!session_open(&c->session, err) || !check_preamble(c, err) || !session_load(&c->session, err))
+    const char *system = c->options.system;
+    if (system && !add_message(c, SLUICE_ROLE_SYSTEM, span_of(system), err)) return false;
+
+    /* An automatic context is known only once the engine is open. */
+    const bool automatic = o->context == SLUICE_CONTEXT_AUTO;
+    if (!session_open(s, err) || !check_preamble(c, automatic ? s->info->max_context : o->context, err) ||
+        !session_load(s, err) || !check_preamble(c, context_tokens(c), err))
         return false;
-    session_caution(&c->session, true);
-    c->sampling = sampling_resolve(&c->sampling, c->session.model);
+    if (automatic) say("the context holds %d tokens; -c chooses another size", context_tokens(c));
+    session_caution(s, true);
+    c->options.sampling = sampling_resolve(&c->options.sampling, s->model);
     return editor_open(&c->editor, err);
 }
 
 static int chat_main(char **arguments) {
-    chat c = {.sampling = sampling_unset()};
+    chat c = {.options = reply_options_unset(), .session.options.context = SLUICE_CONTEXT_AUTO};
     const option options[] = {MODEL_OPTION(&c.session),
-                              TEXT_OPTION(0, "system", "TEXT", &c.system, "a system message"),
-                              TEXT_OPTION(0, "think", "LEVEL", &c.effort_name,
-                                          "how long to reason: off, low, high or max, the default"),
-                              INT_OPTION('n', "max-tokens", &c.max_tokens, 1, MAX_TOKENS,
-                                         "the longest reply; by default, until the context is full"),
-                              SAMPLING_OPTIONS(&c.sampling),
-                              ENGINE_OPTIONS(&c.session, "32768, or the model's if that is less"),
+                              REPLY_OPTIONS(&c.options),
+                              ENGINE_OPTIONS(&c.session, "as many as fit well, up to 262144"),
                               {0}};
     int status;
     if (!parse_options(&chat_command, options, arguments, &status)) return status;
-    sluice_error err;
-    if (c.effort_name && sluice_parse_effort(c.effort_name, &c.effort, &err) != SLUICE_OK)
-        return usage_error(&chat_command, "--think: %s", err.message);
 
+    sluice_error err;
     const bool ok = start(&c, &err) && converse(&c, &err);
     editor_close(c.editor);
     keep_messages(&c, 0);

@@ -10,7 +10,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/arith.h"
 #include "cli/console.h"
+#include "cli/input.h"
 
 enum {
     HISTORY_MESSAGES = 1000,
@@ -29,8 +31,7 @@ struct editor {
     FILE *screen;
     bool marks_pastes;
 
-    char *piped; /* getline()'s */
-    size_t piped_capacity;
+    buffer piped; /* the latest line */
 };
 
 static editor *editor_of(EditLine *line) {
@@ -157,7 +158,7 @@ void editor_close(editor *e) {
     if (!e) return;
     if (e->line) el_end(e->line);
     if (e->history) history_end(e->history);
-    free(e->piped);
+    buffer_free(&e->piped);
     free(e);
 }
 
@@ -174,10 +175,16 @@ static sluice_text without_line_end(const char *line, size_t size) {
 }
 
 static bool read_piped(editor *e, sluice_text *message, sluice_error *err) {
-    const ssize_t size = getline(&e->piped, &e->piped_capacity, stdin);
-    if (interrupted() || (size < 0 && !feof(stdin)))
-        return fail(err, "cannot read standard input: %s", strerror(errno));
-    if (size >= 0) *message = without_line_end(e->piped, (size_t)size);
+    buffer *line = &e->piped;
+    buffer_truncate(line, 0);
+    for (int byte = 0; byte != '\n' && (byte = getchar_unlocked()) != EOF;) {
+        buffer_append_byte(line, (char)byte);
+        if (line->failed) return fail(err, "no memory for a line of standard input");
+        if (line->size > MAX_INPUT_MIB * MIB)
+            return fail(err, "a line of standard input is longer than the limit of %d MiB", MAX_INPUT_MIB);
+    }
+    if (interrupted() || ferror(stdin)) return fail(err, "cannot read standard input: %s", strerror(errno));
+    if (line->size > 0) *message = without_line_end(line->data, line->size);
     return true;
 }
 

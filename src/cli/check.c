@@ -41,7 +41,7 @@ static bool check(session *s, sluice_error *err) {
                status == SLUICE_E_NUMERIC || status == SLUICE_E_DEVICE ? "FAIL" : "NOT CHECKED",
                err->message);
     flush_output();
-    return status == SLUICE_OK;
+    return status == SLUICE_OK || (checked == 0 && session_advise(s, err));
 }
 
 static int check_main(char **arguments) {

@@ -1,19 +1,32 @@
 #include "cli/console.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "base/clock.h"
+#include "base/emit.h"
+
+bool reserve_standard_descriptors(void) {
+    /* open() gives the lowest number that is free. */
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", fd == STDERR_FILENO ? O_WRONLY : O_RDONLY) != fd)
+            return false;
+    return true;
+}
 
 /* ---- Signals */
 
-static volatile sig_atomic_t was_interrupted; /* the signal's number */
+static atomic_int was_interrupted; /* the signal's number */
 
 static void note_interrupt(int number) {
     if (number != SIGINT || !was_interrupted) was_interrupted = number;
@@ -44,14 +57,28 @@ bool forget_interrupt(void) {
 
 /* ---- Messages */
 
+static void (*redirected)(const char *text);
+
+void console_redirect(void (*write_text)(const char *text)) {
+    redirected = write_text;
+}
+
+static void show(const char *text) {
+    if (redirected)
+        redirected(text);
+    else
+        fputs(text, stderr);
+}
+
 void say(const char *format, ...) {
     progress_clear();
+    char message[2 * PATH_MAX], line[sizeof message + 16];
     va_list args;
     va_start(args, format);
-    fputs("sluice: ", stderr);
-    vfprintf(stderr, format, args);
-    fputc('\n', stderr);
+    vsnprintf(message, sizeof message, format, args);
     va_end(args);
+    snprintf(line, sizeof line, "sluice: %s\n", message);
+    show(line);
 }
 
 void record_failure(sluice_error *err, const char *format, ...) {
@@ -76,6 +103,17 @@ bool flush_output(void) {
     return output_errno == 0;
 }
 
+bool print_json(buffer *json, sluice_error *err) {
+    buffer indented = {0};
+    emit_indented(&indented, buffer_span(json));
+    const bool whole = !json->failed && !indented.failed;
+    if (whole) puts(buffer_span(&indented).data);
+    flush_output();
+    buffer_free(&indented);
+    buffer_free(json);
+    return whole || fail(err, "no memory for the JSON output");
+}
+
 int conclude_output(int exit_status) {
     if (flush_output() || output_errno == EPIPE) return exit_status;
     say("cannot write to standard output: %s", strerror(output_errno));
@@ -94,12 +132,6 @@ static struct {
     uint64_t head_start; /* done before it began, so no guide to its speed */
 } progress;
 
-static double now_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 void progress_begin(const char *label, progress_unit unit) {
     progress_clear();
     const char *terminal = getenv("TERM");
@@ -107,7 +139,7 @@ void progress_begin(const char *label, progress_unit unit) {
     progress.unit = unit;
     progress.head_start = 0;
     progress.terminal = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0);
-    progress.started_at = now_seconds();
+    progress.started_at = clock_seconds();
     progress.due_at = progress.started_at + (progress.terminal ? FIRST_BAR_SECONDS : LINE_SECONDS);
 }
 
@@ -120,7 +152,9 @@ static void draw_bar(double share, const char *amount) {
     /* A line that wrapped could not be drawn over. */
     struct winsize window;
     const int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80;
-    fprintf(stderr, "\r%.*s\033[K", columns - 1, line);
+    char drawn[sizeof line + 8];
+    snprintf(drawn, sizeof drawn, "\r%.*s\033[K", columns - 1, line);
+    show(drawn);
     progress.on_screen = true;
 }
 
@@ -134,7 +168,7 @@ static void describe_transfer(char *out, size_t capacity, uint64_t done, uint64_
 
 bool progress_update(void *user, uint64_t done, uint64_t total) {
     (void)user;
-    const double now = now_seconds();
+    const double now = clock_seconds();
     if (now < progress.due_at || done <= progress.head_start || done >= total) return !interrupted();
     progress.due_at = now + (progress.terminal ? BAR_SECONDS : LINE_SECONDS);
 
@@ -156,7 +190,7 @@ bool progress_update(void *user, uint64_t done, uint64_t total) {
 }
 
 void progress_clear(void) {
-    if (progress.on_screen) fputs("\r\033[K", stderr);
+    if (progress.on_screen) show("\r\033[K");
     progress.on_screen = false;
 }
 

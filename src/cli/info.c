@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/emit.h"
 #include "cli/console.h"
-#include "cli/json_out.h"
 #include "cli/session.h"
 
 enum { MAX_TYPES = 64 };
@@ -74,8 +74,8 @@ static void print_summary(const sluice_model_info *m, const sluice_sampling *s) 
     printf("hidden size   %d\n", m->hidden);
     printf("attention     %d head%s over the best %d tokens\n", m->heads, m->heads == 1 ? "" : "s",
            m->selected_tokens);
-    printf("experts       %d of %d, %d wide, in %d layers\n", m->experts_used, m->experts, m->expert_width,
-           m->expert_layers);
+    printf("experts       %d of %d, %d wide, in %d MoE layers\n", m->experts_used, m->experts,
+           m->expert_width, m->expert_layers);
     printf("vocabulary    %d\n", m->vocab);
     printf("context       up to %d tokens; %d by default\n", m->max_context, m->default_context);
     printf("sampling      temperature %g, top-k %d, top-p %g, min-p %g, repeat penalty %g\n", s->temperature,
@@ -101,75 +101,66 @@ static void print_tensors(const sluice_model *model) {
 
 /* ---- As JSON */
 
-static void put_summary(json_object *root, const sluice_model_info *m, const sluice_sampling *s) {
-    put_text(root, "name", m->name);
-    put_text(root, "architecture", m->architecture);
-    put_bool(root, "synthetic", m->synthetic);
-    put_count(root, "parameters", m->parameters);
-    put_count(root, "tensor_count", m->tensors);
-    put_count(root, "tensor_bytes", m->tensor_bytes);
-    put_count(root, "expert_bytes", m->expert_bytes);
-    put_count(root, "file_bytes", m->file_bytes);
-    put_count(root, "shards", m->shards);
-    put_count(root, "layers", m->layers);
-    put_count(root, "recurrent_layers", m->recurrent_layers);
-    put_count(root, "expert_layers", m->expert_layers);
-    put_count(root, "draft_layers", m->draft_layers);
-    put_count(root, "hidden", m->hidden);
-    put_count(root, "heads", m->heads);
-    put_count(root, "selected_tokens", m->selected_tokens);
-    put_count(root, "experts", m->experts);
-    put_count(root, "experts_used", m->experts_used);
-    put_count(root, "expert_width", m->expert_width);
-    put_count(root, "vocab", m->vocab);
-    put_count(root, "max_context", m->max_context);
-    put_count(root, "default_context", m->default_context);
-
-    json_object *sampling = put_object(root, "sampling");
-    put_number(sampling, "temperature", s->temperature);
-    put_count(sampling, "top_k", s->top_k);
-    put_number(sampling, "top_p", s->top_p);
-    put_number(sampling, "min_p", s->min_p);
-    put_number(sampling, "repeat_penalty", s->repeat_penalty);
+static void emit_summary(buffer *out, const sluice_model_info *m, const sluice_sampling *s) {
+    emit(out, "'name':%s,'architecture':%s,'synthetic':%c,", m->name, m->architecture, m->synthetic);
+    emit(out, "'parameters':%" PRIu64 ",'tensor_count':%zu,", m->parameters, m->tensors);
+    emit(out, "'tensor_bytes':%" PRIu64 ",'expert_bytes':%" PRIu64 ",", m->tensor_bytes, m->expert_bytes);
+    emit(out, "'file_bytes':%" PRIu64 ",'shards':%d,", m->file_bytes, m->shards);
+    emit(out, "'layers':%d,'recurrent_layers':%d,", m->layers, m->recurrent_layers);
+    emit(out, "'expert_layers':%d,'draft_layers':%d,", m->expert_layers, m->draft_layers);
+    emit(out, "'hidden':%d,'heads':%d,'selected_tokens':%d,", m->hidden, m->heads, m->selected_tokens);
+    emit(out, "'experts':%d,'experts_used':%d,", m->experts, m->experts_used);
+    emit(out, "'expert_width':%d,'vocab':%d,", m->expert_width, m->vocab);
+    emit(out, "'max_context':%d,'default_context':%d,", m->max_context, m->default_context);
+    emit(out, "'sampling':{'temperature':%.6g,'top_k':%d,'top_p':%.6g,'min_p':%.6g,'repeat_penalty':%.6g}",
+         s->temperature, s->top_k, s->top_p, s->min_p, s->repeat_penalty);
 }
 
-static void put_types(json_object *types, const type_totals *totals) {
+static void emit_types(buffer *out, const type_totals *totals) {
+    emit(out, ",'types':{");
     for (const type_total *t = totals->type; t < totals->type + totals->count; t++) {
-        json_object *type = put_object(types, t->name);
-        put_count(type, "tensors", t->tensors);
-        put_count(type, "parameters", t->parameters);
-        put_count(type, "bytes", t->bytes);
+        emit_separator(out);
+        emit(out, "%s:{'tensors':%" PRIu64 ",'parameters':%" PRIu64 ",'bytes':%" PRIu64 "}", t->name,
+             t->tensors, t->parameters, t->bytes);
     }
+    emit(out, "}");
 }
 
-static void put_tensors(json_object *tensors, const sluice_model *model) {
+static void emit_tensors(buffer *out, const sluice_model *model) {
+    emit(out, ",'tensors':[");
     const sluice_tensor_info *t;
     for (size_t i = 0; (t = sluice_model_tensor(model, i)) != NULL; i++) {
-        json_object *tensor = put_object(tensors, NULL);
-        put_text(tensor, "name", t->name);
-        put_text(tensor, "type", t->type);
-        put_count(tensor, "bytes", t->bytes);
-        json_object *shape = put_array(tensor, "shape");
-        for (int d = 0; d < t->dims; d++) put_count(shape, NULL, t->shape[d]);
+        emit_separator(out);
+        emit(out, "{'name':%s,'type':%s,'bytes':%" PRIu64 ",'shape':[", t->name, t->type, t->bytes);
+        for (int d = 0; d < t->dims; d++) {
+            emit_separator(out);
+            emit(out, "%" PRIu64, t->shape[d]);
+        }
+        emit(out, "]}");
     }
+    emit(out, "]");
 }
 
-static void describe(const session *s, bool json, bool list_tensors) {
+/* ---- The command */
+
+static bool describe(const session *s, bool json, bool list_tensors, sluice_error *err) {
     sluice_sampling sampling = {.size = sizeof sampling};
     sluice_model_sampling(s->model, &sampling);
     const type_totals totals = count_types(s->model);
     if (json) {
-        json_object *root = json_root();
-        put_summary(root, s->info, &sampling);
-        put_types(put_object(root, "types"), &totals);
-        if (list_tensors) put_tensors(put_array(root, "tensors"), s->model);
-        json_print(root);
-    } else {
-        print_summary(s->info, &sampling);
-        print_types(&totals);
-        if (list_tensors) print_tensors(s->model);
+        buffer out = {0};
+        emit(&out, "{");
+        emit_summary(&out, s->info, &sampling);
+        emit_types(&out, &totals);
+        if (list_tensors) emit_tensors(&out, s->model);
+        emit(&out, "}");
+        return print_json(&out, err);
     }
+    print_summary(s->info, &sampling);
+    print_types(&totals);
+    if (list_tensors) print_tensors(s->model);
     flush_output();
+    return true;
 }
 
 static int info_main(char **arguments) {
@@ -183,8 +174,7 @@ static int info_main(char **arguments) {
     if (!parse_options(&info_command, options, arguments, &status)) return status;
 
     sluice_error err;
-    const bool ok = session_open(&s, &err);
-    if (ok) describe(&s, json, list_tensors);
+    const bool ok = session_open(&s, &err) && describe(&s, json, list_tensors, &err);
     session_close(&s);
     return conclude(ok, &err);
 }

@@ -2,6 +2,7 @@
 #include <ctype.h>
 #include <string.h>
 
+#include "base/arith.h"
 #include "cli/console.h"
 #include "cli/input.h"
 #include "cli/npy.h"
@@ -22,11 +23,13 @@ typedef struct {
     sluice_error write_error;
 } logits;
 
-static bool parse_ids(logits *l, sluice_error *err) {
+/* Counts them all, and keeps the first `most`. */
+static bool parse_ids(logits *l, size_t most, sluice_error *err) {
     const input *in = &l->input;
-    l->ids = calloc(in->size / 2 + 1, sizeof *l->ids);
+    const char *text = buffer_span(&in->text).data;
+    l->ids = calloc(MIN_OF(in->text.size / 2 + 1, most), sizeof *l->ids);
     if (!l->ids) return fail(err, "no memory for the ids in %s", in->origin);
-    for (const char *word = in->data + strspn(in->data, SPACES); *word; word += strspn(word, SPACES)) {
+    for (const char *word = text + strspn(text, SPACES); *word; word += strspn(word, SPACES)) {
         const size_t length = strcspn(word, SPACES);
         char *end;
         const long long id = strtoll(word, &end, 10);
@@ -37,23 +40,23 @@ static bool parse_ids(logits *l, sluice_error *err) {
                         "%s: '%.*s' at position %zu is not a token id: this model's ids run from 0 to %d",
                         in->origin, shown, word, l->count, l->session.info->vocab - 1);
         }
-        l->ids[l->count++] = (int32_t)id;
+        if (l->count < most) l->ids[l->count] = (int32_t)id;
+        l->count++;
         word = end;
     }
     return l->count > 0 || fail(err, "%s holds no token ids", in->origin);
 }
 
 static bool read_prompt(logits *l, sluice_error *err) {
-    if (!input_read(&l->input, l->tokens_path, err) || !parse_ids(l, err)) return false;
-    if (sluice_prompt_from_tokens(&l->prompt, l->session.model, l->ids, l->count, err) != SLUICE_OK)
-        return input_blame(&l->input, err);
     int *context = &l->session.options.context;
     const int limit = *context ? *context : l->session.info->max_context;
+    if (!input_read(&l->input, l->tokens_path, err) || !parse_ids(l, (size_t)limit, err)) return false;
     if (l->count > (size_t)limit)
         return fail(err, "%s has %zu tokens, more than %s context of %d", l->input.origin, l->count,
                     *context ? "the" : "this model's longest", limit);
     if (*context == 0) *context = (int)l->count;
-    return true;
+    return sluice_prompt_from_tokens(&l->prompt, l->session.model, l->ids, l->count, err) == SLUICE_OK ||
+           input_blame(&l->input, err);
 }
 
 static bool write_row(void *user, int position, const float *row) {
@@ -75,7 +78,8 @@ static int logits_main(char **arguments) {
     session *s = &l.session;
     const option options[] = {
         MODEL_OPTION(s),
-        REQUIRED_OPTION(0, "tokens", "FILE", &l.tokens_path, "token ids, separated by white space"),
+        {OPTION_OF(0, "tokens", "FILE", "token ids, separated by white space", parse_text, &l.tokens_path),
+         .required = true, .once = true},
         REQUIRED_OPTION(0, "out", "FILE.npy", &l.out_path, "where to write float32 [tokens, vocab]"),
         INT_OPTION(0, "chunk", &l.chunk, 1, MAX_TOKENS,
                    "tokens in a step: up to 16 run as decode, more as prefill"),
@@ -93,7 +97,7 @@ static int logits_main(char **arguments) {
                     npy_open(&l.out, l.out_path, l.count, (size_t)s->info->vocab, &err) &&
                     session_load(s, &err) && write_rows(&l, &err);
     npy_close(&l.out);
-    free(l.input.data);
+    buffer_free(&l.input.text);
     free(l.ids);
     sluice_prompt_free(l.prompt);
     session_close(s);

@@ -44,6 +44,10 @@ static int dispatch(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    if (!reserve_standard_descriptors()) {
+        say("a standard descriptor is closed, and /dev/null cannot be opened in its place");
+        return EXIT_FAILURE;
+    }
     catch_signals();
     return conclude_output(dispatch(argc, argv));
 }

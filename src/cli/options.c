@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/random.h>
+#include <time.h>
 
 #include "cli/console.h"
 
@@ -84,9 +86,18 @@ bool parse_float(const option *o, const char *text, sluice_error *wanted) {
     return true;
 }
 
+uint64_t random_seed(void) {
+    uint32_t seed;
+    return getrandom(&seed, sizeof seed, GRND_NONBLOCK) == sizeof seed ? seed : (uint32_t)time(NULL);
+}
+
 bool parse_seed(const option *o, const char *text, sluice_error *wanted) {
+    if (strcmp(text, "-1") == 0) {
+        *(uint64_t *)o->target = random_seed();
+        return true;
+    }
     if (read_digits(&text, o->target) && !*text) return true;
-    return fail(wanted, "a whole number from 0 to %" PRIu64, UINT64_MAX);
+    return fail(wanted, "-1 for a random one, or a whole number from 0 to %" PRIu64, UINT64_MAX);
 }
 
 /* 0 if `suffix` is not a unit. */
@@ -167,27 +178,60 @@ static const option *find_option(const option *table, const char *argument, cons
     return NULL;
 }
 
+/* Other programs have long names with one dash, such as -ngl and -fa, which are not -n or -f with a value. */
+static bool continues_a_name(const char *attached) {
+    const char end = attached[strspn(attached, "abcdefghijklmnopqrstuvwxyz" DIGITS "-_")];
+    return *attached == '=' || (islower((unsigned char)*attached) && (end == '\0' || end == '='));
+}
+
+/* What the arguments so far have said of one option. */
+typedef struct {
+    const char *value; /* the latest; NULL if it was not given */
+    int by_default;    /* of a whole number */
+} option_use;
+
+/* `name` is the option as it was typed. */
+static bool take_value(const option *o, option_use *use, span name, const char *value, sluice_error *err) {
+    const char *earlier = use->value;
+    use->value = value;
+    if (earlier && o->once)
+        return fail(err, "%.*s is given twice, and takes only one %s", (int)name.size, name.data, o->value);
+    if (o->parse == parse_int && !earlier) use->by_default = *(int *)o->target;
+    if (o->parse == parse_int && strcmp(value, "-1") == 0) {
+        *(int *)o->target = use->by_default;
+        return true;
+    }
+    sluice_error wanted;
+    return o->parse(o, value, &wanted) ||
+           fail(err, "%.*s takes %s, not '%s'", (int)name.size, name.data, wanted.message, value);
+}
+
 /* Takes the option at `*cursor`, and leaves the cursor on its last argument. */
-static bool take_option(const option *table, char ***cursor, bool *given, sluice_error *err) {
+static bool take_option(const option *table, char ***cursor, option_use *uses, sluice_error *err) {
     const char *argument = **cursor, *value;
     const option *o = find_option(table, argument, &value);
-    if (!o || (o->operand && given[o - table]))
+    if (!o || (o->operand && uses[o - table].value))
         return fail(err, argument[0] == '-' ? "unknown option '%s'" : "unexpected argument '%s'", argument);
     assert(o - table < MAX_OPTIONS);
-    given[o - table] = true;
+    const bool glued = !o->operand && argument[1] != '-' && value;
+    if (glued && continues_a_name(value))
+        return fail(err, "unknown option '%s' (a value for -%c goes after a space)", argument, o->letter);
+    const span name = {argument, glued ? 2 : strcspn(argument, "=")};
     if (!o->value) {
+        uses[o - table].value = "";
         *(bool *)o->target = true;
-        return !value || fail(err, "--%s takes no value", o->name);
+        return !value || fail(err, "%.*s takes no value", (int)name.size, name.data);
     }
     if (!value) value = *++*cursor;
     if (!value) return fail(err, "%s needs a value: %s", argument, o->value);
-    sluice_error wanted;
-    return o->parse(o, value, &wanted) ||
-           fail(err, "--%s takes %s, not '%s'", o->name, wanted.message, value);
+    if (take_value(o, &uses[o - table], name, value, err)) return true;
+    if (glued) error_prefix(err, "in '%s'", argument);
+    return false;
 }
 
 bool parse_options(const command *c, const option *table, char **arguments, int *exit_status) {
-    bool given[MAX_OPTIONS] = {false}, ok = true;
+    option_use uses[MAX_OPTIONS] = {0};
+    bool ok = true;
     sluice_error err;
     for (char **cursor = arguments; ok && *cursor; cursor++) {
         if (strcmp(*cursor, "--help") == 0 || strcmp(*cursor, "-h") == 0) {
@@ -195,15 +239,15 @@ bool parse_options(const command *c, const option *table, char **arguments, int 
             *exit_status = EXIT_SUCCESS;
             return false;
         }
-        ok = take_option(table, &cursor, given, &err);
+        ok = take_option(table, &cursor, uses, &err);
     }
     for (const option *o = table; ok && o->name; o++)
-        if (o->required && !given[o - table])
+        if (o->required && !uses[o - table].value)
             ok = o->operand ? fail(&err, "%s is required", o->value)
                             : fail(&err, "--%s %s is required", o->name, o->value);
     for (const option *o = table; ok && o->name; o++)
-        for (const option *other = table; o->excludes && given[o - table] && other->name; other++)
-            if (given[other - table] && strcmp(other->name, o->excludes) == 0)
+        for (const option *other = table; o->excludes && uses[o - table].value && other->name; other++)
+            if (uses[other - table].value && strcmp(other->name, o->excludes) == 0)
                 ok = fail(&err, "give --%s or --%s, not both", other->name, o->name);
     if (!ok) *exit_status = usage_error(c, "%s", err.message);
     return ok;

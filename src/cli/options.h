@@ -1,6 +1,7 @@
 /* options.h - the command line, read from a table that also makes the help.
  * A value follows as the next argument, or as "--name=VALUE" or "-nVALUE". Names are never abbreviated,
- * so a new option cannot break a script. */
+ * so a new option cannot break a script. A repeated setting replaces the earlier one, and -1 puts a whole
+ * number back to its default. */
 #ifndef SLUICE_CLI_OPTIONS_H
 #define SLUICE_CLI_OPTIONS_H
 
@@ -15,6 +16,7 @@ typedef bool option_parser(const option *o, const char *text, sluice_error *want
 struct option {
     char letter; /* 0 for none */
     bool required;
+    bool once;    /* its value is content, which a second use would lose */
     bool operand; /* a bare argument, of which a command has at most one */
     const char *name;
     const char *value; /* its name in the help; NULL for a flag, whose target is a bool */
@@ -44,9 +46,12 @@ option_parser parse_choice;        /* int: the index in `choices` */
 option_parser parse_int;           /* int */
 option_parser parse_int_list;      /* int_list, separated by commas */
 option_parser parse_float;         /* float */
-option_parser parse_seed;          /* uint64_t */
+option_parser parse_seed;          /* uint64_t; -1 gives random_seed() */
 option_parser parse_size;          /* uint64_t bytes: 4096, 24G, 24g, 24GB, 24GiB, 1.5T; powers of 1024 */
 option_parser parse_positive_size; /* the same, where 0 would be taken for "not given" */
+
+/* Short, since a user may want to type it again. */
+uint64_t random_seed(void);
 
 #define FLAG_OPTION(name_, target_, help_)                                                                   \
     {                                                                                                        \
@@ -71,8 +76,8 @@ option_parser parse_positive_size; /* the same, where 0 would be taken for "not 
     { OPTION_OF(letter, name, "N", help, parse_int, (int *){target}), .least = (least_), .most = (most_) }
 #define INT_LIST_OPTION(letter, name, target, least_, most_, help)                                           \
     {                                                                                                        \
-        OPTION_OF(letter, name, "N,...", help, parse_int_list, (int_list *){target}), .least = (least_),     \
-                                                                                      .most = (most_)        \
+        OPTION_OF(letter, name, "N,...", help, parse_int_list, (int_list *){target}),                        \
+            .once = true, .least = (least_), .most = (most_)                                                 \
     }
 #define FLOAT_OPTION(name, target, least_, most_, help)                                                      \
     { OPTION_OF(0, name, "X", help, parse_float, (float *){target}), .least = (least_), .most = (most_) }

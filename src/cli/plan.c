@@ -1,16 +1,18 @@
 /* plan.c - where every byte would go, and the speed to expect. */
+#include <inttypes.h>
 #include <stdio.h>
 
+#include "base/emit.h"
 #include "cli/console.h"
-#include "cli/json_out.h"
 #include "cli/session.h"
+#include "server/server.h"
 
 typedef struct {
     const char *label, *key;
     uint64_t device_bytes, host_bytes;
 } plan_row;
 
-enum { ROWS = 9 };
+enum { ROWS = 10 };
 
 typedef struct {
     plan_row row[ROWS], total;
@@ -19,14 +21,15 @@ typedef struct {
 static plan_table tabulate(const sluice_memory_plan *p) {
     plan_table t = {{{"dense weights", "dense", p->dense_bytes, 0},
                      {"routed experts", "experts", p->expert_bytes, p->ram_expert_bytes},
-                     {"attention cache", "attention_cache", p->cache_bytes, 0},
+                     {"KV cache", "attention_cache", p->cache_bytes, 0},
                      {"sequence state", "state", p->state_bytes, 0},
                      {"activations", "activations", p->activation_bytes, 0},
                      {"prefix cache", "prefix_cache", 0, p->prefix_cache_bytes},
                      {"transfer buffers", "buffers", 0, p->buffer_bytes},
+                     {"HTTP server", "server", 0, p->reserved_host_bytes},
                      {"GPU driver (allowance)", "driver", p->driver_bytes, 0},
                      {"program (allowance)", "program", 0, p->program_bytes}},
-                    {"total", "total", 0, 0}};
+                    {"total", NULL, 0, 0}};
     for (const plan_row *r = t.row; r < t.row + ROWS; r++) {
         t.total.device_bytes += r->device_bytes;
         t.total.host_bytes += r->host_bytes;
@@ -65,18 +68,18 @@ static void print_speed(const sluice_memory_plan *p) {
         printf("streamed: of %d, %d fit in %s, ", p->experts, p->device_experts, device);
         if (!p->unified) printf("%d in RAM, ", p->ram_experts);
         printf("and %d stay on disk\n", p->disk_experts);
-        printf("decode   at most %.1f tok/s, with %.0f%% of picks in %s and %.0f%% on disk; %.1f if picks "
-               "were random\n",
+        printf("decode   at most %.1f tok/s, with %.0f%% of experts found in %s and %.0f%% on disk; %.1f if "
+               "routing were random\n",
                p->decode_tok_s, 100 * p->device_hit_rate, device, 100 * p->disk_read_rate,
                p->uniform_decode_tok_s);
         if (p->prefill_tok_s > 0)
             printf("prefill  at most %.0f tok/s, in passes of %d tokens\n", p->prefill_tok_s, p->step_tokens);
         printf("assumes  %s at %.0f GB/s, ", device, p->memory_bytes_per_second / 1e9);
-        if (!p->unified) printf("the link at %.0f, ", p->link_bytes_per_second / 1e9);
+        if (!p->unified) printf("PCIe at %.0f, ", p->link_bytes_per_second / 1e9);
         printf("the disk at %.0f, routing like GLM-5.2's, and no time spent computing",
                p->disk_bytes_per_second / 1e9);
         if (p->cpu_bytes_per_second > 0)
-            printf(",\n         except that in decode the CPU computes experts in RAM at %.0f GB/s",
+            printf(",\n         except that in decode, CPU offload computes experts in RAM at %.0f GB/s",
                    p->cpu_bytes_per_second / 1e9);
     }
     printf("\n         ('sluice bench' measures)\n");
@@ -106,69 +109,66 @@ static void print_plan(const sluice_model_info *model, const sluice_memory_plan 
 
 /* ---- As JSON */
 
-static void put_row(json_object *device, json_object *host, const plan_row *row) {
-    put_count(device, row->key, row->device_bytes);
-    put_count(host, row->key, row->host_bytes);
+static void emit_side(buffer *out, const sluice_memory_plan *p, const plan_table *t, bool device) {
+    emit(out, ",%s:{", device ? "device_bytes" : "host_bytes");
+    for (const plan_row *r = t->row; r < t->row + ROWS; r++)
+        emit(out, "%s:%" PRIu64 ",", r->key, device ? r->device_bytes : r->host_bytes);
+    emit(out, "'total':%" PRIu64, device ? t->total.device_bytes : t->total.host_bytes);
+    if (!p->unified)
+        emit(out, ",'available':%" PRIu64, device ? p->device_budget_bytes : p->host_budget_bytes);
+    emit(out, "}");
 }
 
-static void put_speed(json_object *expected, const sluice_memory_plan *p) {
-    put_number(expected, "decode_tok_s", p->decode_tok_s);
-    put_number(expected, "uniform_decode_tok_s", p->uniform_decode_tok_s);
-    if (p->prefill_tok_s > 0) put_number(expected, "prefill_tok_s", p->prefill_tok_s);
-    put_number(expected, "device_hit_rate", p->device_hit_rate);
-    put_number(expected, "disk_read_rate", p->disk_read_rate);
-    put_number(expected, "memory_gb_s", p->memory_bytes_per_second / 1e9);
-    if (!p->unified) put_number(expected, "link_gb_s", p->link_bytes_per_second / 1e9);
-    if (p->cpu_bytes_per_second > 0) put_number(expected, "cpu_gb_s", p->cpu_bytes_per_second / 1e9);
-    put_number(expected, "disk_gb_s", p->disk_bytes_per_second / 1e9);
+static void emit_speed(buffer *out, const sluice_memory_plan *p) {
+    emit(out, ",'expected':{'decode_tok_s':%.6g", p->decode_tok_s);
+    emit(out, ",'uniform_decode_tok_s':%.6g", p->uniform_decode_tok_s);
+    if (p->prefill_tok_s > 0) emit(out, ",'prefill_tok_s':%.6g", p->prefill_tok_s);
+    emit(out, ",'device_hit_rate':%.6g,'disk_read_rate':%.6g", p->device_hit_rate, p->disk_read_rate);
+    emit(out, ",'memory_gb_s':%.6g", p->memory_bytes_per_second / 1e9);
+    if (!p->unified) emit(out, ",'link_gb_s':%.6g", p->link_bytes_per_second / 1e9);
+    if (p->cpu_bytes_per_second > 0) emit(out, ",'cpu_gb_s':%.6g", p->cpu_bytes_per_second / 1e9);
+    emit(out, ",'disk_gb_s':%.6g}", p->disk_bytes_per_second / 1e9);
 }
 
 /* `refusal` is NULL if it fits. */
-static void put_plan(const sluice_model_info *model, const sluice_memory_plan *p, const char *refusal) {
-    json_object *root = json_root();
-    put_text(root, "model", model->name);
-    put_bool(root, "fits", !refusal);
-    if (refusal) put_text(root, "error", refusal);
-    put_text(root, "device", DEVICE_NAMES[p->device]);
-    put_text(root, "device_name", p->device_name);
-    put_bool(root, "imagined", p->imagined);
-    put_bool(root, "unified", p->unified);
-    put_bool(root, "streamed", p->streamed);
-    put_count(root, "context", p->context);
-    put_count(root, "parallel", p->parallel);
-    put_count(root, "cache_tokens", p->cache_tokens);
-    put_bool(root, "drafts", p->drafts);
-    put_count(root, "step_tokens", p->step_tokens);
+static void emit_plan(buffer *out, const sluice_model_info *model, const sluice_memory_plan *p,
+                      const char *refusal) {
+    emit(out, "{'model':%s,'fits':%c", model->name, !refusal);
+    if (refusal) emit(out, ",'error':%s", refusal);
+    emit(out, ",'device':%s,'device_name':%s", DEVICE_NAMES[p->device], p->device_name);
+    emit(out, ",'imagined':%c,'unified':%c,'streamed':%c", p->imagined, p->unified, p->streamed);
+    emit(out, ",'context':%d,'parallel':%d,'cache_tokens':%d", p->context, p->parallel, p->cache_tokens);
+    emit(out, ",'drafts':%c,'step_tokens':%d", p->drafts, p->step_tokens);
 
     const plan_table t = tabulate(p);
-    json_object *device = put_object(root, "device_bytes"), *host = put_object(root, "host_bytes");
-    for (int i = 0; i < ROWS; i++) put_row(device, host, &t.row[i]);
-    put_row(device, host, &t.total);
-    put_count(root, "total_bytes", t.total.device_bytes + t.total.host_bytes);
-    put_count(root, "available_bytes", p->device_budget_bytes + p->host_budget_bytes);
-    if (!p->unified)
-        put_row(device, host, &(plan_row){NULL, "available", p->device_budget_bytes, p->host_budget_bytes});
-
-    json_object *experts = put_object(root, "experts");
-    put_count(experts, "all", p->experts);
-    put_count(experts, "device", p->device_experts);
-    put_count(experts, "ram", p->ram_experts);
-    put_count(experts, "disk", p->disk_experts);
-    if (!refusal) put_speed(put_object(root, "expected"), p);
-    json_print(root);
+    emit_side(out, p, &t, true);
+    emit_side(out, p, &t, false);
+    emit(out, ",'total_bytes':%" PRIu64, t.total.device_bytes + t.total.host_bytes);
+    emit(out, ",'available_bytes':%" PRIu64, p->device_budget_bytes + p->host_budget_bytes);
+    emit(out, ",'experts':{'all':%d,'device':%d,'ram':%d,'disk':%d}", p->experts, p->device_experts,
+         p->ram_experts, p->disk_experts);
+    if (!refusal) emit_speed(out, p);
+    emit(out, "}");
 }
 
 /* ---- The command */
 
 static bool show_plan(session *s, bool json, sluice_error *err) {
+    sluice_engine_options *o = &s->options;
+    if (o->unified_bytes || o->vram_bytes) o->on_log = NULL; /* it may be another's */
+    if (o->prefix_cache) {
+        if (o->context == 0) o->context = SLUICE_CONTEXT_AUTO;
+        o->reserved_host_bytes = server_memory_bytes(o);
+    }
     sluice_memory_plan plan = {.size = sizeof plan};
-    if (s->options.unified_bytes || s->options.vram_bytes) s->options.on_log = NULL; /* it may be another's */
-    const bool fits = sluice_plan(s->model, &s->options, &plan, err) == SLUICE_OK;
-    if (plan.context == 0) return false;
-    if (json)
-        put_plan(s->info, &plan, fits ? NULL : err->message);
-    else
-        print_plan(s->info, &plan, fits);
+    const bool fits = sluice_plan(s->model, o, &plan, err) == SLUICE_OK;
+    if (plan.context == 0) return session_advise(s, err);
+    if (json) {
+        buffer out = {0};
+        emit_plan(&out, s->info, &plan, fits ? NULL : err->message);
+        return print_json(&out, err) && fits;
+    }
+    print_plan(s->info, &plan, fits);
     flush_output();
     return fits;
 }
@@ -176,14 +176,15 @@ static bool show_plan(session *s, bool json, sluice_error *err) {
 static int plan_main(char **arguments) {
     session s = {.headers_only = true};
     bool json = false;
-    const option options[] = {MODEL_OPTION(&s),
-                              PLAN_OPTIONS(&s, "32768, or the model's if that is less"),
-                              INT_OPTION(0, "parallel", &s.options.parallel, 1, SLUICE_MAX_PARALLEL,
-                                         "requests at once; by default 1"),
-                              FLAG_OPTION("prefix-cache", &s.options.prefix_cache,
-                                          "count the prefix cache, which chat and serve keep"),
-                              FLAG_OPTION("json", &json, "print one JSON object"),
-                              {0}};
+    const option options[] = {
+        MODEL_OPTION(&s),
+        PLAN_OPTIONS(&s, "as run, or with --prefix-cache as serve"),
+        INT_OPTION(0, "parallel", &s.options.parallel, 1, SLUICE_MAX_PARALLEL,
+                   "requests at once; by default 1"),
+        FLAG_OPTION("prefix-cache", &s.options.prefix_cache,
+                    "plan as serve does: its prefix cache, its own memory and its context"),
+        FLAG_OPTION("json", &json, "print one JSON object"),
+        {0}};
     int status;
     if (!parse_options(&plan_command, options, arguments, &status)) return status;
     sluice_error err;

@@ -17,6 +17,17 @@ const char *const DEVICE_NAMES[] = {
 const char *const CPU_EXPERTS_NAMES[] = {
     [SLUICE_CPU_EXPERTS_AUTO] = "auto", [SLUICE_CPU_EXPERTS_OFF] = "off", NULL};
 
+bool parse_draft(const option *o, const char *text, sluice_error *wanted) {
+    int count;
+    if (strcmp(text, "auto") == 0)
+        *(int *)o->target = SLUICE_DRAFT_AUTO;
+    else if (parse_int(&(option){.target = &count, .most = SLUICE_MAX_DRAFTS}, text, wanted))
+        *(int *)o->target = count > 0 ? count : SLUICE_DRAFT_OFF;
+    else
+        return fail(wanted, "auto, or a whole number from 0 to %d", SLUICE_MAX_DRAFTS);
+    return true;
+}
+
 static bool find_demo_model(char found[PATH_MAX], sluice_error *err) {
     char folder[PATH_MAX];
     if (!realpath("/proc/self/exe", folder))
@@ -69,12 +80,19 @@ void session_caution(const session *s, bool chat_format) {
         say("%s", s->info->chat_warning);
 }
 
+bool session_advise(const session *s, sluice_error *err) {
+    if (s->device != SLUICE_DEVICE_CUDA || err->status != SLUICE_E_DEVICE) return false;
+    const sluice_error cause = *err;
+    error_set(err, cause.status, "%s. To run without a GPU, use --device cpu", cause.message);
+    return false;
+}
+
 bool session_load(session *s, sluice_error *err) {
     assert(!s->headers_only); /* its weights may be zeros */
     progress_begin("loading", PROGRESS_BYTES);
     const sluice_status status = sluice_engine_open(&s->engine, s->model, &s->options, err);
     progress_clear();
-    return status == SLUICE_OK;
+    return status == SLUICE_OK || session_advise(s, err);
 }
 
 hit_rates describe_hits(const session *s, const sluice_traffic *traffic) {
@@ -92,6 +110,12 @@ hit_rates describe_hits(const session *s, const sluice_traffic *traffic) {
              percent * (double)traffic->device_hits, gpu ? "VRAM" : "memory", ram,
              percent * (double)traffic->disk_reads);
     return rates;
+}
+
+bool session_is_usable(const session *s, sluice_error *err) {
+    const sluice_error *failure = sluice_engine_describe(s->engine)->failure;
+    if (failure) *err = *failure;
+    return !failure;
 }
 
 void session_close(session *s) {

@@ -3,7 +3,7 @@
 #ifndef SLUICE_CLI_SESSION_H
 #define SLUICE_CLI_SESSION_H
 
-#include "cli/drafts.h"
+#include "cli/options.h"
 
 enum { MAX_TOKENS = 1 << 30, MAX_THREADS = 1024 }; /* that an option can ask for */
 
@@ -34,6 +34,15 @@ extern const char *const CPU_EXPERTS_NAMES[];
     CHOICE_OPTION("device", "auto|cuda|cpu", &(s)->device, DEVICE_NAMES,                                     \
                   "auto, the default, takes the GPU if one opens; cuda never falls back")
 
+option_parser parse_draft; /* int, as sluice_engine_options.draft */
+
+#define DRAFT_OPTION(target, by_default)                                                                     \
+    {                                                                                                        \
+        OPTION_OF(0, "draft", "N|auto",                                                                      \
+                  "speculative tokens, 0 to 4; changes only speed; by default " by_default, parse_draft,     \
+                  (int *){target})                                                                           \
+    }
+
 #define BUDGET_OPTIONS(s)                                                                                    \
     SIZE_OPTION("vram", &(s)->options.vram_bytes, "use at most this much GPU memory in all, such as 24G"),   \
         SIZE_OPTION("ram", &(s)->options.ram_bytes, "use at most this much RAM in all"),                     \
@@ -51,7 +60,7 @@ extern const char *const CPU_EXPERTS_NAMES[];
         SIZE_OPTION("expert-cache", &(s)->options.expert_cache_bytes,                                        \
                     "keep at most this much of the experts on the device"),                                  \
         CHOICE_OPTION("cpu-experts", "auto|off", &(s)->cpu_experts, CPU_EXPERTS_NAMES,                       \
-                      "auto, the default, lets the CPU compute experts in RAM; off repeats bit for bit"),    \
+                      "CPU offload of experts in RAM: auto by default; off repeats bit for bit"),            \
         FLAG_OPTION("ssd-streaming", &(s)->always_stream,                                                    \
                     "stream experts from the file even if they would fit"),                                  \
     {                                                                                                        \
@@ -78,6 +87,9 @@ bool session_open(session *s, sluice_error *err);
 /* Says why the model's replies are not to be trusted, if there is a reason. */
 void session_caution(const session *s, bool chat_format);
 
+/* After a failure to open the device, adds the way round it to the message. Returns false. */
+bool session_advise(const session *s, sluice_error *err);
+
 /* Loads the weights, showing progress. */
 bool session_load(session *s, sluice_error *err);
 
@@ -87,6 +99,9 @@ typedef struct {
 
 /* Such as "; experts 61% in VRAM, 35% in RAM, 4% on disk", to end a line with. Empty if there were none. */
 hit_rates describe_hits(const session *s, const sluice_traffic *traffic);
+
+/* False, with the cause, once the engine has failed for good. */
+bool session_is_usable(const session *s, sluice_error *err);
 
 void session_close(session *s);
 

@@ -7,7 +7,7 @@
 
 static bool print_ids(const sluice_model *model, const input *in, sluice_error *err) {
     sluice_prompt *prompt;
-    if (sluice_prompt_from_text(&prompt, model, (sluice_text){in->data, in->size}, err) != SLUICE_OK)
+    if (sluice_prompt_from_text(&prompt, model, buffer_span(&in->text), err) != SLUICE_OK)
         return input_blame(in, err);
     const int32_t *ids = sluice_prompt_tokens(prompt);
     for (size_t i = 0; i < sluice_prompt_length(prompt); i++) printf(i > 0 ? " %d" : "%d", ids[i]);
@@ -28,9 +28,9 @@ static int tokenize_main(char **arguments) {
 
     sluice_error err;
     input in = {0};
-    const bool ok =
-        session_open(&s, &err) && prompt_source_read(&source, &in, &err) && print_ids(s.model, &in, &err);
-    free(in.data);
+    const bool ok = session_open(&s, &err) && prompt_source_read(&source, false, &in, &err) &&
+                    print_ids(s.model, &in, &err);
+    buffer_free(&in.text);
     session_close(&s);
     return conclude(ok, &err);
 }
@@ -38,6 +38,6 @@ static int tokenize_main(char **arguments) {
 const command tokenize_command = {
     .name = "tokenize",
     .summary = "Print a text's token ids",
-    .synopsis = "-m FILE [-p TEXT | -f FILE]",
+    .synopsis = "-m FILE [-p TEXT] [-f FILE]",
     .details = "Nothing is added, and the spelling of a control token, such as <|user|>, gives that token.",
     .main = tokenize_main};

@@ -175,6 +175,23 @@ def test_beyond_the_context(refused, logits_refused, tiny):
     refused("bench", "-m", tiny, "-d", 1 << 20, saying=[512, 1 << 20])
 
 
+@pytest.mark.parametrize("command", [["run"], ["run", "--raw"], ["chat"]], ids=" ".join)
+def test_a_huge_prompt_is_not_tokenized_whole(refused, tiny, command):
+    refused(
+        *command, "-m", tiny, "-c", 64, input="1" * 15_000_000, saying=["more than 128 tokens", 64, "--ctx"]
+    )
+
+
+def test_a_huge_list_of_ids_is_only_counted(logits_refused, tiny):
+    logits_refused(tiny, "1 " * 2_000_000, "-c", 64, saying=["2000000 tokens", "of 64"])
+
+
+@pytest.mark.parametrize("command", ["run", "chat"])
+def test_input_that_never_ends(refused, demo, command):
+    with Path("/dev/zero").open("rb") as endless:
+        refused(command, "-m", demo, stdin=endless, saying=["standard input", "256 MiB"])
+
+
 @pytest.mark.parametrize(
     ("tensor", "value", "device"),
     [

@@ -156,6 +156,29 @@ def test_a_pipe_gives_a_message_a_line(piped):
     assert len(counts(piped("/etc/hosts is empty\n/exit\nHello\n", "-n", 1).stderr)) == 1
 
 
+@pytest.mark.parametrize("line", ["/save a.json", " /Load\tx", "/?", "/set-system x", "/clear all", "/send"])
+def test_an_unknown_command_never_reaches_the_model(piped, line):
+    done = piped(f"{line}\nHello\n", status=1)
+    assert done.stdout == "" and line.split()[0] in done.stderr and "/send" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("/send /save a.json", "/save a.json"),
+        ("/send /exit", "/exit"),
+        ("// why", "// why"),
+        ("/* a */", "/* a */"),
+    ],
+)
+def test_text_that_begins_with_a_slash_can_be_sent(piped, sluice, demo, line, message):
+    done, alone = (
+        piped(line, "-n", 8),
+        sluice("run", "-m", demo, "--device", "cpu", "--temp", 0, "-n", 8, "-p", message),
+    )
+    assert done.stdout == alone.stdout and f"prompt {counts(done.stderr)[0][0]} tokens" in alone.stderr
+
+
 @pytest.mark.parametrize(
     ("line", "saying"), [(60 * "Hello, ", "context is full"), ("\udcff", "UTF-8")], ids=["long", "invalid"]
 )

@@ -38,11 +38,17 @@ def test_the_manual_has_every_option(sluice, repo, command):
         ("run hello", "unexpected argument 'hello'"),
         ("run -m", "-m needs a value"),
         ("run --raw=1", "takes no value"),
-        ("run -p a -f b", "not both"),
+        ("run -p a --system b --system c", "--system is given twice"),
+        ("chat --system=b --system=c", "--system is given twice"),
+        ("logits --tokens a --tokens b --out c", "--tokens is given twice"),
+        ("bench -p 1 --prefill 2", "--prefill is given twice"),
+        ("run" + 65 * " -p a", "first 64 parts"),
         ("run -p a --raw --system b", "--raw"),
         ("run -p a --think hard", "hard"),
         ("run -n 12x", "'12x'"),
-        ("run -n -1", "'-1'"),
+        ("run -n -2", "-n takes a whole number from 1 to 1073741824, not '-2'"),
+        ("run -n12x", "in '-n12x'"),
+        ("run --seed -2", "'-2'"),
         ("run --temp nan", "'nan'"),
         ("run --top-p 1.5", "from 0 to 1"),
         ("run --seed 18446744073709551616", "18446744073709551615"),
@@ -57,6 +63,58 @@ def test_the_manual_has_every_option(sluice, repo, command):
 def test_wrong_usage(sluice, line, saying):
     done = sluice(*line.split(), status=2)
     assert done.stdout == "" and saying in done.stderr and "--help" in done.stderr
+
+
+FOREIGN = [
+    "-ngl",
+    "-np",
+    "-ctk",
+    "-cmoe",
+    "-ts",
+    "-fa",
+    "-mg",
+    "-md",
+    "-mmproj",
+    "-model=x",
+    "-p=x",
+    "-pg",
+    "-dev",
+]
+FOREIGN += ["-rea", "-hf", "-no-cnv", "--n-gpu-layers", "--ctx-size=9"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_another_programs_option_is_quoted_as_typed(sluice, command):
+    for word in FOREIGN:
+        said = sluice(command, word, "1", status=2).stderr.splitlines()[0]
+        assert f"unknown option '{word}'" in said and "--" not in said.replace(word, "")
+
+
+def test_a_value_may_be_glued_to_its_letter(sluice, demo):
+    plan = json.loads(sluice("plan", "-mdemo.gguf", "-c64", "--device=cpu", "--json", cwd=demo.parent).stdout)
+    assert plan["context"] == 64
+
+
+def test_minus_one_means_not_set(sluice, tiny):
+    def planned(*options):
+        plan = json.loads(sluice("plan", "-m", tiny, "--device", "cpu", "--json", *options).stdout)
+        return plan["context"], plan["parallel"]
+
+    assert planned("-c", 64, "--parallel", 2) == (64, 2)
+    assert planned("-c", 64, "-c", -1, "--parallel", -1, "-t", -1) == planned()
+    command = ["run", "-m", tiny, "--device", "cpu", "-p", "a", "-c", 32, "-n", -1, "--top-k", -1]
+    seeds = {
+        re.search(r"seed (\d+)", sluice(*command, "--seed", 7, "--seed", -1).stderr)[1] for _ in range(2)
+    }
+    assert len(seeds) == 2
+
+
+@pytest.mark.parametrize(
+    "command", [["run", "-p", "a"], ["chat"], ["plan"], ["check"], ["bench"]], ids=lambda c: c[0]
+)
+def test_with_no_gpu_the_cpu_is_suggested(sluice, tiny, monkeypatch, command):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert sluice(*command, "-m", tiny, "--device", "cuda", status=1).stderr.endswith("use --device cpu\n")
 
 
 def test_info(sluice, tiny, models):
@@ -207,6 +265,16 @@ def test_bench_takes_lists_and_profiles(bench, device):
         assert sum(stage["seconds"] for stage in row["prefill_stages"]) > 0
     by_depth = [rows[i]["decode_bytes_per_token"] for i in (0, 4, 2)]
     assert by_depth == sorted(set(by_depth))
+
+
+def test_bench_gives_each_key_once(bench):
+    def distinct(pairs):
+        assert len(dict(pairs)) == len(pairs)
+        return dict(pairs)
+
+    text = bench("-p", "0,3,3", "-n", 0, "-d", "0,0", "-r", 1, "--json")
+    rows = json.loads(text, object_pairs_hook=distinct)["results"]
+    assert [row.get("prefill_tokens") for row in rows] == 2 * [None, 3, 3]
 
 
 def test_bench_as_text_on_a_trace(bench, tmp_path):

@@ -1,4 +1,4 @@
-"""Streamed experts from the command line: the bits, the CPU's lane, the plan, the guard and diagnostics."""
+"""Streamed experts from the command line: the bits, CPU offload, the plan, the guard and diagnostics."""
 
 import json
 import os
@@ -165,7 +165,7 @@ def test_the_plan_counts_on_the_cpu_only_where_experts_lie_in_ram(sluice, tiny):
     for speed in ("decode_tok_s", "uniform_decode_tok_s"):
         assert alone[speed] < shared[speed] < 2 * alone[speed]
     assert shared["prefill_tok_s"] == alone["prefill_tok_s"]
-    assert "the CPU computes experts in RAM at 25 GB/s" in sluice("plan", "-m", tiny, *pc).stdout
+    assert "CPU offload computes experts in RAM at 25 GB/s" in sluice("plan", "-m", tiny, *pc).stdout
     for other in (["--unified", "8G", "--expert-cache", "1M"], ["--vram", "8G"]):
         assert "cpu_gb_s" not in plan_of(sluice, tiny, *other)["expected"]
 
