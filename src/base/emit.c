@@ -192,7 +192,7 @@ void emit(buffer *out, const char *pattern, ...) {
             snprintf(number, sizeof number, "%zu", va_arg(values, size_t));
         } else if (skip(&pattern, "%" PRIu64)) {
             snprintf(number, sizeof number, "%" PRIu64, va_arg(values, uint64_t));
-        } else if (skip(&pattern, "%c")) {
+        } else if (skip(&pattern, "%i")) {
             buffer_append_string(out, va_arg(values, int) ? "true" : "false");
         } else if (skip(&pattern, "%.6g")) {
             const double value = va_arg(values, double);

@@ -6,7 +6,7 @@
  *
  *     %s, %.*s   a quoted string, in which invalid UTF-8 becomes U+FFFD
  *     %d, %zu    an integer, as is "%" PRIu64
- *     %c         true or false
+ *     %i         true or false
  *     %g         a number with a float's precision, or -9999 if it is not finite, as in OpenAI's logprobs
  *     %.6g       a number with six digits, or null if it is not finite
  *     %p         a json_object

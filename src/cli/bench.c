@@ -231,9 +231,9 @@ static void emit_row(bench *b, size_t index) {
 static bool begin_json(bench *b, const sluice_engine_info *engine, sluice_error *err) {
     const sluice_model_info *model = b->session.info;
     buffer *out = &b->out;
-    emit(out, "{'model':%s,'synthetic':%c,'layers':%d", model->name, model->synthetic, model->layers);
+    emit(out, "{'model':%s,'synthetic':%i,'layers':%d", model->name, model->synthetic, model->layers);
     emit(out, ",'device':%s,'device_name':%s", DEVICE_NAMES[engine->device], engine->device_name);
-    emit(out, ",'memory_gb_s':%.6g,'streamed':%c", b->memory_rate / 1e9, engine->streamed);
+    emit(out, ",'memory_gb_s':%.6g,'streamed':%i", b->memory_rate / 1e9, engine->streamed);
     if (engine->streamed)
         emit(out, ",'link_gb_s':%.6g,'disk_gb_s':%.6g,'disk_method':%s", b->pcie_rate / 1e9,
              b->disk_rate / 1e9, engine->disk_method);

@@ -102,7 +102,7 @@ static void print_tensors(const sluice_model *model) {
 /* ---- As JSON */
 
 static void emit_summary(buffer *out, const sluice_model_info *m, const sluice_sampling *s) {
-    emit(out, "'name':%s,'architecture':%s,'synthetic':%c,", m->name, m->architecture, m->synthetic);
+    emit(out, "'name':%s,'architecture':%s,'synthetic':%i,", m->name, m->architecture, m->synthetic);
     emit(out, "'parameters':%" PRIu64 ",'tensor_count':%zu,", m->parameters, m->tensors);
     emit(out, "'tensor_bytes':%" PRIu64 ",'expert_bytes':%" PRIu64 ",", m->tensor_bytes, m->expert_bytes);
     emit(out, "'file_bytes':%" PRIu64 ",'shards':%d,", m->file_bytes, m->shards);

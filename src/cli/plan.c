@@ -133,12 +133,12 @@ static void emit_speed(buffer *out, const sluice_memory_plan *p) {
 /* `refusal` is NULL if it fits. */
 static void emit_plan(buffer *out, const sluice_model_info *model, const sluice_memory_plan *p,
                       const char *refusal) {
-    emit(out, "{'model':%s,'fits':%c", model->name, !refusal);
+    emit(out, "{'model':%s,'fits':%i", model->name, !refusal);
     if (refusal) emit(out, ",'error':%s", refusal);
     emit(out, ",'device':%s,'device_name':%s", DEVICE_NAMES[p->device], p->device_name);
-    emit(out, ",'imagined':%c,'unified':%c,'streamed':%c", p->imagined, p->unified, p->streamed);
+    emit(out, ",'imagined':%i,'unified':%i,'streamed':%i", p->imagined, p->unified, p->streamed);
     emit(out, ",'context':%d,'parallel':%d,'cache_tokens':%d", p->context, p->parallel, p->cache_tokens);
-    emit(out, ",'drafts':%c,'step_tokens':%d", p->drafts, p->step_tokens);
+    emit(out, ",'drafts':%i,'step_tokens':%d", p->drafts, p->step_tokens);
 
     const plan_table t = tabulate(p);
     emit_side(out, p, &t, true);

@@ -4,9 +4,19 @@
 #ifndef SLUICE_HUB_CLIENT_H
 #define SLUICE_HUB_CLIENT_H
 
+#include "base/buffer.h"
 #include "hub/observer.h"
-#include "hub/reply.h"
 #include "hub/settings.h"
+
+/* What the headers of a reply say. A number that the reply does not give is -1. */
+typedef struct {
+    int status;
+    int64_t length;                   /* of the body */
+    int64_t range_start, range_total; /* where the body lies in its file, and that file's size */
+    int64_t wait_seconds;             /* before asking again */
+    buffer location, next_page;       /* may be relative */
+    buffer error_code, error_message; /* the hub's own; printable ASCII */
+} http_reply;
 
 typedef struct client client;
 

@@ -222,7 +222,7 @@ END_TEST
 
 START_TEST(a_pattern_writes_each_kind_of_value) {
     buffer text = {0}, indented = {0};
-    emit(&text, "{'a':[%c,%c,%" PRIu64 "],'b':{%s:%.6g,'c':%.6g}}", true, false, UINT64_MAX, "\\\",{:\xff\\",
+    emit(&text, "{'a':[%i,%i,%" PRIu64 "],'b':{%s:%.6g,'c':%.6g}}", true, false, UINT64_MAX, "\\\",{:\xff\\",
          1.0 / 3, NAN);
     emit_indented(&indented, buffer_span(&text));
     ck_assert_str_eq(buffer_span(&indented).data,
