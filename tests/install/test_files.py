@@ -4,6 +4,8 @@ import re
 import shlex
 import subprocess
 
+import pytest
+
 
 def files_under(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
@@ -32,17 +34,19 @@ def test_uninstall_removes_what_install_added_and_nothing_else(make, prefix, tmp
     assert (tmp_path / "later/usr/local/bin/sluice").is_file()
 
 
-def test_the_service_starts_the_server_as_written(prefix, tmp_path):
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_service_starts_the_server_and_stores_prompts_only_if_asked(prefix, tmp_path, asked):
     unit = (prefix / "lib/systemd/system/sluice.service").read_text()
     line = re.search(r"^ExecStart=(.*)", unit, re.M)[1]
-    line = line.replace("${CACHE_DIRECTORY}", str(tmp_path)).replace("$SLUICE_OPTIONS", "--port 0")
-    environment = {"PATH": str(prefix / "bin")}
+    assert "--cache-dir" not in line
+    line = line.replace("$SLUICE_OPTIONS", "--port 0" + f" --cache-dir {tmp_path}" * asked)
+    environment = {"PATH": str(prefix / "bin"), "CACHE_DIRECTORY": str(tmp_path)}
     with subprocess.Popen(shlex.split(line), env=environment, stderr=subprocess.PIPE, text=True) as server:
         started = any(line.startswith("sluice: serving") for line in server.stderr)
         server.terminate()
         server.communicate()
     assert (started, server.returncode) == (True, 0)
-    assert any(tmp_path.iterdir())
+    assert any(tmp_path.iterdir()) == asked
 
 
 def test_systemd_accepts_the_service(prefix, tool, tmp_path):
