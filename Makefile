@@ -21,13 +21,14 @@ CROSS_PACKAGES := make cmake gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-us
 ARM64_PACKAGES := libc6-dev $(filter lib%,$(BUILD_PACKAGES)) check
 
 # What packages are built for. The last also leaves PTX, which the driver compiles for later generations.
-GENERATIONS := 80-real;86-real;89-real;90-real;100-real;110-real;120-real;121
+# These need CUDA 13; with an older toolkit, name fewer.
+GENERATIONS ?= 80-real;86-real;89-real;90-real;100-real;110-real;120-real;121
 
 LINTERS   := .venv/lint/bin
 TESTERS   := .venv/test/bin
 sources    = $(sort $(shell find $(wildcard $(1)) -type f -regextype posix-extended -regex '.*\.($(2))'))
 CODE_DIRS := include src tests bench tools examples
-configure  = cmake -S . -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS)
+configure  = cmake -S . -B $(BUILD) --log-level=NOTICE $(1) $(CMAKE_FLAGS)
 compile    = cmake --build $(BUILD) --parallel $(JOBS)
 c_tests    = ctest --test-dir $(BUILD) --label-exclude gpu --parallel $(JOBS) --output-on-failure --no-tests=error
 

@@ -1,38 +1,26 @@
 # Defines sluice_gpu, the library that holds backend_open_cuda(): the CUDA backend where nvcc is found, and
 # otherwise a refusal.
+unset(SLUICE_CUDA_RUNTIME CACHE) # it belongs to one toolkit
 if(SLUICE_CUDA)
-  find_program(SLUICE_NVCC NAMES $ENV{CUDACXX} nvcc HINTS /usr/local/cuda/bin)
+  include(${CMAKE_CURRENT_LIST_DIR}/cuda_toolkit.cmake)
 endif()
-if(NOT SLUICE_CUDA OR NOT SLUICE_NVCC)
-  unset(SLUICE_CUDA_RUNTIME CACHE)
-  if(SLUICE_CUDA AND CMAKE_CUDA_ARCHITECTURES)
-    message(FATAL_ERROR "GPU generations were asked for, but nvcc was not found. Put it on the PATH, or build "
-      "for the CPU only with CMAKE_FLAGS=-DSLUICE_CUDA=OFF")
-  elseif(SLUICE_CUDA)
-    message(NOTICE "nvcc was not found, so this build runs on the CPU only")
-  endif()
+if(NOT nvcc)
   add_library(sluice_gpu STATIC src/ops/cuda/absent.c)
   target_link_libraries(sluice_gpu PUBLIC sluice_core)
   return()
 endif()
 
-# By default, the GPUs in this machine; with none that we can use, an H100 or H200.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-    OUTPUT_VARIABLE capabilities ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
-  list(FILTER capabilities EXCLUDE REGEX "^[0-7]\\.")
-  list(REMOVE_DUPLICATES capabilities)
-  string(REPLACE "." "" capabilities "${capabilities}")
-  if(NOT capabilities)
-    set(capabilities 90)
-  endif()
-  set(CMAKE_CUDA_ARCHITECTURES ${capabilities} CACHE STRING "GPU generations to compile for, such as 90;121")
+# CMake examines a compiler once and keeps the findings, so another compiler needs them thrown away. The kernels
+# depend on this record too, for a toolkit that is upgraded in place.
+set(toolkit_record ${PROJECT_BINARY_DIR}/cuda_toolkit.txt)
+if(EXISTS ${toolkit_record})
+  file(READ ${toolkit_record} last_toolkit)
 endif()
-
-if(NOT CMAKE_CUDA_COMPILER)
-  set(CMAKE_CUDA_COMPILER ${SLUICE_NVCC})
+if(NOT last_toolkit STREQUAL "${nvcc} ${nvcc_version}")
+  file(REMOVE ${CMAKE_PLATFORM_INFO_DIR}/CMakeCUDACompiler.cmake)
+  file(WRITE ${toolkit_record} "${nvcc} ${nvcc_version}")
 endif()
+set(CMAKE_CUDA_COMPILER ${nvcc})
 enable_language(CUDA)
 find_library(SLUICE_CUDA_RUNTIME libcudart_static.a HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
 set(CMAKE_CUDA_STANDARD 17)
@@ -45,10 +33,18 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS src/device/cuda/*.cu src/ops/cuda/*.c
 add_library(sluice_gpu STATIC ${kernel_sources})
 target_link_libraries(sluice_gpu PUBLIC sluice_core)
 target_compile_options(sluice_gpu PRIVATE ${kernel_warnings})
+set_source_files_properties(${kernel_sources} PROPERTIES OBJECT_DEPENDS ${toolkit_record})
 
 # Hopper's own instructions need a target of their own, which no other GPU can run.
-if(SLUICE_HOPPER AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
-  add_library(sluice_hopper OBJECT src/ops/cuda/hopper/matmul.cu)
+if(NOT SLUICE_HOPPER OR NOT CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+  return()
+elseif(nvcc_version VERSION_LESS 12.8) # 12.0 and 12.4 compile it for minutes on end
+  message(NOTICE "The wgmma kernel for the H100 and H200 needs CUDA 12.8 or later. "
+    "This build goes without it, and reads prompts more slowly on those GPUs")
+else()
+  file(GLOB hopper_sources CONFIGURE_DEPENDS src/ops/cuda/hopper/*.cu)
+  set_source_files_properties(${hopper_sources} PROPERTIES OBJECT_DEPENDS ${toolkit_record})
+  add_library(sluice_hopper OBJECT ${hopper_sources})
   set_target_properties(sluice_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
   target_include_directories(sluice_hopper PRIVATE include src)
   target_compile_options(sluice_hopper PRIVATE ${kernel_warnings} -gencode=arch=compute_90a,code=sm_90a)

@@ -24,7 +24,7 @@ licence_of() {
     if package=$(dpkg-query --search "$1" 2>/dev/null); then
         file=/usr/share/doc/${package%%:*}/copyright
     elif [[ $1 == */libcudart_static.a ]]; then
-        toolkit=$(sed -n 's|^SLUICE_NVCC:FILEPATH=\(.*\)/bin/nvcc$|\1|p' "$build/CMakeCache.txt")
+        toolkit=$(sed -n 's|^SLUICE_NVCC:INTERNAL=\(.*\)/bin/nvcc$|\1|p' "$build/CMakeCache.txt")
         file=$(find -H "$toolkit" \( -name EULA.txt -o -ipath '*cuda_runtime*/licen[sc]e*' \) -type f -print -quit)
     fi
     if [ ! -f "${file:-}" ]; then
