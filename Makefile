@@ -13,7 +13,7 @@ BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev 
 # Ubuntu's Chromium is a snap, which we leave to the user. Without a browser, the page's test skips.
 BROWSER_PACKAGES := $(if $(shell grep -sx ID=debian /etc/os-release),chromium chromium-driver python3-selenium)
 TEST_PACKAGES  := $(BUILD_PACKAGES) $(BROWSER_PACKAGES) check libboost-context-dev libsimde-dev python3-pytest \
-                  python3-numpy python3-jinja2 python3-venv pkgconf groff-base
+                  python3-pytest-xdist python3-numpy python3-jinja2 python3-venv pkgconf groff-base
 FUZZ_PACKAGES  := $(TEST_PACKAGES) clang libclang-rt-dev
 LINT_PACKAGES  := $(TEST_PACKAGES) clang-format clang-tidy
 PACKAGING_PACKAGES := $(BUILD_PACKAGES) dpkg-dev file
@@ -31,6 +31,8 @@ CODE_DIRS := include src tests bench tools examples
 configure  = cmake -S . -B $(BUILD) --log-level=NOTICE $(1) $(CMAKE_FLAGS)
 compile    = cmake --build $(BUILD) --parallel $(JOBS)
 c_tests    = ctest --test-dir $(BUILD) --label-exclude gpu --parallel $(JOBS) --output-on-failure --no-tests=error
+# By file, since a file's tests share their servers. Each worker runs models, so there are at most four.
+python_jobs = --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 
 MAKEFLAGS += --no-print-directory
 .PHONY: all demo install uninstall package test test-gpu test-arm64 test-install soak fuzz lint format clean
@@ -66,7 +68,7 @@ test: $(TESTERS)/installed
 	$(call configure,-DSLUICE_TESTS=ON)
 	$(compile)
 	$(c_tests)
-	SLUICE_BUILD_DIR=$(abspath $(BUILD)) $(TESTERS)/python -m pytest -m "not gpu"
+	SLUICE_BUILD_DIR=$(abspath $(BUILD)) $(TESTERS)/python -m pytest -m "not gpu" $(python_jobs)
 
 $(TESTERS)/installed: tools/requirements-test.txt
 	@tools/install-packages.sh python3-venv
@@ -113,7 +115,7 @@ test-arm64:
 	@echo "SKIPPED under qemu: $(ARM64_SKIP)"
 	$(c_tests) --exclude-regex '$(ARM64_SKIP)'
 
-# The README's first steps and the packages, each in a new minimal Debian root. It needs root, and is slow.
+# The README's first steps and the packages, each in a new minimal root of Debian 12 and 13. It needs root, and is slow.
 test-install: package
 	@tools/install-packages.sh debootstrap git curl
 	tools/try-in-minimal-root.sh $(BUILD)-package/dist

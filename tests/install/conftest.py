@@ -14,7 +14,13 @@ def make(repo, build_dir, sluice_path):
     environment = {name: value for name, value in os.environ.items() if name not in outer}
 
     def run(*arguments):
-        subprocess.run(["make", f"BUILD={build_dir}", *arguments], cwd=repo, env=environment, check=True)
+        # Tests run in several processes, and two installations would race in the build folder.
+        subprocess.run(
+            ["flock", build_dir, "make", f"BUILD={build_dir}", *arguments],
+            cwd=repo,
+            env=environment,
+            check=True,
+        )
 
     return run
 
