@@ -99,7 +99,7 @@ void sluice_model_close(sluice_model *m);
 const sluice_model_info *sluice_model_describe(const sluice_model *m);
 const sluice_tensor_info *sluice_model_tensor(const sluice_model *m, size_t index);
 
-/* A token's bytes, which may be part of a character, or a control token's spelling. Empty for an id that
+/* A token's bytes, which may be part of a character, or a special token's spelling. Empty for an id that
  * has none. Valid until the model is closed. */
 sluice_text sluice_model_token(const sluice_model *m, int32_t token);
 
@@ -167,7 +167,7 @@ typedef struct sluice_chat {
 sluice_status sluice_parse_effort(const char *name, sluice_effort *out, sluice_error *err);
 
 /* A prompt copies what it is made from, and its model must outlive it. In a conversation, whatever a
- * message or a tool holds stays text. Text gets no format: the spelling of a control token becomes that
+ * message or a tool holds stays text. Text gets no format: the spelling of a special token becomes that
  * token, and the reply is all text. Ids are treated likewise. */
 sluice_status sluice_prompt_from_chat(sluice_prompt **out, const sluice_model *m, const sluice_chat *chat,
                                       sluice_error *err);
@@ -422,6 +422,8 @@ typedef struct sluice_event {
     float logprob;
     const sluice_logprob *top_logprobs; /* likeliest first */
     int top_logprob_count;
+
+    bool in_reasoning; /* with SLUICE_EVENT_TOKEN: the reasoning was open, so the token is in it or ends it */
 } sluice_event;
 
 typedef enum sluice_tool_choice {

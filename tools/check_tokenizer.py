@@ -75,7 +75,7 @@ def main() -> int:
                     text for text, ids in zip(texts, found, strict=True) if ids != reference.encode(text).ids
                 ]
                 print(
-                    f"{name}{' with control tokens' if control else ''}: {len(wrong)} of {len(texts)} differ",
+                    f"{name}{' with special tokens' if control else ''}: {len(wrong)} of {len(texts)} differ",
                     flush=True,
                 )
                 for text in sorted(wrong, key=len)[:3]:

@@ -39,5 +39,5 @@ const command tokenize_command = {
     .name = "tokenize",
     .summary = "Print a text's token ids",
     .synopsis = "-m FILE [-p TEXT] [-f FILE]",
-    .details = "Nothing is added, and the spelling of a control token, such as <|user|>, gives that token.",
+    .details = "Nothing is added, and the spelling of a special token, such as <|user|>, gives that token.",
     .main = tokenize_main};

@@ -96,15 +96,23 @@ static sluice_status describe_tensors(sluice_model *m, sluice_error *err) {
     return SLUICE_OK;
 }
 
+static sluice_status load_text(sluice_model *m, const tokenizer_rules *rules, const chat_format *format,
+                               sluice_error *err) {
+    TRY(tokenizer_open(&m->tok, m->source->file, rules, err));
+    if (tokenizer_size(m->tok) > m->info.vocab)
+        return FAIL(err, SLUICE_E_FORMAT, "the vocabulary has %d tokens, but the weights are for %d",
+                    tokenizer_size(m->tok), m->info.vocab);
+    TRY(chat_template_load(&m->chat, format, m->tok, m->source->file, err));
+    if (!m->info.demo)
+        m->info.chat_warning = m->chat.warning; /* the demo was trained on the default format */
+    return SLUICE_OK;
+}
+
 static sluice_status open_tokenizer(sluice_model *m, const char *path, sluice_error *err) {
     sluice_error *cause = &m->tokenizer_error;
-    sluice_status status = tokenizer_open(&m->tok, m->source->file, cause);
-    if (status == SLUICE_OK && tokenizer_size(m->tok) > m->info.vocab) {
-        status = FAIL(cause, SLUICE_E_FORMAT, "the vocabulary has %d tokens, but the weights are for %d",
-                      tokenizer_size(m->tok), m->info.vocab);
-        tokenizer_close(m->tok);
-    }
+    const sluice_status status = load_text(m, &GLM_TOKENIZER_RULES, &GLM_CHAT_FORMAT, cause);
     if (status == SLUICE_OK) return SLUICE_OK;
+    tokenizer_close(m->tok);
     m->tok = NULL;
     error_prefix(cause, "%s cannot be used with text", path);
     return status == SLUICE_E_MEMORY ? model_file_need_tokenizer(m, err) : SLUICE_OK;
@@ -118,9 +126,7 @@ static sluice_status read_headers(sluice_model *m, const char *path, sluice_erro
     m->info.name = buffer_span(&m->name).data;
     m->info.architecture = buffer_span(&m->architecture).data;
     m->info.synthetic = gguf_find(file, SYNTH_KEY) != NULL;
-    m->variant = chat_detect(file, &m->info.chat_warning);
     m->info.demo = gguf_find(file, DEMO_KEY) != NULL;
-    if (m->info.demo) m->info.chat_warning = NULL; /* it was trained on the default format */
     read_sampling(&m->sampling, file);
     describe_config(&m->info, m->source);
     TRY(describe_tensors(m, err));

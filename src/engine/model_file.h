@@ -4,14 +4,14 @@
 #define SLUICE_ENGINE_MODEL_FILE_H
 
 #include "models/source.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 struct sluice_model {
     model_source *source;
     /* NULL if the file has no usable vocabulary. It can still be described, timed and run on ids. */
     tokenizer *tok;
     sluice_error tokenizer_error;
-    chat_variant variant;
+    chat_template chat; /* only with `tok` */
     sluice_sampling sampling;
     sluice_model_info info;
     sluice_tensor_info *tensors;

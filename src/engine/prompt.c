@@ -4,20 +4,6 @@
 
 #include "engine/sized.h"
 
-#define SAME(a, b) _Static_assert((int)(a) == (int)(b), "public values are cast to the renderer's")
-SAME(SLUICE_ROLE_USER, CHAT_USER);
-SAME(SLUICE_ROLE_ASSISTANT, CHAT_ASSISTANT);
-SAME(SLUICE_ROLE_SYSTEM, CHAT_SYSTEM);
-SAME(SLUICE_ROLE_DEVELOPER, CHAT_DEVELOPER);
-SAME(SLUICE_ROLE_TOOL, CHAT_TOOL);
-SAME(SLUICE_EFFORT_MAX, CHAT_EFFORT_MAX);
-SAME(SLUICE_EFFORT_HIGH, CHAT_EFFORT_HIGH);
-SAME(SLUICE_EFFORT_LOW, CHAT_EFFORT_LOW);
-SAME(SLUICE_EFFORT_OFF, CHAT_EFFORT_OFF);
-SAME(SLUICE_HISTORY_DEFAULT, CHAT_HISTORY_DEFAULT);
-SAME(SLUICE_HISTORY_KEEP, CHAT_HISTORY_KEEP);
-SAME(SLUICE_HISTORY_CLEAR, CHAT_HISTORY_CLEAR);
-
 static sluice_status prompt_new(sluice_prompt **out, const sluice_model *file, sluice_error *err) {
     *out = calloc(1, sizeof **out);
     if (!*out) return FAIL(err, SLUICE_E_MEMORY, "no memory for a prompt");
@@ -43,63 +29,31 @@ void sluice_prompt_free(sluice_prompt *prompt) {
 
 /* ---- From a conversation */
 
-sluice_status sluice_parse_effort(const char *name, sluice_effort *out, sluice_error *err) {
-    chat_effort effort;
-    TRY(chat_parse_effort(name, &effort, err));
-    *out = (sluice_effort)effort;
-    return SLUICE_OK;
-}
-
-/* `out->calls` is allocated, also after a failure. */
-static sluice_status convert_message(chat_message *out, const void *theirs, sluice_error *err) {
-    sluice_message m;
-    TRY(READ_SIZED(sluice_message, &m, theirs, err));
-    if ((unsigned)m.role > SLUICE_ROLE_TOOL) return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a role", m.role);
-    chat_call *calls = m.call_count ? calloc(m.call_count, sizeof *calls) : NULL;
-    if (m.call_count && !calls) return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu calls", m.call_count);
-    for (size_t i = 0; i < m.call_count; i++)
-        calls[i] = (chat_call){m.calls[i].id, m.calls[i].name, m.calls[i].arguments};
-    *out = (chat_message){.role = (chat_role)m.role,
-                          .text = {m.text.data, m.text.size},
-                          .reasoning = {m.reasoning.data, m.reasoning.size},
-                          .calls = calls,
-                          .call_count = m.call_count,
-                          .call_id = m.call_id,
-                          .tool_names = m.tool_names,
-                          .tool_name_count = m.tool_name_count};
-    return SLUICE_OK;
-}
-
-static void find_marks(sluice_prompt *p, const chat_message *messages, size_t count) {
-    enum { TURN_OPENING_TOKENS = 2 }; /* <|assistant|><think> */
+static void find_marks(sluice_prompt *p, const sluice_message *messages, size_t count) {
     const size_t *starts = p->rendered.boundaries;
     size_t first = 0;
-    while (first < count && (messages[first].role == CHAT_SYSTEM || messages[first].role == CHAT_DEVELOPER))
+    while (first < count &&
+           (messages[first].role == SLUICE_ROLE_SYSTEM || messages[first].role == SLUICE_ROLE_DEVELOPER))
         first++;
     p->marks[MARK_PREAMBLE] = starts[first];
     for (size_t i = first; i < count; i++) {
-        if (messages[i].role == CHAT_USER) {
+        if (messages[i].role == SLUICE_ROLE_USER) {
             p->marks[MARK_QUESTION] = starts[i];
             p->marks[MARK_ANSWER] = 0;
-        } else if (messages[i].role == CHAT_ASSISTANT && p->marks[MARK_ANSWER] == 0) {
-            p->marks[MARK_ANSWER] = starts[i] + TURN_OPENING_TOKENS;
+        } else if (messages[i].role == SLUICE_ROLE_ASSISTANT && p->marks[MARK_ANSWER] == 0) {
+            p->marks[MARK_ANSWER] = starts[i] + p->rendered.turn_opening_tokens;
         }
     }
 }
 
-static sluice_status render(sluice_prompt *p, const sluice_chat *chat, chat_message *messages,
+static sluice_status render(sluice_prompt *p, sluice_chat *chat, sluice_message *messages,
                             sluice_error *err) {
     /* The array's stride is the caller's size of a message, which need not be ours. */
     for (size_t i = 0; i < chat->message_count; i++)
-        TRY(convert_message(&messages[i], (const char *)chat->messages + i * chat->messages->size, err));
-    const chat_request request = {.messages = messages,
-                                  .message_count = chat->message_count,
-                                  .tools = chat->tools,
-                                  .effort = (chat_effort)chat->effort,
-                                  .history = (chat_history)chat->history,
-                                  .prefill = chat->continue_last,
-                                  .token_limit = chat->token_limit};
-    TRY(chat_render(p->file->tok, p->file->variant, &request, &p->rendered, err));
+        TRY(READ_SIZED(sluice_message, &messages[i], (const char *)chat->messages + i * chat->messages->size,
+                       err));
+    chat->messages = messages;
+    TRY(chat_render(&p->file->chat, chat, &p->rendered, err));
     find_marks(p, messages, chat->message_count);
     p->start = p->rendered.in_reasoning ? REPLY_START_REASONING : REPLY_START_TEXT;
     p->tools = chat->tools ? strdup(chat->tools) : NULL;
@@ -113,17 +67,12 @@ static sluice_status fill_from_chat(sluice_prompt *p, const sluice_chat *theirs,
     TRY(model_file_need_tokenizer(p->file, err));
     if (!chat.messages || chat.message_count == 0)
         return FAIL(err, SLUICE_E_ARGUMENT, "a conversation needs at least one message");
-    if ((unsigned)chat.effort > SLUICE_EFFORT_OFF)
-        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not an effort", chat.effort);
-    if ((unsigned)chat.history > SLUICE_HISTORY_CLEAR)
-        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a way to treat history", chat.history);
 
     /* Every message takes a token at least. */
     TRY(token_list_check(&(token_list){.limit = chat.token_limit}, chat.message_count, err));
-    chat_message *messages = calloc(chat.message_count, sizeof *messages);
+    sluice_message *messages = calloc(chat.message_count, sizeof *messages);
     if (!messages) return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu messages", chat.message_count);
     const sluice_status status = render(p, &chat, messages, err);
-    for (size_t i = 0; i < chat.message_count; i++) free((void *)messages[i].calls);
     free(messages);
     return status;
 }
@@ -138,14 +87,14 @@ sluice_status sluice_prompt_from_chat(sluice_prompt **out, const sluice_model *m
 
 static sluice_status fill_from_text(sluice_prompt *p, span text, sluice_error *err) {
     TRY(model_file_need_tokenizer(p->file, err));
-    return tokenizer_encode(p->file->tok, text, TOKENIZE_CONTROL, &p->rendered.tokens, err);
+    return tokenizer_encode(p->file->tok, text, TOKENIZE_SPECIAL, &p->rendered.tokens, err);
 }
 
 sluice_status sluice_prompt_from_text_within(sluice_prompt **out, const sluice_model *m, sluice_text text,
                                              size_t token_limit, sluice_error *err) {
     TRY(prompt_new(out, m, err));
     (*out)->rendered.tokens.limit = token_limit;
-    return keep_if_ok(out, fill_from_text(*out, (span){text.data, text.size}, err));
+    return keep_if_ok(out, fill_from_text(*out, text, err));
 }
 
 sluice_status sluice_prompt_from_text(sluice_prompt **out, const sluice_model *m, sluice_text text,

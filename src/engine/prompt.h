@@ -3,7 +3,7 @@
 #define SLUICE_ENGINE_PROMPT_H
 
 #include "engine/model_file.h"
-#include "text/reply.h"
+#include "text/chat/reply.h"
 
 /* Where a later prompt of the same conversation, or of one like it, is apt to depart from this one. */
 enum {

@@ -30,44 +30,19 @@ static void send_event(request *r, const sluice_event *event) {
     if (!r->ended && r->on_event && !r->on_event(r->user, event)) request_cancel(r);
 }
 
-static void forward_reply_event(void *context, const reply_event *event) {
-    static const sluice_event_kind kinds[] = {[REPLY_REASONING] = SLUICE_EVENT_REASONING,
-                                              [REPLY_TEXT] = SLUICE_EVENT_TEXT,
-                                              [REPLY_CALL_START] = SLUICE_EVENT_CALL_START,
-                                              [REPLY_CALL_ARGUMENTS] = SLUICE_EVENT_CALL_ARGUMENTS,
-                                              [REPLY_CALL_END] = SLUICE_EVENT_CALL_END};
-    send_event(context, &(sluice_event){.kind = kinds[event->kind],
-                                        .text = {event->text.data, event->text.size},
-                                        .call = event->call});
+static bool forward_reply_event(void *user, const sluice_event *event) {
+    send_event(user, event);
+    return true;
 }
 
 /* ---- Opening and closing */
 
 static sluice_status open_reply(request *r, const sluice_request *asked, sluice_error *err) {
-    static const reply_tool_choice choices[] = {[SLUICE_TOOLS_AUTO] = REPLY_TOOLS_AUTO,
-                                                [SLUICE_TOOLS_NONE] = REPLY_TOOLS_NONE,
-                                                [SLUICE_TOOLS_REQUIRED] = REPLY_TOOLS_REQUIRED,
-                                                [SLUICE_TOOLS_NAMED] = REPLY_TOOLS_NAMED};
-    if ((size_t)asked->tool_choice >= COUNT_OF(choices))
-        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a tool choice", asked->tool_choice);
-    span *stops = asked->stop_count ? calloc(asked->stop_count, sizeof *stops) : NULL;
-    if (asked->stop_count && !stops)
-        return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu stop strings", asked->stop_count);
-    for (size_t i = 0; i < asked->stop_count; i++)
-        stops[i] = (span){asked->stops[i].data, asked->stops[i].size};
-    const reply_options options = {.start = asked->prompt->start,
-                                   .tools = asked->prompt->tools,
-                                   .tool_choice = choices[asked->tool_choice],
-                                   .tool_name = asked->tool_name,
-                                   .single_call = asked->single_call,
-                                   .max_reasoning_tokens = asked->max_reasoning_tokens,
-                                   .stops = stops,
-                                   .stop_count = asked->stop_count,
-                                   .on_event = forward_reply_event,
-                                   .context = r};
-    const sluice_status status = reply_open(&r->reply, asked->prompt->file->tok, &options, err);
-    free(stops);
-    return status;
+    const sluice_prompt *prompt = asked->prompt;
+    sluice_request options = *asked;
+    options.on_event = forward_reply_event;
+    options.user = r;
+    return reply_open(&r->reply, &prompt->file->chat, prompt->start, prompt->tools, &options, err);
 }
 
 static sluice_status read_biases(request *r, const sluice_request *asked, int vocab, sluice_error *err) {
@@ -148,7 +123,7 @@ void request_suspend(request *r) {
 void request_close(request *r) {
     assert(r->ended);
     if (r->sequence) request_suspend(r);
-    r->result.reasoning_tokens = (int)reply_reasoning_tokens(r->reply);
+    r->result.reasoning_tokens = reply_result(r->reply)->reasoning_tokens;
     if (r->on_event) r->on_event(r->user, &(sluice_event){.kind = SLUICE_EVENT_DONE, .result = &r->result});
     request_free(r);
 }
@@ -218,16 +193,11 @@ bool request_segment(request *r, int count, model_segment *segment) {
 }
 
 static sluice_status finish_reply(request *r, sluice_error *err) {
-    static const sluice_end ends[] = {[REPLY_OPEN] = SLUICE_END_LENGTH,
-                                      [REPLY_END_TURN] = SLUICE_END_TURN,
-                                      [REPLY_END_CALLS] = SLUICE_END_CALLS,
-                                      [REPLY_END_STRING] = SLUICE_END_STOP,
-                                      [REPLY_END_LENGTH] = SLUICE_END_LENGTH};
     TRY(reply_finish(r->reply, err));
     if (r->ended) return SLUICE_OK; /* cancelled from one of the last events */
     r->ended = true;
-    r->result.end = ends[reply_ended(r->reply)];
-    if (r->result.end == SLUICE_END_STOP) r->result.stop_index = reply_stop_index(r->reply);
+    r->result.end = reply_result(r->reply)->end;
+    r->result.stop_index = reply_result(r->reply)->stop_index;
     return SLUICE_OK;
 }
 
@@ -238,7 +208,8 @@ static void send_token(request *r, int position, int32_t token) {
                                   .token = token,
                                   .logprob = odds.drawn,
                                   .top_logprobs = odds.top,
-                                  .top_logprob_count = odds.top_count});
+                                  .top_logprob_count = odds.top_count,
+                                  .in_reasoning = reply_in_reasoning(r->reply)});
 }
 
 static sluice_status take_token(request *r, int32_t token, int row, sluice_error *err) {
@@ -256,7 +227,7 @@ static sluice_status take_token(request *r, int32_t token, int row, sluice_error
     sampler_count(r->sequence->sampler, token);
     send_token(r, position, token);
     TRY(reply_push(r->reply, token, err));
-    const bool over = reply_ended(r->reply) != REPLY_OPEN || r->result.reply_tokens == r->max_tokens;
+    const bool over = reply_ended(r->reply) || r->result.reply_tokens == r->max_tokens;
     if (over) return finish_reply(r, err);
     sampler_constrain(r->sequence->sampler, reply_constraint(r->reply));
     return SLUICE_OK;

@@ -5,7 +5,7 @@
 #define SLUICE_ENGINE_SAMPLER_H
 
 #include "models/model.h"
-#include "text/reply.h"
+#include "text/chat/reply.h"
 
 typedef struct sampler sampler;
 

@@ -1,6 +1,6 @@
-/* stop.h - finds stop strings in text that arrives in pieces. Text that may be the start of one is held
+/* stop.h - finds stop strings in text that arrives in chunks. Text that may be the start of one is held
  * back until that is known. The string that ends first wins (the longer, if two do), so the result does
- * not depend on where the pieces split. One matcher belongs to one thread. */
+ * not depend on where the chunks split. One matcher belongs to one thread. */
 #ifndef SLUICE_TEXT_STOP_H
 #define SLUICE_TEXT_STOP_H
 

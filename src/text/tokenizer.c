@@ -1,5 +1,5 @@
-/* Encoding has three stages: cut out control tokens (if asked to), split the rest into words, and merge
- * the bytes of each word. */
+/* Encoding has three stages: cut out special tokens (if asked to), pre-tokenize the rest into words, and
+ * merge the bytes of each word by BPE. */
 #include "text/tokenizer.h"
 
 #include <stdlib.h>
@@ -7,14 +7,13 @@
 #include "base/arith.h"
 #include "base/utf8.h"
 #include "text/bpe.h"
-#include "text/words.h"
+#include "text/pretokenizer.h"
 
 struct tokenizer {
     vocabulary vocab;
-    word_pattern *words;
-    bool starts_control[256]; /* by first byte */
-    int32_t stops[TOKENIZER_MAX_STOPS];
-    int stop_count;
+    pretokenizer *pre;
+    bool ignore_merges;
+    bool starts_special[256]; /* by first byte */
 };
 
 sluice_status token_list_push(token_list *list, int32_t id, sluice_error *err) {
@@ -48,45 +47,26 @@ static sluice_status require_name(const gguf *file, const char *key, const char 
         return FAIL(err, SLUICE_E_FORMAT, "%s is missing or is not a string", key);
     const span found = {value.data, value.size};
     if (span_equal(found, span_of(name)) || (alias && span_equal(found, span_of(alias)))) return SLUICE_OK;
-    return FAIL(err, SLUICE_E_UNSUPPORTED, "%s is \"%s\"; only GLM's \"%s\" is supported", key,
+    return FAIL(err, SLUICE_E_UNSUPPORTED, "%s is \"%s\"; only \"%s\" is supported for this model", key,
                 utf8_excerpt_of(found).text, name);
 }
 
-/* Files differ in which of the three keys they carry, so the spelling comes first. */
-static sluice_status find_stops(tokenizer *tok, const gguf *file, sluice_error *err) {
-    static const struct {
-        const char *key, *spelling;
-    } stops[TOKENIZER_MAX_STOPS] = {{"tokenizer.ggml.eos_token_id", "<|endoftext|>"},
-                                    {"tokenizer.ggml.eot_token_id", "<|user|>"},
-                                    {"tokenizer.ggml.eom_token_id", "<|observation|>"}};
-    for (size_t i = 0; i < COUNT_OF(stops); i++) {
-        const gguf_value *value = gguf_find(file, stops[i].key);
-        int64_t id = TOKEN_NONE;
-        if (value && (!gguf_integer(value, 0, &id) || id < 0 || id >= tok->vocab.size))
-            return FAIL(err, SLUICE_E_FORMAT, "%s is not one of the %d token ids", stops[i].key,
-                        tok->vocab.size);
-        const int32_t spelled = tokenizer_control(tok, stops[i].spelling);
-        const int32_t stop = spelled != TOKEN_NONE ? spelled : (int32_t)id;
-        if (stop != TOKEN_NONE && !tokenizer_is_stop(tok, stop)) tok->stops[tok->stop_count++] = stop;
-    }
-    return SLUICE_OK;
-}
-
-static sluice_status load(tokenizer *tok, const gguf *file, sluice_error *err) {
+static sluice_status load(tokenizer *tok, const gguf *file, const tokenizer_rules *rules, sluice_error *err) {
     TRY(require_name(file, "tokenizer.ggml.model", "gpt2", NULL, err));
-    TRY(require_name(file, "tokenizer.ggml.pre", "glm4", "glm5", err));
+    TRY(require_name(file, "tokenizer.ggml.pre", rules->names[0], rules->names[1], err));
     TRY(vocabulary_load(&tok->vocab, file, err));
-    for (int i = 0; i < tok->vocab.control_count; i++)
-        tok->starts_control[(uint8_t)vocabulary_bytes(&tok->vocab, tok->vocab.controls[i]).data[0]] = true;
-    TRY(find_stops(tok, file, err));
-    return word_pattern_open(&tok->words, err);
+    tok->ignore_merges = rules->ignore_merges;
+    for (int i = 0; i < tok->vocab.special_count; i++)
+        tok->starts_special[(uint8_t)vocabulary_bytes(&tok->vocab, tok->vocab.specials[i]).data[0]] = true;
+    return pretokenizer_open(&tok->pre, rules->split, err);
 }
 
-sluice_status tokenizer_open(tokenizer **out, const gguf *file, sluice_error *err) {
+sluice_status tokenizer_open(tokenizer **out, const gguf *file, const tokenizer_rules *rules,
+                             sluice_error *err) {
     *out = NULL;
     tokenizer *tok = calloc(1, sizeof *tok);
     if (!tok) return FAIL(err, SLUICE_E_MEMORY, "out of memory for the tokenizer");
-    const sluice_status status = load(tok, file, err);
+    const sluice_status status = load(tok, file, rules, err);
     if (status != SLUICE_OK) {
         tokenizer_close(tok);
         return status;
@@ -97,7 +77,7 @@ sluice_status tokenizer_open(tokenizer **out, const gguf *file, sluice_error *er
 
 void tokenizer_close(tokenizer *tok) {
     if (!tok) return;
-    word_pattern_close(tok->words);
+    pretokenizer_close(tok->pre);
     vocabulary_free(&tok->vocab);
     free(tok);
 }
@@ -110,20 +90,24 @@ typedef struct {
 
 static sluice_status encode_word(void *context, span word, sluice_error *err) {
     encoder *e = context;
-    TRY(bpe_encode(&e->tok->vocab, word, &e->scratch, e->out, err));
+    const vocabulary *v = &e->tok->vocab;
+    const int32_t whole =
+        e->tok->ignore_merges && word.size <= v->longest_bytes ? vocabulary_find(v, word) : TOKEN_NONE;
+    TRY(whole != TOKEN_NONE ? token_list_push(e->out, whole, err)
+                            : bpe_encode(v, word, &e->scratch, e->out, err));
     return token_list_check(e->out, 0, err);
 }
 
-/* The longest control token that `text` begins with, or TOKEN_NONE. */
-static int32_t leading_control(const tokenizer *tok, span text) {
-    if (!tok->starts_control[(uint8_t)text.data[0]]) return TOKEN_NONE;
+/* The longest special token that `text` begins with, or TOKEN_NONE. */
+static int32_t leading_special(const tokenizer *tok, span text) {
+    if (!tok->starts_special[(uint8_t)text.data[0]]) return TOKEN_NONE;
     int32_t best = TOKEN_NONE;
     size_t best_size = 0;
-    for (int i = 0; i < tok->vocab.control_count; i++) {
-        const span spelling = vocabulary_bytes(&tok->vocab, tok->vocab.controls[i]);
+    for (int i = 0; i < tok->vocab.special_count; i++) {
+        const span spelling = vocabulary_bytes(&tok->vocab, tok->vocab.specials[i]);
         if (spelling.size <= best_size || spelling.size > text.size) continue;
         if (memcmp(spelling.data, text.data, spelling.size) != 0) continue;
-        best = tok->vocab.controls[i];
+        best = tok->vocab.specials[i];
         best_size = spelling.size;
     }
     return best;
@@ -131,19 +115,19 @@ static int32_t leading_control(const tokenizer *tok, span text) {
 
 static sluice_status encode(encoder *e, span text, tokenize_mode mode, sluice_error *err) {
     size_t plain_size = 0;
-    while (mode == TOKENIZE_CONTROL && plain_size < text.size) {
-        const int32_t control = leading_control(e->tok, span_after(text, plain_size));
-        if (control == TOKEN_NONE) {
+    while (mode == TOKENIZE_SPECIAL && plain_size < text.size) {
+        const int32_t special = leading_special(e->tok, span_after(text, plain_size));
+        if (special == TOKEN_NONE) {
             plain_size++;
             continue;
         }
-        TRY(word_pattern_split(e->tok->words, (span){text.data, plain_size}, encode_word, e, err));
+        TRY(pretokenizer_split(e->tok->pre, (span){text.data, plain_size}, encode_word, e, err));
         TRY(token_list_check(e->out, 1, err));
-        TRY(token_list_push(e->out, control, err));
-        text = span_after(text, plain_size + tokenizer_bytes(e->tok, control).size);
+        TRY(token_list_push(e->out, special, err));
+        text = span_after(text, plain_size + tokenizer_bytes(e->tok, special).size);
         plain_size = 0;
     }
-    return word_pattern_split(e->tok->words, text, encode_word, e, err);
+    return pretokenizer_split(e->tok->pre, text, encode_word, e, err);
 }
 
 sluice_status tokenizer_encode(const tokenizer *tok, span text, tokenize_mode mode, token_list *out,
@@ -177,19 +161,8 @@ span tokenizer_bytes(const tokenizer *tok, int32_t id) {
     return tokenizer_kind(tok, id) == TOKEN_PADDING ? span_of("") : vocabulary_bytes(&tok->vocab, id);
 }
 
-int32_t tokenizer_control(const tokenizer *tok, const char *spelling) {
+int32_t tokenizer_special(const tokenizer *tok, const char *spelling) {
     const span wanted = span_of(spelling);
-    const int32_t id = wanted.size ? leading_control(tok, wanted) : TOKEN_NONE;
+    const int32_t id = wanted.size ? leading_special(tok, wanted) : TOKEN_NONE;
     return tokenizer_bytes(tok, id).size == wanted.size ? id : TOKEN_NONE;
-}
-
-int tokenizer_stops(const tokenizer *tok, int32_t ids[TOKENIZER_MAX_STOPS]) {
-    for (int i = 0; i < tok->stop_count; i++) ids[i] = tok->stops[i];
-    return tok->stop_count;
-}
-
-bool tokenizer_is_stop(const tokenizer *tok, int32_t id) {
-    for (int i = 0; i < tok->stop_count; i++)
-        if (tok->stops[i] == id) return true;
-    return false;
 }

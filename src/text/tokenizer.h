@@ -8,19 +8,28 @@
 #include "base/buffer.h"
 #include "formats/gguf/gguf.h"
 
-enum { TOKEN_NONE = -1, TOKENIZER_MAX_STOPS = 3 };
+enum { TOKEN_NONE = -1 };
 
 typedef struct tokenizer tokenizer;
 
+/* What a GGUF file leaves unsaid about a family's tokenizer. */
+typedef struct {
+    const char *names[2]; /* that tokenizer.ggml.pre may give; the second may be NULL */
+    const char *split;    /* the pre-tokenizer: a PCRE2 expression that matches a word at every character */
+    bool ignore_merges;   /* a word that is a token stays whole, even if no merges lead to it */
+} tokenizer_rules;
+
+extern const tokenizer_rules GLM_TOKENIZER_RULES;
+
 typedef enum {
     TOKEN_TEXT,    /* bytes of ordinary text */
-    TOKEN_CONTROL, /* an added token, such as <|user|> or </think> */
+    TOKEN_SPECIAL, /* an added token, such as <|user|> or </think> */
     TOKEN_PADDING  /* fills the embedding table and must never be drawn; also any id out of range */
 } token_kind;
 
 typedef enum {
     TOKENIZE_PLAIN,  /* everything is text: for what users and tools wrote */
-    TOKENIZE_CONTROL /* the spelling of a control token becomes that token: for raw prompts */
+    TOKENIZE_SPECIAL /* the spelling of a special token becomes that token: for raw prompts */
 } tokenize_mode;
 
 /* Starts as {0}. */
@@ -36,7 +45,8 @@ sluice_status token_list_check(const token_list *list, size_t more, sluice_error
 sluice_status token_list_push(token_list *list, int32_t id, sluice_error *err);
 void token_list_free(token_list *list);
 
-sluice_status tokenizer_open(tokenizer **out, const gguf *file, sluice_error *err);
+sluice_status tokenizer_open(tokenizer **out, const gguf *file, const tokenizer_rules *rules,
+                             sluice_error *err);
 void tokenizer_close(tokenizer *tok);
 
 /* Appends the ids of `text`, which is valid UTF-8 of at most 1 GiB, in linear time. Nothing is added in
@@ -52,15 +62,11 @@ int32_t tokenizer_size(const tokenizer *tok);
 
 token_kind tokenizer_kind(const tokenizer *tok, int32_t id);
 
-/* A control token's spelling, nothing for padding, and otherwise bytes that may be part of a
+/* A special token's spelling, nothing for padding, and otherwise bytes that may be part of a
  * character: pass them through a utf8_stream before showing them. Valid until tokenizer_close(). */
 span tokenizer_bytes(const tokenizer *tok, int32_t id);
 
-/* The control token with this spelling, or TOKEN_NONE. */
-int32_t tokenizer_control(const tokenizer *tok, const char *spelling);
-
-/* The tokens that end a turn: <|endoftext|>, <|user|> and <|observation|>. Returns how many there are. */
-int tokenizer_stops(const tokenizer *tok, int32_t ids[TOKENIZER_MAX_STOPS]);
-bool tokenizer_is_stop(const tokenizer *tok, int32_t id);
+/* The special token with this spelling, or TOKEN_NONE. */
+int32_t tokenizer_special(const tokenizer *tok, const char *spelling);
 
 #endif

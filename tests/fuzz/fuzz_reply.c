@@ -3,18 +3,20 @@
  * the constraints must make the calls that the options allow, and no others. */
 #include "fuzz/fuzz.h"
 #include "fuzz/script.h"
-#include "text/reply.h"
+#include "text/chat/reply.h"
 
 enum { MOST_STOPS = 4 };
 
 static script_reader reader;
+static chat_template glm;
 
 void fuzz_setup(void) {
     sluice_error err;
     gguf *file;
     tokenizer *tok;
     REQUIRE_OK(gguf_open(&file, fuzz_source_path("tests/fixtures/tokenizer/vocabulary.gguf").text, &err));
-    REQUIRE_OK(tokenizer_open(&tok, file, &err));
+    REQUIRE_OK(tokenizer_open(&tok, file, &GLM_TOKENIZER_RULES, &err));
+    REQUIRE_OK(chat_template_load(&glm, &GLM_CHAT_FORMAT, tok, file, &err));
     gguf_close(file);
     reader = script_reader_for(tok);
 }
@@ -26,12 +28,15 @@ void fuzz_seeds(seed_sink *add) {
         "END|é!\n\nR" THINK_END "A 😀 EN é END more" USER,
         "\n\n" THINK "R" CALL("g") THINK_END "A" CALL("f_2") "\n" CALL(" g " ARG("k", "[1]")) OBSERVATION,
         "\n\n" THINK_END CALL("f" ARG("k", "a" CALL("f" ARG("q", "\"\\")) "b") ARG("l", "\xf0\x9f")) USER,
+        "\n\n" THINK_END "A f\x14k\x15"
+        "1\x14l\x16True\x17\x17\x13" CALL("f_2k\x15\x16\x16x") "\x14"
+                                                               "f\x13" USER,
         "\n[{'function':{'name':'f','parameters':{'$defs':{'d':{'type':['integer','null']}},'properties':{"
         "'n':{'$ref':'#/$defs/"
         "d'},'s':{'type':'string','nullable':true},'e':{'enum':[1,'1',true,[],{},null]}},"
         "'allOf':[{'properties':{'o':{'anyOf':[{'const':{}},{'$ref':'#'}]}}}],'additionalProperties':{'type':"
-        "'boolean'}}}}]\n" THINK_END CALL("f" ARG("n", " 7") ARG("s", "null") ARG("e", "1.5e3") ARG("o", "{}")
-                                              ARG("x", "true")) OBSERVATION};
+        "'boolean'}}}}]\n" THINK_END CALL("f" ARG("n", " 7") ARG("s", "null") ARG("e", "1.5e3") ARG(
+            "o", "{}") ARG("x", "True") ARG("o", "{\x27k\x27: (+.5, None,)}")) OBSERVATION};
     static const char options[][2] = {
         {2, 0}, {1 | 1 << 2, 0}, {2 | 2 << 2, 1}, {2 | 3 << 2, 0}, {2 | 1 << 4, 0}};
     for (size_t i = 0; i < COUNT_OF(inputs) * COUNT_OF(options); i++) {
@@ -46,7 +51,9 @@ void fuzz_seeds(seed_sink *add) {
 /* ---- Listening */
 
 typedef struct {
-    reply_options options;
+    reply_start start;
+    const char *tools;
+    sluice_request options;
     bool obedient; /* no token that the constraint rules out is drawn */
 
     buffer transcript; /* the events' text, with a byte that UTF-8 lacks wherever their kind changes */
@@ -55,26 +62,26 @@ typedef struct {
 } listener;
 
 static void check_call_start(const listener *l, span name) {
-    REQUIRE(l->options.start != REPLY_START_RAW && l->options.tool_choice != REPLY_TOOLS_NONE);
+    REQUIRE(l->start != REPLY_START_RAW && l->options.tool_choice != SLUICE_TOOLS_NONE);
+    if (l->options.single_call || l->options.tool_choice == SLUICE_TOOLS_NAMED) REQUIRE(l->started == 0);
     if (!l->obedient) return;
-    const bool named = l->options.tool_choice == REPLY_TOOLS_NAMED;
+    const bool named = l->options.tool_choice == SLUICE_TOOLS_NAMED;
     if (named) REQUIRE(span_equal(name, span_of(l->options.tool_name)));
-    if (l->options.tool_choice == REPLY_TOOLS_REQUIRED && l->options.tools == usual_tools)
+    if (l->options.tool_choice == SLUICE_TOOLS_REQUIRED && l->tools == usual_tools)
         REQUIRE(span_equal(name, span_of("f")) || span_equal(name, span_of("f_2")) ||
                 span_equal(name, span_of("read file")));
-    if (named || l->options.single_call) REQUIRE(l->started == 0);
 }
 
-static void on_event(void *context, const reply_event *event) {
+static bool on_event(void *context, const sluice_event *event) {
     listener *l = context;
     REQUIRE(is_utf8(event->text) && event->text.data[event->text.size] == '\0');
-    REQUIRE((event->text.size == 0) == (event->kind == REPLY_CALL_END));
-    const bool in_call = event->kind == REPLY_CALL_ARGUMENTS || event->kind == REPLY_CALL_END;
+    REQUIRE((event->text.size == 0) == (event->kind == SLUICE_EVENT_CALL_END));
+    const bool in_call = event->kind == SLUICE_EVENT_CALL_ARGUMENTS || event->kind == SLUICE_EVENT_CALL_END;
     REQUIRE(in_call == (l->started > l->finished) && event->call == l->finished);
-    if (event->kind == REPLY_CALL_START) check_call_start(l, event->text);
-    if (event->kind == REPLY_CALL_END) REQUIRE(l->run.data[0] == '{' && is_json(buffer_span(&l->run)));
-    l->started += event->kind == REPLY_CALL_START;
-    l->finished += event->kind == REPLY_CALL_END;
+    if (event->kind == SLUICE_EVENT_CALL_START) check_call_start(l, event->text);
+    if (event->kind == SLUICE_EVENT_CALL_END) REQUIRE(l->run.data[0] == '{' && is_json(buffer_span(&l->run)));
+    l->started += event->kind == SLUICE_EVENT_CALL_START;
+    l->finished += event->kind == SLUICE_EVENT_CALL_END;
 
     if ((int)event->kind != l->last_kind) {
         buffer_append_byte(&l->transcript, (char)(0xf8 + event->kind));
@@ -83,6 +90,7 @@ static void on_event(void *context, const reply_event *event) {
     l->last_kind = (int)event->kind;
     buffer_append(&l->transcript, event->text);
     buffer_append(&l->run, event->text);
+    return true;
 }
 
 /* `wanted`, or one that the constraint allows in its place. */
@@ -99,28 +107,28 @@ static int32_t obey(token_constraint c, int32_t wanted) {
 }
 
 static void check_end(const listener *l, const reply *r) {
-    const reply_end end = reply_ended(r);
-    const reply_tool_choice choice = l->options.tool_choice;
-    REQUIRE(end != REPLY_OPEN && (l->started == l->finished || end == REPLY_END_LENGTH));
-    if (end == REPLY_END_CALLS) REQUIRE(l->finished > 0);
-    if (end == REPLY_END_TURN) REQUIRE(l->finished == 0);
-    if (end == REPLY_END_TURN && l->obedient)
-        REQUIRE(choice == REPLY_TOOLS_AUTO || choice == REPLY_TOOLS_NONE);
-    if (end == REPLY_END_STRING) REQUIRE(l->options.stops[reply_stop_index(r)].size > 0);
-    for (size_t i = 0; l->options.start == REPLY_START_RAW && i < l->options.stop_count; i++) {
+    const sluice_end end = reply_result(r)->end;
+    const sluice_tool_choice choice = l->options.tool_choice;
+    REQUIRE(reply_ended(r) && (l->started == l->finished || end == SLUICE_END_LENGTH));
+    if (end == SLUICE_END_CALLS) REQUIRE(l->finished > 0);
+    if (end == SLUICE_END_TURN) REQUIRE(l->finished == 0);
+    if (end == SLUICE_END_TURN && l->obedient)
+        REQUIRE(choice == SLUICE_TOOLS_AUTO || choice == SLUICE_TOOLS_NONE);
+    if (end == SLUICE_END_STOP) REQUIRE(l->options.stops[reply_result(r)->stop_index].size > 0);
+    for (size_t i = 0; l->start == REPLY_START_RAW && i < l->options.stop_count; i++) {
         const span stop = l->options.stops[i], text = buffer_span(&l->run);
         REQUIRE(stop.size == 0 || !memmem(text.data, text.size, stop.data, stop.size));
     }
 }
 
 /* The transcript and why it ended, or nothing if the options are refused. */
-static buffer parse(reply_options options, span script, bool bytewise, bool obedient) {
-    listener l = {.options = options, .obedient = obedient, .last_kind = -1};
-    options.on_event = on_event;
-    options.context = &l;
+static buffer parse(listener l, span script, bool bytewise, bool obedient) {
+    l.obedient = obedient;
+    l.options.on_event = on_event;
+    l.options.user = &l;
     sluice_error err;
     reply *r;
-    if (reply_open(&r, reader.tok, &options, &err) != SLUICE_OK) {
+    if (reply_open(&r, &glm, l.start, l.tools, &l.options, &err) != SLUICE_OK) {
         REQUIRE(!r && err.status == SLUICE_E_ARGUMENT && is_utf8(span_of(err.message)));
         return (buffer){0};
     }
@@ -129,8 +137,8 @@ static buffer parse(reply_options options, span script, bool bytewise, bool obed
         REQUIRE_OK(reply_push(r, obedient ? obey(reply_constraint(r), tokens.ids[i]) : tokens.ids[i], &err));
     REQUIRE_OK(reply_finish(r, &err));
     check_end(&l, r);
-    REQUIRE(reply_reasoning_tokens(r) <= (int64_t)tokens.count);
-    buffer_append_byte(&l.transcript, (char)('0' + reply_ended(r)));
+    REQUIRE(reply_result(r)->reasoning_tokens <= (int)tokens.count);
+    buffer_append_byte(&l.transcript, (char)('0' + reply_result(r)->end));
     reply_close(r);
     token_list_free(&tokens);
     buffer_free(&l.run);
@@ -140,21 +148,23 @@ static buffer parse(reply_options options, span script, bool bytewise, bool obed
 void fuzz_one(span input) {
     const uint32_t bits = take_number(&input, 1);
     span stops[MOST_STOPS];
-    reply_options options = {.start = (reply_start)(bits % 4),
-                             .tool_choice = (reply_tool_choice)(bits >> 2 & 3),
-                             .tool_name = "f",
-                             .single_call = bits >> 4 & 1,
-                             .max_reasoning_tokens = take_number(&input, 1),
-                             .stops = stops};
+    sluice_request options = {.tool_choice = (sluice_tool_choice)(bits >> 2 & 3),
+                              .tool_name = "f",
+                              .single_call = bits >> 4 & 1,
+                              .max_reasoning_tokens = (int)take_number(&input, 1),
+                              .stops = stops};
     for (span line = take_until(&input, "\n"); line.size && options.stop_count < MOST_STOPS;)
         stops[options.stop_count++] = take_until(&line, "|");
     buffer tools = {0};
     buffer_append(&tools, take_until(&input, "\n"));
-    options.tools = tools.size ? tools.data : usual_tools;
+    const listener l = {.start = (reply_start)(bits % 4 % 3),
+                        .tools = tools.size ? tools.data : usual_tools,
+                        .options = options,
+                        .last_kind = -1};
 
-    buffer whole = parse(options, input, false, false), bytewise = parse(options, input, true, false);
+    buffer whole = parse(l, input, false, false), bytewise = parse(l, input, true, false);
     REQUIRE(span_equal(buffer_span(&whole), buffer_span(&bytewise)));
-    buffer obedient = parse(options, input, false, true);
+    buffer obedient = parse(l, input, false, true);
     buffer_free(&whole);
     buffer_free(&bytewise);
     buffer_free(&obedient);

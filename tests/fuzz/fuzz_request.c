@@ -204,7 +204,7 @@ static buffer control_tokens(const sluice_prompt *prompt) {
     for (size_t i = 0; i < sluice_prompt_length(prompt); i++) {
         const int32_t id = sluice_prompt_tokens(prompt)[i];
         REQUIRE(tokenizer_kind(model->tok, id) != TOKEN_PADDING);
-        if (tokenizer_kind(model->tok, id) != TOKEN_CONTROL) continue;
+        if (tokenizer_kind(model->tok, id) != TOKEN_SPECIAL) continue;
         last = tokenizer_bytes(model->tok, id);
         REQUIRE(i == 0 ? span_equal(last, span_of("[gMASK]")) : last.data[0] == '<');
         buffer_append(&found, last);
@@ -213,7 +213,7 @@ static buffer control_tokens(const sluice_prompt *prompt) {
     return found;
 }
 
-/* Exchanging < and ( spoils every tag that the body spells, and must leave the control tokens as they were.
+/* Exchanging < and ( spoils every tag that the body spells, and must leave the special tokens as they were.
  */
 static void check_text_stays_text(const task *t, span body) {
     if (t->api->raw || span_find(body, "\\u") < body.size)

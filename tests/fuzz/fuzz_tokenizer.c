@@ -3,20 +3,20 @@
 
 #include "base/utf8.h"
 #include "fuzz/fuzz.h"
-#include "text/vocabulary.h"
-#include "text/words.h"
+#include "text/bpe.h"
+#include "text/pretokenizer.h"
 
 static tokenizer *tok;
 static vocabulary vocab;
-static word_pattern *words;
+static pretokenizer *words;
 
 void fuzz_setup(void) {
     sluice_error err;
     gguf *file;
     REQUIRE_OK(gguf_open(&file, fuzz_source_path("tests/fixtures/tokenizer/vocabulary.gguf").text, &err));
-    REQUIRE_OK(tokenizer_open(&tok, file, &err));
+    REQUIRE_OK(tokenizer_open(&tok, file, &GLM_TOKENIZER_RULES, &err));
     REQUIRE_OK(vocabulary_load(&vocab, file, &err));
-    REQUIRE_OK(word_pattern_open(&words, &err));
+    REQUIRE_OK(pretokenizer_open(&words, GLM_TOKENIZER_RULES.split, &err));
     gguf_close(file);
 }
 
@@ -76,7 +76,7 @@ static span check_run(const token_list *tokens, size_t first, size_t end, span *
     sluice_error err;
     token_list expected = {0};
     REQUIRE(is_utf8(run));
-    REQUIRE_OK(word_pattern_split(words, run, encode_slowly, &expected, &err));
+    REQUIRE_OK(pretokenizer_split(words, run, encode_slowly, &expected, &err));
     REQUIRE(expected.count == end - first);
     for (size_t i = first; i < end; i++) REQUIRE(tokens->ids[i] == expected.ids[i - first]);
     token_list_free(&expected);
@@ -92,41 +92,41 @@ static void check_plain(span text) {
     token_list_free(&tokens);
 }
 
-/* Between control tokens lies plain text, which spells none. */
-static void check_with_controls(span text) {
+/* Between special tokens lies plain text, which spells none. */
+static void check_with_specials(span text) {
     sluice_error err;
     token_list tokens = {0};
-    REQUIRE_OK(tokenizer_encode(tok, text, TOKENIZE_CONTROL, &tokens, &err));
+    REQUIRE_OK(tokenizer_encode(tok, text, TOKENIZE_SPECIAL, &tokens, &err));
     for (size_t first = 0, end = 0; end <= tokens.count; end++) {
-        if (end < tokens.count && tokenizer_kind(tok, tokens.ids[end]) != TOKEN_CONTROL) continue;
+        if (end < tokens.count && tokenizer_kind(tok, tokens.ids[end]) != TOKEN_SPECIAL) continue;
         const span run = check_run(&tokens, first, end, &text);
-        for (int i = 0; i < vocab.control_count && run.size; i++) {
-            const span spelling = vocabulary_bytes(&vocab, vocab.controls[i]);
+        for (int i = 0; i < vocab.special_count && run.size; i++) {
+            const span spelling = vocabulary_bytes(&vocab, vocab.specials[i]);
             REQUIRE(!memmem(run.data, run.size, spelling.data, spelling.size));
         }
-        const span control = end < tokens.count ? tokenizer_bytes(tok, tokens.ids[end]) : (span){0};
-        REQUIRE(span_equal(control, (span){text.data, MIN_OF(control.size, text.size)}));
-        text = span_after(text, control.size);
+        const span special = end < tokens.count ? tokenizer_bytes(tok, tokens.ids[end]) : (span){0};
+        REQUIRE(span_equal(special, (span){text.data, MIN_OF(special.size, text.size)}));
+        text = span_after(text, special.size);
         first = end + 1;
     }
     REQUIRE(text.size == 0);
     token_list_free(&tokens);
 }
 
-/* The text with U+FFFD for what is invalid, which is the same read whole or in pieces. */
+/* The text with U+FFFD for what is invalid, which is the same read whole or in chunks. */
 static buffer repaired(span text) {
-    buffer whole = {0}, pieces = {0};
+    buffer whole = {0}, chunks = {0};
     for (size_t offset = 0; offset < text.size;) utf8_append(&whole, utf8_next(text, &offset));
     utf8_stream stream = {0};
     for (span rest = text; rest.size;) {
         const size_t size = MIN_OF(1 + (size_t)(uint8_t)rest.data[0] % 5, rest.size);
-        utf8_stream_push(&stream, (span){rest.data, size}, &pieces);
+        utf8_stream_push(&stream, (span){rest.data, size}, &chunks);
         rest = span_after(rest, size);
     }
-    utf8_stream_flush(&stream, &pieces);
-    REQUIRE(span_equal(buffer_span(&whole), buffer_span(&pieces)));
+    utf8_stream_flush(&stream, &chunks);
+    REQUIRE(span_equal(buffer_span(&whole), buffer_span(&chunks)));
     REQUIRE(span_equal(buffer_span(&whole), text) == is_utf8(text));
-    buffer_free(&pieces);
+    buffer_free(&chunks);
     return whole;
 }
 
@@ -138,6 +138,6 @@ void fuzz_one(span input) {
     }
     buffer text = repaired(input);
     check_plain(buffer_span(&text));
-    check_with_controls(buffer_span(&text));
+    check_with_specials(buffer_span(&text));
     buffer_free(&text);
 }

@@ -26,13 +26,13 @@ shift
 describe() {
     case $1 in
     gguf) bytes=16384 runs=3000 sources="gguf/gguf.c gguf/shard.c gguf/value.c model/config.c model/catalog.c
-        model/plan.c engine/model_file.c text/vocabulary.c" ;;
-    tokenizer) bytes=512 runs=20000 sources="text/tokenizer.c text/bpe.c text/words.c base/utf8.c" ;;
+        model/plan.c engine/model_file.c text/bpe.c" ;;
+    tokenizer) bytes=512 runs=20000 sources="text/tokenizer.c text/bpe.c text/pretokenizer.c base/utf8.c" ;;
     request) bytes=4096 runs=5000 sources="server/api/chat_completions.c server/api/completions.c server/api/messages.c
         server/api/responses.c server/api/openai.c server/conversation.c server/fields.c server/task.c server/answer.c
-        server/emit.c text/chat.c base/json.c" ;;
-    reply) bytes=2048 runs=15000 sources="text/reply.c text/reply_constraint.c text/arguments.c text/tools.c
-        text/stop.c" ;;
+        server/emit.c text/chat/chat.c text/chat/glm_render.c base/json.c" ;;
+    reply) bytes=2048 runs=15000 sources="text/chat/reply.c text/chat/glm_parse.c text/chat/glm_constraint.c
+        text/chat/lookahead.c text/chat/arguments.c text/chat/tools.c text/stop.c" ;;
     prefix) bytes=128 runs=1000 sources="engine/prefix/file.c engine/prefix/folder.c engine/prefix/index.c engine/prefix/disk.c" ;;
     *)
         echo "$0: there is no target called $1" >&2
@@ -51,7 +51,7 @@ build() {
         { tail -n 40 "$into/build.log" >&2 && exit 1; }
 }
 
-# The words that the sources compare with, with and without their quotes, and the vocabulary's control tokens.
+# The words that the sources compare with, with and without their quotes, and the vocabulary's special tokens.
 dictionary() {
     (cd "$root/src" && grep -ohE '"[][A-Za-z0-9_.:$#|<>/-]{2,40}"' $sources model/synth/vocabulary.c) |
         grep -v '\.h"' | sort -u | sed 'p; s/"\(.*\)"/"\\"\1\\""/'

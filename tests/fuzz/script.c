@@ -15,7 +15,7 @@ script_reader script_reader_for(const tokenizer *tok) {
         if (bytes.size == 1) reader.of_byte[(uint8_t)bytes.data[0]] = id;
     }
     for (size_t i = 0; i < COUNT_OF(tags); i++) {
-        reader.of_byte[THINK[0] + i] = tokenizer_control(tok, tags[i]);
+        reader.of_byte[THINK[0] + i] = tokenizer_special(tok, tags[i]);
         REQUIRE(reader.of_byte[THINK[0] + i] != TOKEN_NONE);
     }
     return reader;
@@ -47,48 +47,32 @@ token_list script_tokens(const script_reader *reader, span script, bool bytewise
     return tokens;
 }
 
-static void forward(void *context, const reply_event *event) {
-    static const sluice_event_kind kinds[] = {[REPLY_REASONING] = SLUICE_EVENT_REASONING,
-                                              [REPLY_TEXT] = SLUICE_EVENT_TEXT,
-                                              [REPLY_CALL_START] = SLUICE_EVENT_CALL_START,
-                                              [REPLY_CALL_ARGUMENTS] = SLUICE_EVENT_CALL_ARGUMENTS,
-                                              [REPLY_CALL_END] = SLUICE_EVENT_CALL_END};
-    answer_take(context, &(sluice_event){.kind = kinds[event->kind],
-                                         .text = {event->text.data, event->text.size},
-                                         .call = event->call});
+static bool forward(void *user, const sluice_event *event) {
+    answer_take(user, event);
+    return true;
 }
 
 sluice_result script_recite(const script_reader *reader, const token_list *tokens, answer *a) {
-    static const sluice_end ends[] = {[REPLY_END_TURN] = SLUICE_END_TURN,
-                                      [REPLY_END_CALLS] = SLUICE_END_CALLS,
-                                      [REPLY_END_STRING] = SLUICE_END_STOP,
-                                      [REPLY_END_LENGTH] = SLUICE_END_LENGTH};
     const task *t = a->task;
-    span stops[MAX_STOPS];
-    for (size_t i = 0; i < t->request.stop_count; i++) stops[i] = (span){t->stops[i].data, t->stops[i].size};
-    const reply_options options = {.start = t->prompt->start,
-                                   .tools = t->prompt->tools,
-                                   .tool_choice = (reply_tool_choice)t->request.tool_choice,
-                                   .tool_name = t->request.tool_name,
-                                   .stops = stops,
-                                   .stop_count = t->request.stop_count,
-                                   .on_event = forward,
-                                   .context = a};
+    sluice_request options = t->request;
+    options.on_event = forward;
+    options.user = a;
     sluice_error err;
     reply *r;
-    REQUIRE_OK(reply_open(&r, reader->tok, &options, &err));
+    REQUIRE_OK(reply_open(&r, &t->prompt->file->chat, t->prompt->start, t->prompt->tools, &options, &err));
     for (size_t i = 0; i < tokens->count && !reply_ended(r); i++) {
         reply_constraint(r);
         const sluice_logprob top[] = {{tokens->ids[i], -0.5f}, {reader->of_byte[0xf0], -__builtin_inff()}};
         answer_take(a, &(sluice_event){.kind = SLUICE_EVENT_TOKEN,
                                        .token = tokens->ids[i],
                                        .top_logprobs = top,
+                                       .in_reasoning = reply_in_reasoning(r),
                                        .top_logprob_count = MIN_OF(t->request.top_logprobs, 2)});
         REQUIRE_OK(reply_push(r, tokens->ids[i], &err));
         if (t->stream && i == 1) t->api->stream_heartbeat(a);
     }
     REQUIRE_OK(reply_finish(r, &err));
-    const sluice_result result = {.end = ends[reply_ended(r)], .stop_index = reply_stop_index(r)};
+    const sluice_result result = {.end = reply_result(r)->end, .stop_index = reply_result(r)->stop_index};
     reply_close(r);
     return result;
 }

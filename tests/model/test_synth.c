@@ -11,7 +11,7 @@
 #include "base/random.h"
 #include "diagnose/synth/plan.h"
 #include "gguf/files.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat.h"
 
 #define FLASH "GLM-5.3-Flash-UD-Q2_K_XL"
 #define MEMORY_FOLDER "/dev/shm"
@@ -93,13 +93,14 @@ START_TEST(the_vocabulary_ends_as_glms_does) {
     ck_assert_uint_eq(gguf_length(gguf_find(file, "tokenizer.ggml.merges")), cases[_i].merges);
 
     tokenizer *tok;
-    ASSERT_OK(tokenizer_open(&tok, file, &err));
+    ASSERT_OK(tokenizer_open(&tok, file, &GLM_TOKENIZER_RULES, &err));
     ck_assert(tokenizer_size(tok) == config.vocab && config.vocab == first + 60);
-    ck_assert(tokenizer_is_stop(tok, first) && tokenizer_is_stop(tok, first + 7) &&
-              tokenizer_is_stop(tok, first + 9));
-    ck_assert(tokenizer_control(tok, "<|user|>") == first + 7 &&
-              tokenizer_control(tok, "<think>") == first + 21);
-    ck_assert(tokenizer_control(tok, "<|video|>") == first + 35 &&
+    chat_template chat;
+    ASSERT_OK(chat_template_load(&chat, &GLM_CHAT_FORMAT, tok, file, &err));
+    ck_assert(chat_is_stop(&chat, first) && chat_is_stop(&chat, first + 7) && chat_is_stop(&chat, first + 9));
+    ck_assert(tokenizer_special(tok, "<|user|>") == first + 7 &&
+              tokenizer_special(tok, "<think>") == first + 21);
+    ck_assert(tokenizer_special(tok, "<|video|>") == first + 35 &&
               tokenizer_kind(tok, first + 36) == TOKEN_PADDING);
 
     const span text = span_of("any text\n at all: 12 Việt 😀");

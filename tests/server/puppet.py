@@ -47,7 +47,7 @@ class Puppet:
         return None if text else used
 
     def says(self, *pieces):
-        """The fields of a request. In a str, tags are control tokens; in bytes, all is text."""
+        """The fields of a request. In a str, tags are special tokens; in bytes, all is text."""
         script = []
         for piece in pieces:
             for part in TAG.split(piece) if isinstance(piece, str) else [piece]:

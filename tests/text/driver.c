@@ -8,8 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/json.h"
-#include "text/chat.h"
+#include "base/emit.h"
+#include "text/chat/chat.h"
 
 enum { MAX_MESSAGES = 64, MAX_PARTS = 8 };
 
@@ -37,7 +37,7 @@ static void print_text(buffer *text) {
 }
 
 static sluice_status encode(const tokenizer *tok, json_object *request, sluice_error *err) {
-    const tokenize_mode mode = integer_at(request, "control") ? TOKENIZE_CONTROL : TOKENIZE_PLAIN;
+    const tokenize_mode mode = integer_at(request, "control") ? TOKENIZE_SPECIAL : TOKENIZE_PLAIN;
     token_list tokens = {0};
     const sluice_status status = tokenizer_encode(tok, text_at(request, "encode"), mode, &tokens, err);
     if (status == SLUICE_OK) print_ids(&tokens);
@@ -56,27 +56,27 @@ static sluice_status reformat(json_object *request, sluice_error *err) {
 }
 
 typedef struct {
-    chat_call calls[MAX_PARTS];
+    sluice_call calls[MAX_PARTS];
     const char *tool_names[MAX_PARTS];
 } message_parts;
 
-static sluice_status read_message(json_object *source, chat_message *m, message_parts *parts,
+static sluice_status read_message(json_object *source, sluice_message *m, message_parts *parts,
                                   sluice_error *err) {
     json_object *calls = json_member(source, "calls"), *names = json_member(source, "tool_names");
-    *m = (chat_message){.role = (chat_role)integer_at(source, "role"),
-                        .text = text_at(source, "text"),
-                        .reasoning = text_at(source, "reasoning"),
-                        .calls = parts->calls,
-                        .call_count = json_length(calls),
-                        .call_id = text_at(source, "call_id").data,
-                        .tool_names = parts->tool_names,
-                        .tool_name_count = json_length(names)};
+    *m = (sluice_message){.role = (sluice_role)integer_at(source, "role"),
+                          .text = text_at(source, "text"),
+                          .reasoning = text_at(source, "reasoning"),
+                          .calls = parts->calls,
+                          .call_count = json_length(calls),
+                          .call_id = text_at(source, "call_id").data,
+                          .tool_names = parts->tool_names,
+                          .tool_name_count = json_length(names)};
     if (m->call_count > MAX_PARTS || m->tool_name_count > MAX_PARTS)
         return FAIL(err, SLUICE_E_ARGUMENT, "more than %d calls or names", MAX_PARTS);
     for (size_t i = 0; i < m->call_count; i++) {
         json_object *call = json_object_array_get_idx(calls, i);
-        parts->calls[i] = (chat_call){text_at(call, "id").data, text_at(call, "name").data,
-                                      text_at(call, "arguments").data};
+        parts->calls[i] = (sluice_call){text_at(call, "id").data, text_at(call, "name").data,
+                                        text_at(call, "arguments").data};
     }
     for (size_t i = 0; i < m->tool_name_count; i++)
         parts->tool_names[i] = json_text(json_object_array_get_idx(names, i)).data;
@@ -85,25 +85,25 @@ static sluice_status read_message(json_object *source, chat_message *m, message_
 
 static sluice_status render(const gguf *file, const tokenizer *tok, json_object *source, sluice_error *err) {
     json_object *list = json_member(source, "messages");
-    chat_message messages[MAX_MESSAGES];
+    sluice_message messages[MAX_MESSAGES];
     message_parts parts[MAX_MESSAGES];
-    const chat_request request = {.messages = messages,
-                                  .message_count = json_length(list),
-                                  .tools = text_at(source, "tools").data,
-                                  .effort = (chat_effort)integer_at(source, "effort"),
-                                  .history = (chat_history)integer_at(source, "history"),
-                                  .prefill = integer_at(source, "prefill")};
+    const sluice_chat request = {.messages = messages,
+                                 .message_count = json_length(list),
+                                 .tools = text_at(source, "tools").data,
+                                 .effort = (sluice_effort)integer_at(source, "effort"),
+                                 .history = (sluice_history)integer_at(source, "history"),
+                                 .continue_last = integer_at(source, "prefill")};
     if (request.message_count > MAX_MESSAGES)
         return FAIL(err, SLUICE_E_ARGUMENT, "more than %d messages", MAX_MESSAGES);
     for (size_t i = 0; i < request.message_count; i++)
         TRY(read_message(json_object_array_get_idx(list, i), &messages[i], &parts[i], err));
 
-    const char *warning = NULL;
-    const chat_variant variant = json_member(source, "variant") ? (chat_variant)integer_at(source, "variant")
-                                                                : chat_detect(file, &warning);
+    chat_template chat;
+    TRY(chat_template_load(&chat, &GLM_CHAT_FORMAT, tok, file, err));
+    if (json_member(source, "variant")) chat.variant = integer_at(source, "variant");
     chat_prompt prompt;
-    TRY(chat_render(tok, variant, &request, &prompt, err));
-    if (warning) printf("\"warning\": \"%s\", ", warning);
+    TRY(chat_render(&chat, &request, &prompt, err));
+    if (chat.warning) printf("\"warning\": \"%s\", ", chat.warning);
     buffer text = {0};
     for (size_t i = 0; i < prompt.tokens.count; i++)
         buffer_append(&text, tokenizer_bytes(tok, prompt.tokens.ids[i]));
@@ -131,7 +131,7 @@ int main(int argc, char **argv) {
     gguf *file = NULL;
     tokenizer *tok = NULL;
     const bool ready = argc == 2 && gguf_open(&file, argv[1], &err) == SLUICE_OK &&
-                       tokenizer_open(&tok, file, &err) == SLUICE_OK;
+                       tokenizer_open(&tok, file, &GLM_TOKENIZER_RULES, &err) == SLUICE_OK;
     if (!ready) {
         gguf_close(file);
         fprintf(stderr, "%s\n", err.message);

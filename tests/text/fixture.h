@@ -6,7 +6,7 @@
 
 #include "base/arith.h"
 #include "support/harness.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat.h"
 
 #define FIXTURE_VOCABULARY "tests/fixtures/tokenizer/vocabulary.gguf"
 
@@ -21,18 +21,21 @@ static inline buffer read_file(const char *path) {
     return bytes;
 }
 
-static inline sluice_status open_tokenizer(const char *path, tokenizer **tok, sluice_error *err) {
+/* The caller closes `*tok`, after a failure too. */
+static inline sluice_status open_template(const char *path, tokenizer **tok, chat_template *chat,
+                                          sluice_error *err) {
     gguf *file;
     TRY(gguf_open(&file, path, err));
-    const sluice_status status = tokenizer_open(tok, file, err);
+    sluice_status status = tokenizer_open(tok, file, &GLM_TOKENIZER_RULES, err);
+    if (status == SLUICE_OK) status = chat_template_load(chat, &GLM_CHAT_FORMAT, *tok, file, err);
     gguf_close(file);
     return status;
 }
 
-static inline tokenizer *fixture_tokenizer(void) {
+static inline tokenizer *fixture_tokenizer(chat_template *chat) {
     sluice_error err;
     tokenizer *tok = NULL;
-    ASSERT_OK(open_tokenizer(source_path(FIXTURE_VOCABULARY).text, &tok, &err));
+    ASSERT_OK(open_template(source_path(FIXTURE_VOCABULARY).text, &tok, chat, &err));
     return tok;
 }
 

@@ -3,8 +3,8 @@
 #include "base/json.h"
 #include "base/random.h"
 #include "base/utf8.h"
+#include "text/chat/reply.h"
 #include "text/fixture.h"
-#include "text/reply.h"
 
 static const char tools[] =
     "[{\"name\":\"now\"}, {\"name\":\"now_utc\"}, "
@@ -13,6 +13,7 @@ static const char tools[] =
     "$defs/loop\"}]}},"
     "\"properties\":{\"n\":{\"type\":\"integer\"},\"s\":{\"type\":\"string\"},\"id\":{\"$ref\":\"#/$defs/"
     "id\"},"
+    "\"flag\":{\"type\":\"boolean\"},"
     "\"list\":{\"type\":\"array\"},\"maybe\":{\"anyOf\":[{\"type\":\"string\"},{\"type\":\"null\"}]},"
     "\"either\":{\"type\":[\"string\",\"number\"]},\"level\":{\"enum\":[\"1\",\"2\"]},\"loop\":{\"$ref\":\"#/"
     "$defs/loop\"}}}}}]";
@@ -22,10 +23,11 @@ static const char tools[] =
 #define CALL_F(arguments) "</think>" CALL("f" arguments) "<|observation|>"
 
 static tokenizer *tok;
+static chat_template glm;
 static int32_t byte_tokens[256];
 
 static void setup(void) {
-    tok = fixture_tokenizer();
+    tok = fixture_tokenizer(&glm);
     for (int32_t id = 0; id < tokenizer_size(tok); id++)
         if (tokenizer_bytes(tok, id).size == 1) byte_tokens[(uint8_t)tokenizer_bytes(tok, id).data[0]] = id;
 }
@@ -35,8 +37,14 @@ static void teardown(void) {
 }
 
 static int32_t tag(const char *spelling) {
-    return tokenizer_control(tok, spelling);
+    return tokenizer_special(tok, spelling);
 }
+
+typedef struct {
+    reply_start start;
+    const char *tools;
+    sluice_request request;
+} reply_options;
 
 typedef struct {
     reply *parser;
@@ -45,20 +53,21 @@ typedef struct {
     bool broke_a_promise;
 } listener;
 
-static void record_event(void *context, const reply_event *event) {
+static bool record_event(void *context, const sluice_event *event) {
     static const char *const labels[] = {"[think]", "[text]", "[call]", "[json]", "[done]"};
     listener *l = context;
-    if ((int)event->kind != l->last_kind) buffer_append_string(&l->transcript, labels[event->kind]);
+    if ((int)event->kind != l->last_kind)
+        buffer_append_string(&l->transcript, labels[event->kind - SLUICE_EVENT_REASONING]);
     l->last_kind = (int)event->kind;
     buffer_append(&l->transcript, event->text);
 
-    const bool in_call = event->kind == REPLY_CALL_ARGUMENTS || event->kind == REPLY_CALL_END;
+    const bool in_call = event->kind == SLUICE_EVENT_CALL_ARGUMENTS || event->kind == SLUICE_EVENT_CALL_END;
     bool sound = utf8_valid_size(event->text) == event->text.size &&
                  event->text.data[event->text.size] == '\0' && in_call == (l->started > l->finished) &&
                  event->call == l->finished;
-    l->started += event->kind == REPLY_CALL_START;
-    if (event->kind == REPLY_CALL_ARGUMENTS) buffer_append(&l->arguments, event->text);
-    if (event->kind == REPLY_CALL_END) {
+    l->started += event->kind == SLUICE_EVENT_CALL_START;
+    if (event->kind == SLUICE_EVENT_CALL_ARGUMENTS) buffer_append(&l->arguments, event->text);
+    if (event->kind == SLUICE_EVENT_CALL_END) {
         json_object *object;
         sound = json_parse(buffer_span(&l->arguments), &object, NULL) == SLUICE_OK && sound &&
                 json_object_is_type(object, json_type_object);
@@ -67,14 +76,20 @@ static void record_event(void *context, const reply_event *event) {
         l->finished++;
     }
     if (!sound) l->broke_a_promise = true;
+    return true;
+}
+
+static sluice_status open_reply(reply **r, const chat_template *chat, const reply_options *o,
+                                sluice_error *err) {
+    return reply_open(r, chat, o->start, o->tools, &o->request, err);
 }
 
 static void open_listener(listener *l, reply_options options) {
     sluice_error err;
     *l = (listener){.last_kind = -1};
-    options.on_event = record_event;
-    options.context = l;
-    ASSERT_OK(reply_open(&l->parser, tok, &options, &err));
+    options.request.on_event = record_event;
+    options.request.user = l;
+    ASSERT_OK(open_reply(&l->parser, &glm, &options, &err));
 }
 
 static void push(listener *l, int32_t token) {
@@ -83,12 +98,12 @@ static void push(listener *l, int32_t token) {
 
 /* Returns the transcript, with the reason for ending. */
 static buffer close_listener(listener *l) {
-    static const char *const ends[] = {"", "(turn)", "(calls)", "(string)", "(length)"};
+    static const char *const ends[] = {"(turn)", "(calls)", "(string)", "(length)"};
     sluice_error err;
     ASSERT_OK(reply_finish(l->parser, &err));
-    buffer_append_string(&l->transcript, ends[reply_ended(l->parser)]);
+    buffer_append_string(&l->transcript, ends[reply_result(l->parser)->end]);
     ck_assert_msg(!l->broke_a_promise, "bad event in %.300s", l->transcript.data);
-    ck_assert(l->started == l->finished || reply_ended(l->parser) == REPLY_END_LENGTH);
+    ck_assert(l->started == l->finished || reply_result(l->parser)->end == SLUICE_END_LENGTH);
     reply_close(l->parser);
     buffer_free(&l->arguments);
     return l->transcript;
@@ -99,12 +114,12 @@ static void push_script(listener *l, span script, bool bytewise) {
     token_list tokens = {0};
     while (script.size) {
         const size_t size = span_find(script, "\b");
-        ASSERT_OK(tokenizer_encode(tok, (span){script.data, size}, TOKENIZE_CONTROL, &tokens, &err));
+        ASSERT_OK(tokenizer_encode(tok, (span){script.data, size}, TOKENIZE_SPECIAL, &tokens, &err));
         script = span_after(script, MIN_OF(size + 1, script.size));
     }
     for (size_t i = 0; i < tokens.count; i++) {
         const span bytes = tokenizer_bytes(tok, tokens.ids[i]);
-        if (!bytewise || tokenizer_kind(tok, tokens.ids[i]) == TOKEN_CONTROL)
+        if (!bytewise || tokenizer_kind(tok, tokens.ids[i]) == TOKEN_SPECIAL)
             push(l, tokens.ids[i]);
         else
             for (size_t b = 0; b < bytes.size; b++) push(l, byte_tokens[(uint8_t)bytes.data[b]]);
@@ -159,6 +174,11 @@ static const char *const scripts[][2] = {
      "[call]f[json]{\"s\":\"</think></arg_value> x</arg_value>\"}[done](calls)"},
     {CALL_F(ARG("s", CALL("g" ARG("a", "1")) CALL("h"))),
      "[call]f[json]{\"s\":\"" CALL("g" ARG("a", "1")) CALL("h") "\"}[done](calls)"},
+    {CALL_F(ARG("s", "Write " ARG("n", "1") ARG("id", "2"))),
+     "[call]f[json]{\"s\":\"Write " ARG("n", "1") ARG("id", "2") "\"}[done](calls)"},
+    {CALL_F(ARG("s", "<arg_value>x</arg_value>") ARG("id", "<arg_key>k</arg_key><arg_value> opens one")),
+     "[call]f[json]{\"s\":\"<arg_value>x</arg_value>\",\"id\":\"<arg_key>k</arg_key><arg_value> opens "
+     "one\"}[done](calls)"},
     /* Calls without arguments, with the reasoning open, with stray tags and with white space. */
     {"R</think>" CALL("now") "<|observation|>", "[think]R[call]now[json]{}[done](calls)"},
     {"R" CALL("now") "</think><|observation|>", "[think]R[call]now[json]{}[done](calls)"},
@@ -175,10 +195,28 @@ static const char *const scripts[][2] = {
     {"</think><tool_call>f<arg_key>s</arg_key><arg_value>ab", "[call]f[json]{\"s\":\"ab(length)"},
     {"</think><tool_call>f<arg_key>s</arg_key><arg_value>ab<|user|>", "[call]f[json]{\"s\":\"ab(length)"},
     {"</think><tool_call>f" ARG("n", "1"), "[call]f[json]{\"n\":(length)"},
+    {"</think><tool_call>f" ARG("n", "1") "</tool_call>s</arg_key>", "[call]f[json]{\"n\":1(length)"},
+    /* Nor does one that has no one reading: a key lacks its value, or a name and a key split in two ways. */
+    {CALL_F(ARG("n", "1") "<arg_key>s"), "[call]f[json]{\"n\":1(length)"},
+    {CALL_F("<arg_key>s</arg_key>" ARG("n", "1")), "[call]f[json]{\"s\":\"n(length)"},
+    {"</think>" CALL("now_utczone</arg_key><arg_value>x</arg_value>") "<|user|>", "(length)"},
+    /* Where no string is allowed, Python's spelling is understood. */
+    {CALL_F(ARG("flag", "True") ARG("n", "None") ARG("s", "True") ARG("maybe", "None") ARG("new", "False")),
+     "[call]f[json]{\"flag\":true,\"n\":null,\"s\":\"True\",\"maybe\":\"None\",\"new\":\"False\"}[done]("
+     "calls)"},
+    {CALL_F(ARG("flag", " FALSE\n") ARG("n", "null")
+                ARG("list", "('it\\'s \"\\x41\"', {'None': None}, +.5, -007, 1e-3,)")),
+     "[call]f[json]{\"flag\":false,\"n\":null,\"list\":[\"it's \\\"\\u0041\\\"\", {\"None\": null}, 0.5, -7, "
+     "1e-3]}[done](calls)"},
+    {CALL_F(ARG("n", "\"7\"") ARG("flag", "Truest") ARG("list", "[1+2]")),
+     "[call]f[json]{\"n\":7,\"flag\":\"Truest\",\"list\":\"[1+2]\"}[done](calls)"},
     {"</think>A<tool_call>no", "[text]A(length)"},
     /* The model talks about tags. */
     {"use <tool_call> or " CALL("x") "</think>A<|user|>",
      "[think]use <tool_call> or " CALL("x") "[text]A(turn)"},
+    {"</think>Call f now, as in " ARG("tool", "f") ARG("n", "1") " or now<|user|>",
+     "[text]Call f now, as in " ARG("tool", "f") ARG("n", "1") " or now(turn)"},
+    {"maybe <tool_call>now</think>No.<|user|>", "[think]maybe <tool_call>now[text]No.(turn)"},
     {"</think>Use <think>, </think> and <tool_call>.<|user|>",
      "[text]Use <think>, </think> and <tool_call>.(turn)"},
 };
@@ -200,7 +238,7 @@ END_TEST
 START_TEST(stop_strings_apply_to_the_answer_alone) {
     const span stops[] = {span_of("END")};
     const reply_options options = {
-        .start = REPLY_START_REASONING, .tools = tools, .stops = stops, .stop_count = 1};
+        .start = REPLY_START_REASONING, .tools = tools, .request.stops = stops, .request.stop_count = 1};
     expect(options, "END</think>xE\bND more", "[think]END[text]x(string)");
     expect(options, "</think>xEN", "[text]xEN(length)");
     expect(options, "</think>E" CALL("f" ARG("s", "END")) "<|user|>",
@@ -225,6 +263,8 @@ static const char *const long_replies[][2] = {{"<tool_call>f<arg_key>s</arg_key>
                                               {"<tool_call>f<arg_key>list</arg_key><arg_value>[", "1,"},
                                               {"<tool_call>f" ARG("s", "x"), " "},
                                               {"<tool_call>f<arg_key>", "k"},
+                                              {"<tool_call>f<arg_key>s</arg_key><arg_value>",
+                                               "<arg_key>long enough to be a sentence</arg_key><arg_value>"},
                                               {"", "<tool_call>"}};
 
 START_TEST(a_megabyte_reply_is_parsed) {
@@ -239,32 +279,32 @@ START_TEST(a_megabyte_reply_is_parsed) {
 }
 END_TEST
 
-static const char *const pieces[] = {"<think>",
-                                     "</think>",
-                                     "<tool_call>",
-                                     "</tool_call>",
-                                     "<arg_key>",
-                                     "</arg_key>",
-                                     "<arg_value>",
-                                     "</arg_value>",
-                                     "<tool_call>f<arg_key>",
-                                     "s</arg_key><arg_value>",
-                                     "either</arg_key><arg_value>",
-                                     "</arg_value></tool_call>",
-                                     "<sop>",
-                                     "now",
-                                     " the river",
-                                     "😀",
-                                     "水闸",
-                                     "10",
-                                     "[1]",
-                                     "null",
-                                     "\"",
-                                     " ",
-                                     "\n\n",
-                                     "E",
-                                     "ND",
-                                     "<"};
+static const char *const fragments[] = {"<think>",
+                                        "</think>",
+                                        "<tool_call>",
+                                        "</tool_call>",
+                                        "<arg_key>",
+                                        "</arg_key>",
+                                        "<arg_value>",
+                                        "</arg_value>",
+                                        "<tool_call>f<arg_key>",
+                                        "s</arg_key><arg_value>",
+                                        "either</arg_key><arg_value>",
+                                        "</arg_value></tool_call>",
+                                        "<sop>",
+                                        "now",
+                                        " the river",
+                                        "😀",
+                                        "水闸",
+                                        "10",
+                                        "[1]",
+                                        "null",
+                                        "\"",
+                                        " ",
+                                        "\n\n",
+                                        "E",
+                                        "ND",
+                                        "<"};
 
 START_TEST(random_replies_give_sound_events_however_they_are_cut) {
     const span stops[] = {span_of("END"), span_of("闸 the")};
@@ -272,10 +312,12 @@ START_TEST(random_replies_give_sound_events_however_they_are_cut) {
     for (int round = 0; round < 4000; round++) {
         buffer script = {0};
         for (uint32_t n = random_below(&seed, 40); n > 0; n--)
-            buffer_append_string(&script, pieces[random_below(&seed, COUNT_OF(pieces))]);
+            buffer_append_string(&script, fragments[random_below(&seed, COUNT_OF(fragments))]);
         if (round % 2) buffer_append_string(&script, "<|observation|>");
-        const reply_options options = {
-            .start = (reply_start)(round % 3), .tools = tools, .stops = stops, .stop_count = 2};
+        const reply_options options = {.start = (reply_start)(round % 3),
+                                       .tools = tools,
+                                       .request.stops = stops,
+                                       .request.stop_count = 2};
         buffer whole = parse(options, buffer_span(&script), false),
                cut = parse(options, buffer_span(&script), true);
         ck_assert_str_eq(buffer_span(&whole).data, buffer_span(&cut).data);
@@ -286,6 +328,97 @@ START_TEST(random_replies_give_sound_events_however_they_are_cut) {
 }
 END_TEST
 
+/* ---- One slip in the tags of any call */
+
+static const char *const call_tags[] = {"<tool_call>", "</tool_call>", "<arg_key>",
+                                        "</arg_key>",  "<arg_value>",  "</arg_value>",
+                                        "<think>",     "</think>",     "</tool_response>"};
+
+/* Calls as a row of tags and texts. */
+typedef struct {
+    const char *parts[64];
+    size_t count;
+} call_parts;
+
+static bool is_tag_part(const char *part) {
+    return tag(part) != TOKEN_NONE;
+}
+
+static void add_parts(call_parts *c, const char *const *parts, size_t count) {
+    for (size_t i = 0; i < count; i++) c->parts[c->count++] = parts[i];
+}
+
+static call_parts random_calls(uint64_t *seed) {
+    static const char *const keys[] = {"n", "s", "id", "list", "maybe", "flag"};
+    static const char *const values[] = {"7",      "blue fox", "",  " ",     "  two\nlines\n",
+                                         "[1, 2]", "now",      "s", "水 < 😀"};
+    call_parts c = {0};
+    for (uint32_t calls = 1 + random_below(seed, 3); calls > 0; calls--) {
+        const uint32_t arguments = random_below(seed, 4), first_key = random_below(seed, COUNT_OF(keys));
+        add_parts(&c, (const char *[]){"<tool_call>", arguments ? "f" : calls % 2 ? "now" : "now_utc"}, 2);
+        for (uint32_t i = 0; i < arguments; i++) {
+            const char *key = keys[(first_key + i) % COUNT_OF(keys)];
+            const char *value = values[random_below(seed, COUNT_OF(values))];
+            add_parts(&c,
+                      (const char *[]){"<arg_key>", key, "</arg_key>", "<arg_value>", value, "</arg_value>"},
+                      6);
+        }
+        add_parts(&c, (const char *[]){"</tool_call>"}, 1);
+    }
+    return c;
+}
+
+static buffer script_of(const char *opening, const call_parts *c) {
+    buffer script = {0};
+    buffer_append_string(&script, opening);
+    for (size_t i = 0; i < c->count; i++) buffer_append_string(&script, c->parts[i]);
+    buffer_append_string(&script, "<|observation|>");
+    return script;
+}
+
+static void expect_as_meant(const char *opening, call_parts c, size_t at, const char *written,
+                            const char *meant) {
+    c.parts[at] = written;
+    buffer script = script_of(opening, &c);
+    for (int bytewise = 0; bytewise < 2; bytewise++) {
+        buffer found = parse(usual, buffer_span(&script), bytewise);
+        if (strcmp(buffer_span(&found).data, meant) != 0)
+            ck_abort_msg("%s\ngave %s\n not %s", script.data, found.data, meant);
+        buffer_free(&found);
+    }
+    buffer_free(&script);
+}
+
+START_TEST(any_one_tag_may_be_left_out_doubled_replaced_or_exchanged) {
+    static const char *const openings[] = {"R</think>", "R</think>I will look now.", "R</think>First f:\n\n"};
+    uint64_t seed = 3 + (uint64_t)_i;
+    const char *opening = openings[_i % COUNT_OF(openings)];
+    const call_parts c = random_calls(&seed);
+    buffer script = script_of(opening, &c), meant = parse(usual, buffer_span(&script), false);
+    ck_assert_ptr_nonnull(strstr(buffer_span(&meant).data, "[done](calls)"));
+    for (size_t at = 0; at < c.count; at++) {
+        if (!is_tag_part(c.parts[at])) continue;
+        char doubled[32];
+        snprintf(doubled, sizeof doubled, "%s%s", c.parts[at], c.parts[at]);
+        expect_as_meant(opening, c, at, "", meant.data);
+        expect_as_meant(opening, c, at, doubled, meant.data);
+        for (size_t i = 0; i < COUNT_OF(call_tags); i++)
+            expect_as_meant(opening, c, at, call_tags[i], meant.data);
+
+        size_t next = at + 1;
+        while (next < c.count && !is_tag_part(c.parts[next])) next++;
+        if (next == c.count) continue;
+        call_parts exchanged = c;
+        exchanged.parts[next] = c.parts[at];
+        expect_as_meant(opening, exchanged, at, c.parts[next], meant.data);
+    }
+    buffer_free(&script);
+    buffer_free(&meant);
+}
+END_TEST
+
+/* ---- Constraints */
+
 static bool allows(token_constraint constraint, int32_t token) {
     bool listed = false;
     for (size_t i = 0; i < constraint.count; i++) listed = listed || constraint.ids[i] == token;
@@ -294,11 +427,11 @@ static bool allows(token_constraint constraint, int32_t token) {
 
 /* A model that obeys the constraint and nothing else: half of its tokens are tags. */
 static void babble(listener *l, uint64_t *seed) {
-    const int32_t first_control = tag("<|endoftext|>"), controls = tag("/nothink") - first_control;
+    const int32_t first_special = tag("<|endoftext|>"), specials = tag("/nothink") - first_special;
     for (int step = 0; step < 100000 && !reply_ended(l->parser); step++) {
         const token_constraint constraint = reply_constraint(l->parser);
-        int32_t token = random_below(seed, 2) ? first_control + (int32_t)random_below(seed, controls)
-                                              : (int32_t)random_below(seed, first_control);
+        int32_t token = random_below(seed, 2) ? first_special + (int32_t)random_below(seed, specials)
+                                              : (int32_t)random_below(seed, first_special);
         if (constraint.rule == TOKENS_ONLY)
             token = constraint.ids[random_below(seed, (uint32_t)constraint.count)];
         const span bytes = tokenizer_bytes(tok, token);
@@ -313,23 +446,24 @@ START_TEST(tool_choice_holds_for_any_model) {
     for (int round = 0; round < 1500; round++) {
         const reply_options options = {.start = round % 2 ? REPLY_START_TEXT : REPLY_START_REASONING,
                                        .tools = tools,
-                                       .tool_choice = (reply_tool_choice)_i,
-                                       .tool_name = "now_utc",
-                                       .single_call = round % 4 < 2,
-                                       .max_reasoning_tokens = 5};
+                                       .request.tool_choice = (sluice_tool_choice)_i,
+                                       .request.tool_name = "now_utc",
+                                       .request.single_call = round % 4 < 2,
+                                       .request.max_reasoning_tokens = 5};
         listener l;
         open_listener(&l, options);
         babble(&l, &seed);
-        const reply_end end = reply_ended(l.parser);
-        ck_assert(_i == REPLY_TOOLS_AUTO || reply_reasoning_tokens(l.parser) <= 5);
+        const sluice_end end = reply_result(l.parser)->end;
+        ck_assert(_i == SLUICE_TOOLS_AUTO || reply_result(l.parser)->reasoning_tokens <= 5);
         buffer found = close_listener(&l);
         const span transcript = buffer_span(&found);
-        if (options.single_call || _i == REPLY_TOOLS_NAMED) ck_assert_int_le(l.started, 1);
-        if (_i == REPLY_TOOLS_NONE)
-            ck_assert(end == REPLY_END_TURN && span_find(transcript, "<tool_call>") == found.size);
-        if (_i >= REPLY_TOOLS_REQUIRED)
-            ck_assert(end == REPLY_END_CALLS && span_find(transcript, "[text]") == found.size);
-        if (_i == REPLY_TOOLS_NAMED)
+        if (options.request.single_call || _i == SLUICE_TOOLS_NAMED) ck_assert_int_le(l.started, 1);
+        if (_i == SLUICE_TOOLS_NONE)
+            ck_assert(end == SLUICE_END_TURN && span_find(transcript, "<tool_call>") == found.size);
+        if (_i >= SLUICE_TOOLS_REQUIRED)
+            ck_assert_msg(end == SLUICE_END_CALLS && span_find(transcript, "[text]") == found.size, "%.1000s",
+                          found.data);
+        if (_i == SLUICE_TOOLS_NAMED)
             ck_assert_uint_lt(span_find(transcript, "[call]now_utc[json]"), found.size);
         buffer_free(&found);
     }
@@ -338,8 +472,8 @@ END_TEST
 
 START_TEST(the_cap_closes_the_reasoning_and_then_lets_go) {
     listener l;
-    open_listener(&l,
-                  (reply_options){.start = REPLY_START_REASONING, .tools = tools, .max_reasoning_tokens = 3});
+    open_listener(&l, (reply_options){
+                          .start = REPLY_START_REASONING, .tools = tools, .request.max_reasoning_tokens = 3});
     for (int i = 0; i < 3; i++) {
         ck_assert_int_eq(reply_constraint(l.parser).rule, TOKENS_ANY);
         push(&l, byte_tokens['r']);
@@ -348,7 +482,7 @@ START_TEST(the_cap_closes_the_reasoning_and_then_lets_go) {
     ck_assert(at_cap.rule == TOKENS_ONLY && at_cap.count == 1 && at_cap.ids[0] == tag("</think>"));
     push(&l, tag("</think>"));
     ck_assert_int_eq(reply_constraint(l.parser).rule, TOKENS_ANY);
-    ck_assert_int_eq(reply_reasoning_tokens(l.parser), 3);
+    ck_assert_int_eq(reply_result(l.parser)->reasoning_tokens, 3);
     buffer found = close_listener(&l);
     buffer_free(&found);
 }
@@ -357,18 +491,21 @@ END_TEST
 START_TEST(options_that_cannot_be_met_are_refused) {
     sluice_error err;
     reply *r;
-    reply_options options = {.start = REPLY_START_TEXT, .tool_choice = REPLY_TOOLS_REQUIRED};
-    ASSERT_FAILS(reply_open(&r, tok, &options, &err), SLUICE_E_ARGUMENT, "no tools are defined");
+    reply_options options = {.start = REPLY_START_TEXT, .request.tool_choice = SLUICE_TOOLS_REQUIRED};
+    ASSERT_FAILS(open_reply(&r, &glm, &options, &err), SLUICE_E_ARGUMENT, "no tools are defined");
     options.tools = "[{}]";
-    ASSERT_FAILS(reply_open(&r, tok, &options, &err), SLUICE_E_ARGUMENT, "tool 0 needs a \"name\"");
-    options = (reply_options){
-        .start = REPLY_START_TEXT, .tools = tools, .tool_choice = REPLY_TOOLS_NAMED, .tool_name = "later"};
-    ASSERT_FAILS(reply_open(&r, tok, &options, &err), SLUICE_E_ARGUMENT,
+    ASSERT_FAILS(open_reply(&r, &glm, &options, &err), SLUICE_E_ARGUMENT, "tool 0 needs a \"name\"");
+    options = (reply_options){.start = REPLY_START_TEXT,
+                              .tools = tools,
+                              .request.tool_choice = SLUICE_TOOLS_NAMED,
+                              .request.tool_name = "later"};
+    ASSERT_FAILS(open_reply(&r, &glm, &options, &err), SLUICE_E_ARGUMENT,
                  "\"later\", which is not among the 3 tools");
     tokenizer *lacking = NULL;
-    ASSERT_OK(open_tokenizer(patched_fixture("<arg_key>", "<arg_xxx>").text, &lacking, &err));
-    options.tool_name = "now";
-    ASSERT_FAILS(reply_open(&r, lacking, &options, &err), SLUICE_E_UNSUPPORTED, "<arg_key>");
+    chat_template chat;
+    ASSERT_OK(open_template(patched_fixture("<arg_key>", "<arg_xxx>").text, &lacking, &chat, &err));
+    options.request.tool_name = "now";
+    ASSERT_FAILS(open_reply(&r, &chat, &options, &err), SLUICE_E_UNSUPPORTED, "<arg_key>");
     tokenizer_close(lacking);
 }
 END_TEST
@@ -384,7 +521,8 @@ Suite *test_suite(void) {
     tcase_add_loop_test(tests, half_a_character_is_never_shown, 0, 3);
     tcase_add_loop_test(tests, a_megabyte_reply_is_parsed, 0, COUNT_OF(long_replies));
     tcase_add_test(tests, random_replies_give_sound_events_however_they_are_cut);
-    tcase_add_loop_test(tests, tool_choice_holds_for_any_model, REPLY_TOOLS_AUTO, REPLY_TOOLS_NAMED + 1);
+    tcase_add_loop_test(tests, any_one_tag_may_be_left_out_doubled_replaced_or_exchanged, 0, 120);
+    tcase_add_loop_test(tests, tool_choice_holds_for_any_model, SLUICE_TOOLS_AUTO, SLUICE_TOOLS_NAMED + 1);
     tcase_add_test(tests, the_cap_closes_the_reasoning_and_then_lets_go);
     tcase_add_test(tests, options_that_cannot_be_met_are_refused);
     suite_add_tcase(suite, tests);

@@ -11,7 +11,7 @@ import pytest
 
 CONVERSATIONS = 1500  # for each template
 
-# The values of the enums in src/text/chat.h.
+# The values of the enums in src/text/chat/glm.h and sluice.h.
 GLM_5_3, GLM_5_2 = range(2)
 ROLES = ["user", "assistant", "system", "developer", "tool"]
 EFFORTS = ["max", "high", "low", "off"]
@@ -158,7 +158,7 @@ def for_sluice(rng, message):
 
 
 def reference_prompt(template, variant, messages, tools, effort, clear_thinking):
-    """Jinja2's text, with the departures that src/text/chat.h lists."""
+    """Jinja2's text, with the departures that src/text/chat/glm_render.c lists."""
     messages = [
         m | {"role": m["role"].replace("developer", "system"), "content": m["content"] or ""}
         for m in messages
@@ -198,8 +198,9 @@ def test_prompts_equal_the_template(shared, ask, name, variant):
         assert prompt["boundaries"] == sorted(set(prompt["boundaries"]))
 
 
-def test_every_golden_model_renders_its_own_template(shared, ask):
+def test_every_golden_glm_model_renders_its_own_template(shared, ask):
     models = [*shared.glob("golden/*/model.gguf"), *shared.glob("golden/*/model-00001-*.gguf")]
+    models = [model for model in models if not model.parent.name.startswith("deepseek")]
     assert len(models) == 5
     for model in models:
         (prompt,) = ask([{"messages": [{"role": 0, "text": "Hi 😀"}], "effort": EFFORTS.index("low")}], model)

@@ -3,15 +3,16 @@
 #include "base/json.h"
 #include "base/random.h"
 #include "base/thread_pool.h"
+#include "text/bpe.h"
 #include "text/fixture.h"
-#include "text/vocabulary.h"
 
 static tokenizer *tok;
+static chat_template glm;
 static json_object *cases;
 
 static void setup(void) {
     sluice_error err;
-    tok = fixture_tokenizer();
+    tok = fixture_tokenizer(&glm);
     buffer text = read_file(source_path("tests/fixtures/tokenizer/cases.json").text);
     ASSERT_OK(json_parse(buffer_span(&text), &cases, &err));
     buffer_free(&text);
@@ -37,7 +38,7 @@ static bool case_passes(size_t index) {
     json_object *plain = json_member(item, "plain"), *control = json_member(item, "control");
     const span text = json_text(json_member(item, "text"));
     return encodes_as(text, TOKENIZE_PLAIN, plain) &&
-           encodes_as(text, TOKENIZE_CONTROL, control ? control : plain);
+           encodes_as(text, TOKENIZE_SPECIAL, control ? control : plain);
 }
 
 START_TEST(ids_equal_those_of_the_reference) {
@@ -80,7 +81,7 @@ START_TEST(a_megabyte_run_encodes_and_decodes) {
     while (text.size < MIB) buffer_append_string(&text, runs[_i]);
     buffer_append_string(&text, "x");
     token_list tokens = {0};
-    ASSERT_OK(tokenizer_encode(tok, buffer_span(&text), TOKENIZE_CONTROL, &tokens, &err));
+    ASSERT_OK(tokenizer_encode(tok, buffer_span(&text), TOKENIZE_SPECIAL, &tokens, &err));
     buffer decoded = decode(tok, &tokens);
     ck_assert(span_equal(buffer_span(&decoded), buffer_span(&text)));
     buffer_free(&decoded);
@@ -161,7 +162,7 @@ START_TEST(encoding_stops_soon_after_the_limit) {
         buffer_append_string(&text, runs[_i]);
         buffer_append_string(&text, _i % 2 ? "\t" : "q");
     }
-    ASSERT_FAILS(tokenizer_encode(tok, buffer_span(&text), TOKENIZE_CONTROL, &tokens, &err), SLUICE_E_CONTEXT,
+    ASSERT_FAILS(tokenizer_encode(tok, buffer_span(&text), TOKENIZE_SPECIAL, &tokens, &err), SLUICE_E_CONTEXT,
                  "more than 50000 tokens");
     ck_assert(tokens.count == 0 && tokens.capacity < 3 * tokens.limit);
     buffer_free(&text);
@@ -175,27 +176,26 @@ START_TEST(invalid_text_is_refused_with_its_offset) {
     ASSERT_OK(token_list_push(&tokens, 7, &err));
     ASSERT_FAILS(tokenizer_encode(tok, span_of("caf\xe9 au lait"), TOKENIZE_PLAIN, &tokens, &err),
                  SLUICE_E_ARGUMENT, "invalid UTF-8 at byte 3 (0xe9)");
-    ASSERT_OK(tokenizer_encode(tok, (span){0}, TOKENIZE_CONTROL, &tokens, &err));
+    ASSERT_OK(tokenizer_encode(tok, (span){0}, TOKENIZE_SPECIAL, &tokens, &err));
     ck_assert_uint_eq(tokens.count, 1);
     token_list_free(&tokens);
 }
 END_TEST
 
-START_TEST(controls_stops_and_padding_are_told_apart) {
-    int32_t stops[TOKENIZER_MAX_STOPS];
-    ck_assert_int_eq(tokenizer_stops(tok, stops), 3);
-    ck_assert_int_eq(stops[0], tokenizer_control(tok, "<|endoftext|>"));
-    ck_assert_int_eq(stops[1], tokenizer_control(tok, "<|user|>"));
-    ck_assert_int_eq(stops[2], tokenizer_control(tok, "<|observation|>"));
-    const int32_t think = tokenizer_control(tok, "</think>");
-    ck_assert(tokenizer_kind(tok, think) == TOKEN_CONTROL && !tokenizer_is_stop(tok, think));
+START_TEST(special_tokens_stops_and_padding_are_told_apart) {
+    ck_assert_int_eq(glm.stop_count, 3);
+    ck_assert_int_eq(glm.stops[0], tokenizer_special(tok, "<|endoftext|>"));
+    ck_assert_int_eq(glm.stops[1], tokenizer_special(tok, "<|user|>"));
+    ck_assert_int_eq(glm.stops[2], tokenizer_special(tok, "<|observation|>"));
+    const int32_t think = tokenizer_special(tok, "</think>");
+    ck_assert(tokenizer_kind(tok, think) == TOKEN_SPECIAL && !chat_is_stop(&glm, think));
     ck_assert(span_equal(tokenizer_bytes(tok, think), span_of("</think>")));
     const char *const absent[] = {"", "a", "</think", "</think>x", "<|image|>"};
     for (size_t i = 0; i < COUNT_OF(absent); i++)
-        ck_assert_int_eq(tokenizer_control(tok, absent[i]), TOKEN_NONE);
+        ck_assert_int_eq(tokenizer_special(tok, absent[i]), TOKEN_NONE);
 
     const int32_t size = tokenizer_size(tok), padding[] = {size - 4, size - 1, size, -1};
-    ck_assert_int_eq(tokenizer_kind(tok, size - 5), TOKEN_CONTROL);
+    ck_assert_int_eq(tokenizer_kind(tok, size - 5), TOKEN_SPECIAL);
     for (size_t i = 0; i < COUNT_OF(padding); i++)
         ck_assert(tokenizer_kind(tok, padding[i]) == TOKEN_PADDING &&
                   tokenizer_bytes(tok, padding[i]).size == 0);
@@ -225,12 +225,12 @@ static const struct {
 START_TEST(a_changed_file_opens_or_names_its_fault) {
     sluice_error err;
     tokenizer *other = NULL;
+    chat_template chat = {0};
     const sluice_status status =
-        open_tokenizer(patched_fixture(patches[_i].from, patches[_i].to).text, &other, &err);
+        open_template(patched_fixture(patches[_i].from, patches[_i].to).text, &other, &chat, &err);
     if (patches[_i].status == SLUICE_OK) {
-        int32_t stops[TOKENIZER_MAX_STOPS];
         ASSERT_OK(status);
-        ck_assert_int_eq(tokenizer_stops(other, stops), 3);
+        ck_assert_int_eq(chat.stop_count, 3);
     } else {
         ASSERT_FAILS(status, patches[_i].status, patches[_i].message);
     }
@@ -251,7 +251,7 @@ Suite *test_suite(void) {
                         14);
     tcase_add_loop_test(tests, encoding_stops_soon_after_the_limit, 0, COUNT_OF(runs));
     tcase_add_test(tests, invalid_text_is_refused_with_its_offset);
-    tcase_add_test(tests, controls_stops_and_padding_are_told_apart);
+    tcase_add_test(tests, special_tokens_stops_and_padding_are_told_apart);
     tcase_add_loop_test(tests, a_changed_file_opens_or_names_its_fault, 0, COUNT_OF(patches));
     suite_add_tcase(suite, tests);
     return suite;

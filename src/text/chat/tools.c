@@ -1,6 +1,7 @@
-#include "text/tools.h"
+#include "text/chat/tools.h"
 
 #include <json-c/json_pointer.h>
+#include <stdlib.h>
 
 #include "base/arith.h"
 
@@ -16,8 +17,36 @@ json_object *tool_at(const tool_set *tools, size_t index) {
     return function ? function : entry;
 }
 
-json_object *tool_find(const tool_set *tools, const char *name) {
-    return json_member(tools->by_name, name);
+typedef struct {
+    char text[TOOL_MAX_NAME_BYTES + 1];
+} short_name;
+
+/* Terminates a copy. False if no tool could have that name. */
+static bool copy_name(short_name *copy, span name) {
+    if (name.size == 0 || name.size > TOOL_MAX_NAME_BYTES || memchr(name.data, 0, name.size)) return false;
+    memcpy(copy->text, name.data, name.size);
+    copy->text[name.size] = '\0';
+    return true;
+}
+
+json_object *tool_find(const tool_set *tools, span name) {
+    short_name copy;
+    return copy_name(&copy, name) ? json_member(tools->by_name, copy.text) : NULL;
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(((const span *)a)->data, ((const span *)b)->data);
+}
+
+/* Equal if the name begins with `start`. */
+static int compare_start(const void *start, const void *name) {
+    const span *s = start, *n = name;
+    const int order = memcmp(s->data, n->data, MIN_OF(s->size, n->size));
+    return order ? order : s->size > n->size;
+}
+
+bool tool_name_starts_with(const tool_set *tools, span start) {
+    return tools->count && bsearch(&start, tools->sorted_names, tools->count, sizeof start, compare_start);
 }
 
 span tool_name(json_object *tool) {
@@ -36,22 +65,27 @@ sluice_status tool_set_parse(tool_set *tools, const char *json, sluice_error *er
         return FAIL(err, SLUICE_E_ARGUMENT, "tools must be a JSON array");
     tools->count = json_length(tools->list);
     tools->by_name = json_object_new_object();
-    if (!tools->by_name) return FAIL(err, SLUICE_E_MEMORY, "out of memory for %zu tools", tools->count);
+    tools->sorted_names = calloc(tools->count + 1, sizeof *tools->sorted_names);
+    if (!tools->by_name || !tools->sorted_names)
+        return FAIL(err, SLUICE_E_MEMORY, "out of memory for %zu tools", tools->count);
     for (size_t i = 0; i < tools->count; i++) {
         json_object *tool = tool_at(tools, i);
         const span name = tool_name(tool);
-        if (name.size == 0 || name.size > TOOL_MAX_NAME_BYTES || strlen(name.data) != name.size)
+        if (!copy_name(&(short_name){0}, name))
             return FAIL(err, SLUICE_E_ARGUMENT, "tool %zu needs a \"name\" of 1 to %d bytes", i,
                         TOOL_MAX_NAME_BYTES);
-        if (tool_find(tools, name.data)) continue;
+        tools->sorted_names[i] = name;
+        if (tool_find(tools, name)) continue;
         if (json_object_object_add(tools->by_name, name.data, tool) != 0)
             return FAIL(err, SLUICE_E_MEMORY, "out of memory for %zu tools", tools->count);
         json_object_get(tool);
     }
+    qsort(tools->sorted_names, tools->count, sizeof *tools->sorted_names, compare_names);
     return SLUICE_OK;
 }
 
 void tool_set_free(tool_set *tools) {
+    free(tools->sorted_names);
     json_object_put(tools->by_name);
     json_object_put(tools->list);
     *tools = (tool_set){0};
@@ -153,6 +187,13 @@ static unsigned property_types(schema_walk *walk, json_object *schema, const cha
             types |= property_types(walk, json_object_array_get_idx(parts, i), key);
     }
     return types;
+}
+
+bool tool_takes(json_object *tool, span key) {
+    schema_walk walk = {.root = json_member(tool, "parameters")};
+    short_name copy;
+    if (!json_member(walk.root, "properties")) return true;
+    return copy_name(&copy, key) && property_types(&walk, walk.root, copy.text) != 0;
 }
 
 unsigned tool_argument_types(json_object *tool, const char *key) {

@@ -1,0 +1,46 @@
+/* chat.h - turns a conversation into a prompt, as the model's own chat template does.
+ * Only the renderer makes special tokens: whatever a message or a tool definition holds stays text.
+ * A template never changes once it is loaded, so any thread may use it. */
+#ifndef SLUICE_TEXT_CHAT_CHAT_H
+#define SLUICE_TEXT_CHAT_CHAT_H
+
+#include "text/tokenizer.h"
+
+/* How a family of models writes conversations. format.h says what one consists of. */
+typedef struct chat_format chat_format;
+
+extern const chat_format GLM_CHAT_FORMAT;
+
+enum { CHAT_MAX_STOPS = 3 };
+
+/* A chat format as one file uses it. */
+typedef struct {
+    const chat_format *format;
+    const tokenizer *tok;
+    int variant;                   /* which of the format's versions the file's own template describes */
+    const char *warning;           /* a constant sentence to show if that is a guess, or else NULL */
+    int32_t stops[CHAT_MAX_STOPS]; /* the tokens that end a turn */
+    int stop_count;
+} chat_template;
+
+/* `tok` must outlive the template, which needs no closing. */
+sluice_status chat_template_load(chat_template *out, const chat_format *format, const tokenizer *tok,
+                                 const gguf *file, sluice_error *err);
+
+bool chat_is_stop(const chat_template *t, int32_t token);
+
+typedef struct {
+    token_list tokens;
+    /* message_count + 1 ascending token offsets: where each message starts, then where the last ends. */
+    size_t *boundaries;
+    size_t boundary_count;
+    size_t turn_opening_tokens; /* from the start of an assistant's message to its reasoning */
+    bool in_reasoning;          /* the prompt leaves the reasoning open */
+} chat_prompt;
+
+/* The messages have this library's size, whatever their `size` says. After a failure `out` is empty. */
+sluice_status chat_render(const chat_template *t, const sluice_chat *chat, chat_prompt *out,
+                          sluice_error *err);
+void chat_prompt_free(chat_prompt *prompt);
+
+#endif

@@ -1,0 +1,111 @@
+/* format.h - what a chat format consists of, and what it may call. A format renders conversations, parses
+ * replies, and names the tokens that end a turn. Everything that does not depend on its tags is done for it:
+ * chat.c checks and tokenizes a prompt, and reply.c turns a reply's parts into events.
+ * Only the files of this folder include this. A renderer or a reply belongs to one thread. */
+#ifndef SLUICE_TEXT_CHAT_FORMAT_H
+#define SLUICE_TEXT_CHAT_FORMAT_H
+
+#include "base/utf8.h"
+#include "text/chat/arguments.h"
+#include "text/chat/reply.h"
+#include "text/stop.h"
+
+typedef struct renderer renderer;
+
+struct chat_format {
+    /* The tokens that end a turn. Files differ in which keys they carry, so the spelling comes first. */
+    struct {
+        const char *spelling, *key;
+    } stops[CHAT_MAX_STOPS];
+
+    /* Returns the variant, given the file's Jinja template, which may be empty. It may set a warning. */
+    int (*detect)(span jinja, span architecture, const char **warning);
+
+    /* Renders a conversation that has passed its checks, with a boundary around each message. */
+    void (*render)(renderer *r);
+
+    /* Sets r->parser, which close_parser() frees after a failure too. `options` is as in reply_open(). */
+    sluice_status (*open_parser)(reply *r, const sluice_request *options, sluice_error *err);
+    void (*close_parser)(reply *r);
+
+    /* Takes a token and the characters that it completes, so that a tag may be either. The token is
+     * TOKEN_NONE for the U+FFFD that stands for half a character. */
+    sluice_status (*parse)(reply *r, int32_t token, span text, sluice_error *err);
+
+    /* Decides on whatever it has held back, because a stop token has come or, if `cut`, no more tokens will.
+     */
+    sluice_status (*finish)(reply *r, bool cut, sluice_error *err);
+
+    token_constraint (*constrain)(reply *r);
+};
+
+/* ---- Rendering. After the first failure these do nothing, so that a renderer reads like its template. */
+
+struct renderer {
+    const tokenizer *tok;
+    int variant;
+    const sluice_chat *chat;
+    tool_set tools;
+    buffer text;        /* since the last tag: it is encoded as one, as the whole prompt would be */
+    size_t found_bytes; /* of the definitions that tool results have shown */
+    chat_prompt *out;
+    sluice_status status;
+    sluice_error *err;
+};
+
+void render_text(renderer *r, span text);
+void render_string(renderer *r, const char *text);
+void render_json(renderer *r, json_object *value);
+void render_special(renderer *r, const char *spelling);
+
+/* Marks where a message starts or the last one ends. A special token or the end must follow. */
+void render_boundary(renderer *r);
+
+/* A tool's definition, as a line of JSON. The second is for one that a tool result refers to. */
+void render_tool(renderer *r, json_object *tool);
+void render_found_tool(renderer *r, const char *name);
+
+/* A call's arguments as an object, which the caller releases. NULL for none. */
+json_object *call_arguments(renderer *r, const sluice_call *call);
+
+/* The indexes of the `count` tool results from message `first` on, in the order of the calls that they
+ * answer. NULL unless every id is present and unique, and every result has its call. The caller frees them.
+ */
+size_t *results_in_call_order(renderer *r, size_t first, size_t count);
+
+/* ---- Parsing */
+
+struct reply {
+    const chat_template *chat;
+    reply_start start;
+    sluice_request options; /* without the pointers that the caller may have freed */
+    tool_set tools;
+    void *parser; /* the format's own; NULL in a raw reply */
+
+    bool in_reasoning, in_call, ended;
+    int finished_calls;
+    sluice_result result;
+
+    utf8_stream decoder;
+    buffer characters; /* that the latest token completed */
+    stop_matcher *stops;
+    buffer released; /* by the stop matcher */
+    buffer event_text;
+    argument_writer arguments; /* of the open call: the parser writes to it */
+};
+
+/* Text outside calls, which is reasoning or answer as r->in_reasoning says. It took that many tokens. */
+void reply_put_prose(reply *r, span text, int tokens);
+void reply_open_reasoning(reply *r);
+
+void reply_open_call(reply *r, span name);
+void reply_close_call(reply *r);
+
+/* Ends the reply as cut short, because what the model wrote has no one reading. */
+void reply_give_up(reply *r);
+
+static inline bool reply_forces_call(const reply *r) {
+    return r->options.tool_choice == SLUICE_TOOLS_REQUIRED || r->options.tool_choice == SLUICE_TOOLS_NAMED;
+}
+
+#endif
