@@ -30,7 +30,6 @@ find_package(Threads REQUIRED)
 find_dependency(PCRE2 pcre2-8)
 find_dependency(JSON_C json-c)
 find_dependency(XXHASH xxhash)
-find_dependency(EVENT event)
 find_dependency(URING uring)
 
 file(GLOB_RECURSE arithmetic_sources CONFIGURE_DEPENDS src/formats/quant/*.c src/ops/cpu/*.c)
@@ -45,10 +44,7 @@ include(cmake/gpu.cmake)
 set(SLUICE_ARITHMETIC_FLAGS "" CACHE STRING "More compiler flags for the CPU's operations and the block decoders")
 set_property(SOURCE ${arithmetic_sources} APPEND PROPERTY COMPILE_OPTIONS ${SLUICE_ARITHMETIC_FLAGS})
 
-file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/server/*.c)
-add_library(sluice_server STATIC ${server_sources})
-target_link_libraries(sluice_server PUBLIC sluice_core ${EVENT})
-include(cmake/page.cmake)
+include(cmake/server.cmake)
 
 file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(FILTER program_sources EXCLUDE REGEX "/main\\.c$") # so that tests can link the rest

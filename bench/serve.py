@@ -5,7 +5,10 @@ if it runs two requests at once, how far apart one user's tokens come while anot
     sluice serve -m model.gguf -c 36864 --parallel 2 &
     bench/serve.py http://127.0.0.1:8080
 
-It starts nothing, and talks only to a loopback address. SLUICE_API_KEY is sent if it is set.
+With --load it measures instead how much badly behaved clients (load.py) delay a stream, and whether /health
+and a client with the key still get their answers. Give the server a key, so that some clients can lack it.
+
+It starts no server, and talks only to a loopback address. SLUICE_API_KEY is sent if it is set.
 Random weights will do: logit_bias makes every token a letter, so each is one event and none ends the reply.
 """
 
@@ -19,13 +22,16 @@ import statistics
 import string
 import sys
 import time
-from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Callable, Generator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 from urllib.parse import urlsplit
+
+import load
 
 Json = dict[str, Any]
 
@@ -47,8 +53,8 @@ class Client:
         self.host, self.port = parts.hostname or "", parts.port or 80
         if parts.scheme != "http" or not is_loopback(self.host):
             sys.exit(f"{url} is not a loopback URL, such as http://127.0.0.1:8080")
-        key = os.environ.get("SLUICE_API_KEY")
-        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.key = os.environ.get("SLUICE_API_KEY", "")
+        self.headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
 
     def send(self, path: str, data: bytes | None = None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection(self.host, self.port)
@@ -166,6 +172,64 @@ def measure_gaps(client: Client, prompt_tokens: int) -> Json:
     }
 
 
+def gaps_until(client: Client, is_over: Callable[[], bool]) -> list[float]:
+    """Between the tokens of a reply. One that fills the context is followed by another."""
+    gaps: list[float] = []
+    while not gaps or not is_over():
+        reply = Timing()
+        with closing(client.stream([{"role": "user", "content": "Go."}], None, reply)) as tokens:
+            any(len(reply.arrivals) > 1 and is_over() for _ in tokens)
+        gaps += [later - earlier for earlier, later in pairwise(reply.arrivals)]
+    return gaps
+
+
+def probe_until(client: Client, is_over: Callable[[], bool]) -> list[float | None]:
+    """How long /health and a count of tokens take, each on a new connection. None is a failure."""
+    waits: list[float | None] = []
+    requests = [
+        lambda: client.send("/health").read(),
+        lambda: client.count([{"role": "user", "content": "Hi"}]),
+    ]
+    while not is_over():
+        time.sleep(0.1)
+        start = time.perf_counter()
+        try:
+            requests[len(waits) % 2]()
+            waits.append(time.perf_counter() - start)
+        except (OSError, SystemExit):
+            waits.append(None)
+    return waits
+
+
+def measure_load(client: Client, seconds: float) -> Json:
+    """The added gap is the longest under the load, less the median without it."""
+    quiet_until = time.perf_counter() + min(seconds / 4, 5)
+    quiet = gaps_until(client, lambda: time.perf_counter() > quiet_until)
+    with ProcessPoolExecutor(len(load.CLIENTS)) as processes, ThreadPoolExecutor(1) as thread:
+        target = client.host, client.port, client.key
+        groups = [processes.submit(load.run, group, *target, seconds) for group in load.CLIENTS]
+        probes = thread.submit(probe_until, client, groups[-1].done)
+        loaded = gaps_until(client, groups[-1].done)
+    outcomes = sum((group.result() for group in groups), Counter[str]())
+    return {
+        "added_gap_ms": 1000 * (max(loaded) - statistics.median(quiet)),
+        "quiet_longest_gap_ms": 1000 * max(quiet),
+        "tokens_under_load": len(loaded),
+        "probes": len(probes.result()),
+        "failed_probes": probes.result().count(None),
+        "slowest_probe_ms": 1000 * max(filter(None, probes.result()), default=0),
+        "load": dict(sorted(outcomes.items())),
+    }
+
+
+LOAD_REPORT = (
+    "added gap    at most {added_gap_ms:.1f} ms, over {tokens_under_load} tokens; with no load, the "
+    "longest gap was {quiet_longest_gap_ms:.1f} ms\n"
+    "probes       {failed_probes} of {probes} failed, and the slowest took {slowest_probe_ms:.0f} ms\n"
+    "the load got {load}"
+)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -175,12 +239,17 @@ def main() -> None:
     parser.add_argument("--prefix", type=int, default=32768, help="tokens that are cached (32768)")
     parser.add_argument("--new", type=int, default=200, help="tokens that the next turn adds (200)")
     parser.add_argument("--repeats", type=int, default=5, help="each figure is the median of so many (5)")
+    parser.add_argument("--load", type=float, metavar="SECONDS", help="run the mixed load for so long")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     if options.decode < 2 or min(options.prefix, options.new, options.repeats) < 1:
         parser.error("--decode must be at least 2, and the other counts at least 1")
 
     client = Client(options.url)
+    if options.load:
+        figures = measure_load(client, options.load)
+        print(json.dumps(figures) if options.json else LOAD_REPORT.format(**figures))
+        return
     figures = measure_decode(client, options.decode, options.repeats)
     figures |= measure_cached_turn(client, options.prefix, options.new, options.repeats)
     report = (

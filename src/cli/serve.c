@@ -1,24 +1,76 @@
-/* serve.c - the HTTP APIs. The engine runs on the main thread, and the server brings a thread of its own. */
-#include <stdio.h>
+/* serve.c - the HTTP APIs. The engine runs on the main thread, and the server brings threads of its own. */
+#include <errno.h>
+#include <poll.h>
+#include <stdatomic.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
 
+#include "base/worker_thread.h"
 #include "cli/console.h"
 #include "cli/session.h"
 #include "server/server.h"
 
 enum { DEFAULT_PORT = 8080, MAX_PORT = 65535 };
 
+/* From a signal or a failure to the exit, at most. Docker allows 10 before it kills. */
+enum { EXIT_SECONDS = 8, WATCH_MS = 200 };
+
 typedef struct {
     session session;
     server_options options;
     bool no_cache;
     server *server;
+
+    worker_thread *watchdog;
+    int finished; /* an eventfd */
+    atomic_bool failed;
 } serve;
 
-/* say() is the main thread's. No progress bar is on the screen while requests run. */
-static void log_request(const char *line) {
-    fprintf(stderr, "sluice: %s\n", line);
+/* ---- Never being held up */
+
+static logger *console_log; /* the console's redirection takes no argument */
+
+static void write_console(const char *text) {
+    logger_write(console_log, text);
 }
+
+static bool finishes_within(const serve *s, int milliseconds) {
+    return poll(&(struct pollfd){.fd = s->finished, .events = POLLIN}, 1, milliseconds) > 0;
+}
+
+/* A long step, a slow disk or a lost GPU could keep the main thread from ever getting to the exit. Leaving at
+ * any moment is safe, since a cache file gets its name only when it is whole. */
+static void watch_exit(void *context) {
+    serve *s = context;
+    while (!interrupted() && !atomic_load(&s->failed))
+        if (finishes_within(s, WATCH_MS)) return;
+    if (finishes_within(s, EXIT_SECONDS * 1000)) return;
+    logger_say(s->options.log, "the engine has not stopped in %d s, so exiting without it", EXIT_SECONDS);
+    _exit(atomic_load(&s->failed) ? EXIT_FAILURE : EXIT_SUCCESS);
+}
+
+static bool start_log_and_watchdog(serve *s, sluice_error *err) {
+    s->finished = eventfd(0, EFD_CLOEXEC);
+    if (s->finished < 0) return fail(err, "cannot make an eventfd: %s", strerror(errno));
+    if (logger_open(&s->options.log, STDERR_FILENO, err) != SLUICE_OK) return false;
+    console_log = s->options.log;
+    console_redirect(write_console);
+    if (worker_thread_open(&s->watchdog, watch_exit, s, err) != SLUICE_OK) return false;
+    worker_thread_start(s->watchdog);
+    return true;
+}
+
+static void stop_log_and_watchdog(serve *s) {
+    if (s->finished < 0) return;
+    eventfd_write(s->finished, 1);
+    worker_thread_close(s->watchdog);
+    close(s->finished);
+    console_redirect(NULL);
+    logger_close(s->options.log);
+}
+
+/* ---- Serving */
 
 static const char *model_name(const session *s) {
     if (*s->info->name) return s->info->name;
@@ -50,20 +102,35 @@ static bool start_listening(serve *s, sluice_error *err) {
     return true;
 }
 
-static void answer_requests(serve *s) {
+static bool answer_requests(serve *s, sluice_error *err) {
     const sluice_engine_info *engine = sluice_engine_describe(s->session.engine);
-    say("serving \"%s\" on %s: %d at a time, with %d tokens of context", s->options.model_name,
-        engine->device_name, engine->parallel, engine->context);
+    const bool chosen = s->session.options.context == SLUICE_CONTEXT_AUTO;
+    say("serving \"%s\" on %s: %d at a time, with %d tokens of context%s", s->options.model_name,
+        engine->device_name, engine->parallel, engine->context, chosen ? " (chosen to fit; -c sets it)" : "");
     say("to chat, open %s in a browser",
         server_is_loopback(s->server) ? server_url(s->server) : "its address");
-    server_run(s->server, s->session.engine, interrupted);
+    return server_run(s->server, s->session.engine, interrupted, err) == SLUICE_OK;
+}
+
+static int serve_until_stopped(serve *s) {
+    sluice_error err;
+    const bool ok = start_log_and_watchdog(s, &err) && session_open(&s->session, &err) &&
+                    start_listening(s, &err) && session_load(&s->session, &err) && answer_requests(s, &err);
+    const int status = conclude(ok || interrupted(), &err); /* a signal is how a server is stopped */
+    atomic_store(&s->failed, status != EXIT_SUCCESS);
+
+    /* The engine first, so that /health goes on answering while the cache is saved. */
+    sluice_engine_close(s->session.engine);
+    s->session.engine = NULL;
+    server_close(s->server);
+    session_close(&s->session);
+    stop_log_and_watchdog(s);
+    return status;
 }
 
 static int serve_main(char **arguments) {
-    serve s = {.options = {.host = "127.0.0.1",
-                           .port = DEFAULT_PORT,
-                           .api_key = getenv("SLUICE_API_KEY"),
-                           .on_log = log_request}};
+    serve s = {.session.options.context = SLUICE_CONTEXT_AUTO,
+               .options = {.host = "127.0.0.1", .port = DEFAULT_PORT, .api_key = getenv("SLUICE_API_KEY")}};
     sluice_engine_options *engine = &s.session.options;
     const option options[] = {
         MODEL_OPTION(&s.session),
@@ -79,7 +146,7 @@ static int serve_main(char **arguments) {
         {OPTION_OF(0, "cache-ram", "SIZE", "a cap on the prefix cache's host memory", parse_cap,
                    &engine->cache_ram_bytes)},
         FLAG_OPTION("no-cache", &s.no_cache, "read every prompt from its start"),
-        ENGINE_OPTIONS(&s.session, "32768, or the model's if that is less"),
+        ENGINE_OPTIONS(&s.session, "as many as fit well, up to 262144"),
         {0}};
     int status;
     if (!parse_options(&serve_command, options, arguments, &status)) return status;
@@ -92,14 +159,8 @@ static int serve_main(char **arguments) {
     if (engine->cache_dir_bytes && !engine->cache_dir)
         return usage_error(&serve_command, "--cache-dir-size needs --cache-dir");
     engine->prefix_cache = !s.no_cache;
-
-    sluice_error err;
-    const bool ok =
-        session_open(&s.session, &err) && start_listening(&s, &err) && session_load(&s.session, &err);
-    if (ok) answer_requests(&s);
-    server_close(s.server);
-    session_close(&s.session);
-    return interrupted() ? EXIT_SUCCESS : conclude(ok, &err); /* that is how a server is stopped */
+    engine->reserved_host_bytes = s.options.memory_bytes = server_memory_bytes(engine);
+    return serve_until_stopped(&s);
 }
 
 const command serve_command = {

@@ -31,25 +31,28 @@ static bool is_our_host(const access_rules *rules, const char *host) {
            strcasecmp(name, "localhost") == 0 || strcasecmp(name, rules->host_name) == 0;
 }
 
-bool access_check(const access_rules *rules, const access_claim *claim, bool needs_key, refusal *why) {
+bool access_check(const access_rules *rules, const access_headers *headers, bool needs_key, refusal *why) {
     if (rules->api_key) {
-        const bool bearer = is_key(rules->api_key, after(claim->authorization, "Bearer "));
-        if (is_key(rules->api_key, claim->x_api_key) || bearer || !needs_key) return true;
+        const bool bearer = is_key(rules->api_key, after(headers->authorization, "Bearer "));
+        if (is_key(rules->api_key, headers->x_api_key) || bearer || !needs_key) return true;
         why->code = "invalid_api_key";
         refuse(why, STATUS_UNAUTHORIZED,
                "the API key is missing or wrong: send it as \"Authorization: Bearer KEY\" or \"x-api-key: "
                "KEY\"");
         return false;
     }
-    const char *origin = after(claim->origin, "http://");
-    if (claim->host && !is_our_host(rules, claim->host))
+    const char *origin = after(headers->origin, "http://");
+    if (headers->host && !is_our_host(rules, headers->host)) {
+        why->cause = "with no --api-key, the Host header must be an address or localhost";
         refuse(why, STATUS_FORBIDDEN,
                "a server with no key answers to its address or to localhost, not to \"%.256s\": use one of "
                "those, or start it with --api-key",
-               claim->host);
-    else if (claim->origin && !(origin && claim->host && strcasecmp(origin, claim->host) == 0))
+               headers->host);
+    } else if (headers->origin && !(origin && headers->host && strcasecmp(origin, headers->host) == 0)) {
+        why->cause = "with no --api-key, pages from another origin are not answered";
         refuse(why, STATUS_FORBIDDEN,
                "a server with no key does not answer pages from \"%.256s\": start it with --api-key",
-               claim->origin);
+               headers->origin);
+    }
     return !why->status;
 }

@@ -17,8 +17,8 @@ typedef struct {
 /* A request's headers; NULL if absent. */
 typedef struct {
     const char *host, *origin, *authorization, *x_api_key;
-} access_claim;
+} access_headers;
 
-bool access_check(const access_rules *rules, const access_claim *claim, bool needs_key, refusal *why);
+bool access_check(const access_rules *rules, const access_headers *headers, bool needs_key, refusal *why);
 
 #endif

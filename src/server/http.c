@@ -1,322 +1,390 @@
 #include "server/http.h"
 
 #include <errno.h>
-#include <event2/buffer.h>
-#include <event2/bufferevent.h>
-#include <event2/http.h>
-#include <event2/listener.h>
-#include <netdb.h>
-#include <netinet/tcp.h>
+#include <inttypes.h>
+#include <microhttpd.h>
 #include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
-/* A connection. It has at most one call at a time, so the two are one struct. */
-struct http_call {
-    http *http;
-    http_call *next;
-    struct bufferevent *socket;
-    struct evhttp_connection *connection; /* NULL until it is adopted */
+#include "base/arith.h"
+#include "server/wait.h"
 
-    struct evhttp_request *request; /* NULL between calls */
-    bool streaming;
-    struct event *watch;
-    void (*on_gone)(void *user);
-    void *user;
+enum {
+    STACK_BYTES = 1 << 20, /* of address space: what is touched fits in a connection's part of the budget */
+    BLOCK_BYTES = 32 << 10,
+    MAX_PATH_BYTES = 512,
+    MAX_REPLY_HEADERS = 12,
+    LINGER_SECONDS = 10
 };
+
+/* How long clients get to read their last bytes when the server stops. */
+#define DRAIN_SECONDS 2.0
+
+/* Requests that never wait for the engine come at most this often on one connection, after a first burst. */
+#define PACE_SECONDS 0.02
+#define BURST_SECONDS 1.0
 
 struct http {
-    struct event_base *base;
-    struct evhttp *server;
-    struct evconnlistener *listener; /* NULL once accepting has stopped */
-    struct event *tick;
-    struct evbuffer *outgoing; /* empty between uses */
-    http_handler *handler;
-    void *user;
-    http_call *connections;
-    int connection_count;
-    bool loopback;
-    char url[NI_MAXHOST + 32];
+    struct MHD_Daemon *daemon;
+    listener *listener;
+    budget *budget;
+    logger *log;
+    http_handlers handlers;
+    atomic_int replying; /* calls that a handler has been given, and that have not ended */
 };
+
+/* What starts from zero with each request. */
+typedef struct {
+    char path[MAX_PATH_BYTES];
+    http_method method;
+    bool checked, handled, replied;
+    bool closing; /* the reply is the connection's last */
+    refusal why;
+    buffer body;
+    struct {
+        const char *name, *value;
+    } headers[MAX_REPLY_HEADERS];
+    size_t header_count;
+    http_source source;
+} request_state;
+
+/* A connection has one call at a time, so the two are one struct. */
+struct http_call {
+    http *http;
+    struct MHD_Connection *handle;
+    connection *connection;
+    claim body_memory;
+    double paced_until;
+    request_state request;
+};
+
+/* ---- Requests */
+
+http_method http_method_of(const http_call *call) {
+    return call->request.method;
+}
+
+const char *http_path(const http_call *call) {
+    return call->request.path;
+}
+
+const char *http_header(const http_call *call, const char *name) {
+    return MHD_lookup_connection_value(call->handle, MHD_HEADER_KIND, name);
+}
+
+connection *http_connection(const http_call *call) {
+    return call->connection;
+}
+
+span http_body(const http_call *call) {
+    return buffer_span(&call->request.body);
+}
+
+void http_free_body(http_call *call) {
+    buffer_free(&call->request.body);
+    claim_release(&call->body_memory);
+}
+
+/* POLLRDHUP, because a pipelined request makes the socket readable too. */
+bool http_wait(const http_call *call, int fd, double seconds) {
+    struct pollfd watched[] = {{.fd = connection_socket(call->connection), .events = POLLRDHUP},
+                               {.fd = fd, .events = POLLIN}};
+    const struct timespec timeout = timespec_of(MAX_OF(seconds, 0));
+    return ppoll(watched, COUNT_OF(watched), &timeout, NULL) <= 0 || watched[0].revents == 0;
+}
+
+/* ---- Replies */
+
+void http_set_header(http_call *call, const char *name, const char *value) {
+    request_state *r = &call->request;
+    if (r->header_count == MAX_REPLY_HEADERS) return;
+    r->headers[r->header_count].name = name;
+    r->headers[r->header_count++].value = value;
+}
+
+static void queue_reply(http_call *call, int status, const char *type, struct MHD_Response *response) {
+    request_state *r = &call->request;
+    if (!response) return;
+    r->closing |= listener_is_crowded(call->http->listener);
+    if (r->closing) http_set_header(call, "Connection", "close");
+    if (type) http_set_header(call, "Content-Type", type);
+    for (size_t i = 0; i < r->header_count; i++)
+        MHD_add_response_header(response, r->headers[i].name, r->headers[i].value);
+    r->replied = MHD_queue_response(call->handle, status, response) == MHD_YES;
+    MHD_destroy_response(response);
+    connection_wait_for_client(call->connection, CLIENT_WAIT_SECONDS);
+}
+
+void http_reply(http_call *call, int status, const char *type, const buffer *body) {
+    span bytes = buffer_span(body);
+    if (body->failed) {
+        status = STATUS_UNAVAILABLE;
+        type = "application/json";
+        bytes = span_of("{\"error\":{\"message\":\"the server has no memory for the reply\"}}");
+    }
+    queue_reply(call, status, type,
+                MHD_create_response_from_buffer(bytes.size, (void *)bytes.data, MHD_RESPMEM_MUST_COPY));
+}
+
+static ssize_t read_source(void *user, uint64_t position, char *block, size_t capacity) {
+    (void)position;
+    http_call *call = user;
+    http_source *source = &call->request.source;
+    if (source->bytes.size == 0 && source->next) {
+        connection_wait_for_server(call->connection);
+        const bool ok = source->next(source->user, &source->bytes);
+        connection_wait_for_client(call->connection, CLIENT_WAIT_SECONDS);
+        if (!ok) return MHD_CONTENT_READER_END_WITH_ERROR;
+    }
+    if (source->bytes.size == 0) return MHD_CONTENT_READER_END_OF_STREAM;
+    const size_t size = MIN_OF(capacity, source->bytes.size);
+    memcpy(block, source->bytes.data, size);
+    connection_count_progress(call->connection, size, source->bytes.size);
+    source->bytes = span_after(source->bytes, size);
+    return (ssize_t)size;
+}
+
+void http_reply_from(http_call *call, int status, const char *type, const http_source *source) {
+    call->request.source = *source;
+    const uint64_t size = source->next ? MHD_SIZE_UNKNOWN : source->bytes.size;
+    queue_reply(call, status, type,
+                MHD_create_response_from_callback(size, BLOCK_BYTES, read_source, call, NULL));
+}
+
+/* ---- The steps of a request */
+
+/* A target may also be a whole URL. Escapes stay as they are, since no route needs any. */
+static void read_path(char path[MAX_PATH_BYTES], const char *target) {
+    if (strncasecmp(target, "http://", strlen("http://")) == 0)
+        target = strchrnul(target + strlen("http://"), '/');
+    size_t size = 0;
+    for (const char *c = target; *c && *c != '?' && size < MAX_PATH_BYTES - 1; c++)
+        if (*c != '/' || size == 0 || path[size - 1] != '/') path[size++] = *c;
+    if (size > 1 && path[size - 1] == '/') size--;
+    path[size] = '\0';
+}
+
+static void *on_request_line(void *user, const char *target, struct MHD_Connection *handle) {
+    (void)user;
+    http_call *call = MHD_get_connection_info(handle, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    if (call) read_path(call->request.path, target ? target : "");
+    return call;
+}
+
+static http_method method_named(const char *name) {
+    if (strcmp(name, "GET") == 0 || strcmp(name, "HEAD") == 0) return METHOD_GET;
+    if (strcmp(name, "POST") == 0) return METHOD_POST;
+    return strcmp(name, "OPTIONS") == 0 ? METHOD_OPTIONS : METHOD_OTHER;
+}
+
+static bool check_body_size(http_call *call, uint64_t bytes) {
+    refusal *why = &call->request.why;
+    if (bytes <= HTTP_MAX_BODY_BYTES) return claim_could_fit(&call->body_memory, bytes, why);
+    refuse(why, STATUS_TOO_LARGE, "the body has at least %" PRIu64 " bytes, and the limit is %d (64 MiB)",
+           bytes, HTTP_MAX_BODY_BYTES);
+    return false;
+}
+
+/* Otherwise each client that pipelines requests could keep a CPU busy. */
+static void pace(http_call *call) {
+    const double now = clock_seconds();
+    call->paced_until = MAX_OF(call->paced_until, now - BURST_SECONDS) + PACE_SECONDS;
+    if (call->paced_until > now) http_wait(call, -1, call->paced_until - now);
+}
+
+/* Returns whether the request has a body that will not be read. */
+static bool check_headers(http_call *call) {
+    request_state *r = &call->request;
+    const http_handlers *handlers = &call->http->handlers;
+    const char *length = http_header(call, "Content-Length"),
+               *coding = http_header(call, "Transfer-Encoding");
+    const uint64_t declared = length && !coding ? strtoull(length, NULL, 10) : 0;
+
+    const bool trusted = handlers->check(handlers->user, call, &r->why);
+    if (coding && strcasecmp(coding, "chunked") != 0)
+        refuse(&r->why, STATUS_BAD_REQUEST, "the only Transfer-Encoding that the server reads is chunked");
+    check_body_size(call, declared);
+    connection_set_trusted(call->connection, trusted);
+    if (r->why.status || r->method != METHOD_POST) {
+        pace(call);
+        return coding || declared > 0;
+    }
+    connection_wait_for_client(call->connection, CLIENT_WAIT_SECONDS);
+    return false;
+}
+
+static bool make_room(http_call *call, size_t bytes) {
+    if (!check_body_size(call, bytes)) return false;
+    if (claim_try(&call->body_memory, bytes)) return true;
+    connection_wait_for_server(call->connection);
+    const bool claimed = claim_wait(&call->body_memory, bytes, &call->request.why);
+    connection_wait_for_client(call->connection, CLIENT_WAIT_SECONDS);
+    return claimed;
+}
+
+/* The library cannot reply in the middle of a body. So after a refusal the rest is thrown away, and earns the
+ * client no more time. */
+static void receive(http_call *call, span bytes) {
+    request_state *r = &call->request;
+    if (r->why.status) return;
+    if (make_room(call, r->body.size + bytes.size)) buffer_append(&r->body, bytes);
+    if (r->body.failed) refuse_memory(&r->why);
+    if (r->why.status)
+        http_free_body(call);
+    else
+        connection_count_progress(call->connection, bytes.size, r->body.size);
+}
+
+static enum MHD_Result reply(http_call *call) {
+    request_state *r = &call->request;
+    const http_handlers *handlers = &call->http->handlers;
+    r->handled = true;
+    atomic_fetch_add(&call->http->replying, 1);
+    connection_wait_for_server(call->connection);
+    if (r->why.status)
+        handlers->refuse(handlers->user, call, &r->why);
+    else
+        handlers->serve(handlers->user, call);
+    http_free_body(call);
+    return r->replied ? MHD_YES : MHD_NO;
+}
+
+/* Called with the headers, with each part of the body, and at the end. A reply to the first call closes the
+ * connection, so it is made then only to spare us a body. */
+static enum MHD_Result on_request(void *user, struct MHD_Connection *handle, const char *url,
+                                  const char *method, const char *version, const char *data, size_t *size,
+                                  void **context) {
+    (void)user, (void)handle, (void)url, (void)version;
+    http_call *call = *context;
+    if (!call) return MHD_NO;
+    request_state *r = &call->request;
+    if (!r->checked) {
+        r->checked = true;
+        r->method = method_named(method);
+        r->closing = check_headers(call);
+        return r->closing ? reply(call) : MHD_YES;
+    }
+    if (*size == 0) return reply(call);
+    receive(call, (span){data, *size});
+    *size = 0;
+    return MHD_YES;
+}
+
+/* Closing a socket that has unread input resets it, and a client that is still sending would never see the
+ * reply. The listener ends this wait if the client does not. */
+static void linger(http_call *call) {
+    const int socket = connection_socket(call->connection);
+    connection_set_trusted(call->connection, false);
+    connection_wait_for_client(call->connection, LINGER_SECONDS);
+    shutdown(socket, SHUT_WR);
+    for (;;) {
+        poll(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, -1);
+        /* With MSG_TRUNC, TCP discards the bytes and writes none. */
+        const ssize_t discarded = recv(socket, NULL, MIB, MSG_TRUNC | MSG_DONTWAIT);
+        if (discarded == 0 || (discarded < 0 && errno != EAGAIN && errno != EINTR)) return;
+        sleep_seconds(0.001);
+    }
+}
+
+static void on_request_end(void *user, struct MHD_Connection *handle, void **context,
+                           enum MHD_RequestTerminationCode how) {
+    (void)handle;
+    http *h = user;
+    http_call *call = *context;
+    if (!call) return;
+    request_state *r = &call->request;
+    const bool broken = how == MHD_REQUEST_TERMINATED_WITH_ERROR;
+    http_free_body(call);
+    if (r->source.close) {
+        connection_wait_for_server(call->connection);
+        r->source.close(r->source.user);
+    }
+    if (r->handled) atomic_fetch_sub(&h->replying, 1);
+    if (r->closing || broken)
+        linger(call);
+    else
+        connection_wait_for_client(call->connection, CLIENT_WAIT_SECONDS);
+    *r = (request_state){0};
+}
 
 /* ---- Connections */
 
-static void end_call(http_call *c) {
-    if (c->watch) event_free(c->watch);
-    c->watch = NULL;
-    c->request = NULL;
-    c->on_gone = NULL;
-    c->streaming = false;
-}
-
-static void forget(http_call *c) {
-    http *h = c->http;
-    http_call **link = &h->connections;
-    while (*link != c) link = &(*link)->next;
-    *link = c->next;
-    free(c);
-    if (h->connection_count-- == HTTP_MAX_CONNECTIONS && h->listener) evconnlistener_enable(h->listener);
-}
-
-static void on_close(struct evhttp_connection *connection, void *user) {
-    (void)connection;
-    http_call *c = user;
-    /* After a failed write libevent leaves an unanswered request to us. */
-    if (c->request && !evhttp_request_get_connection(c->request)) evhttp_request_free(c->request);
-    if (c->on_gone) c->on_gone(c->user);
-    end_call(c);
-    forget(c);
-}
-
-/* libevent 2.1 reports a new connection only by asking for its socket buffer. Once it has returned to the
- * loop, and before anything is read, that buffer's callback argument is the connection. */
-static void adopt(evutil_socket_t unused, short what, void *user) {
-    (void)unused, (void)what;
-    http_call *c = user;
-    struct bufferevent *socket = c->socket;
-    void *connection = NULL;
-    bufferevent_getcb(socket, NULL, NULL, NULL, &connection);
-    c->connection = connection;
-    if (connection)
-        evhttp_connection_set_closecb(connection, on_close, c);
-    else
-        forget(c);
-    bufferevent_decref(socket);
-}
-
-static struct bufferevent *on_accept(struct event_base *base, void *user) {
+static void on_connection(void *user, struct MHD_Connection *handle, void **context,
+                          enum MHD_ConnectionNotificationCode event) {
     http *h = user;
-    struct bufferevent *socket = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
-    http_call *c = socket ? calloc(1, sizeof *c) : NULL;
-    if (!c || event_base_once(base, -1, EV_TIMEOUT, adopt, c, NULL) != 0) {
-        free(c); /* its requests will be turned away */
-        return socket;
-    }
-    bufferevent_incref(socket);
-    *c = (http_call){.http = h, .next = h->connections, .socket = socket};
-    h->connections = c;
-    if (++h->connection_count == HTTP_MAX_CONNECTIONS) evconnlistener_disable(h->listener);
-    return socket;
-}
-
-/* Such as when the process has no file descriptors left. Trying again at once would spin. */
-static void on_accept_error(struct evconnlistener *listener, void *user) {
-    (void)user;
-    evconnlistener_disable(listener);
-}
-
-static void on_request(struct evhttp_request *request, void *user) {
-    http *h = user;
-    http_call *c = h->connections;
-    while (c && c->connection != evhttp_request_get_connection(request)) c = c->next;
-    if (!c) {
-        evhttp_send_error(request, HTTP_SERVUNAVAIL, NULL);
+    http_call *call = *context;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        if (call) connection_remove(call->connection);
+        free(call);
         return;
     }
-    c->request = request;
-    h->handler(h->user, c);
-}
-
-/* ---- Clients that leave. libevent does not look at a socket while it waits for our answer. */
-
-static void close_if_gone(http_call *c) {
-    struct pollfd socket = {.fd = bufferevent_getfd(c->socket), .events = POLLRDHUP};
-    if (poll(&socket, 1, 0) > 0) evhttp_connection_free(c->connection);
-}
-
-static void on_stir(evutil_socket_t socket, short what, void *user) {
-    (void)socket, (void)what;
-    close_if_gone(user);
-}
-
-/* A reset is reported as EV_READ, not as EV_CLOSED. So is a pipelined request, which stays unread: the event
- * therefore fires once, and after that the clock looks. */
-bool http_watch(http_call *call, void on_gone(void *user), void *user) {
-    call->watch =
-        event_new(call->http->base, bufferevent_getfd(call->socket), EV_CLOSED | EV_READ, on_stir, call);
-    if (!call->watch || event_add(call->watch, NULL) != 0) return false;
-    call->on_gone = on_gone;
-    call->user = user;
-    return true;
-}
-
-static void on_tick(evutil_socket_t unused, short what, void *user) {
-    (void)unused, (void)what;
-    http *h = user;
-    for (http_call *c = h->connections, *next; c; c = next) {
-        next = c->next;
-        if (c->watch && !event_pending(c->watch, EV_READ, NULL)) close_if_gone(c);
+    const int socket = MHD_get_connection_info(handle, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    connection *c = listener_add(h->listener, socket);
+    *context = call = c ? malloc(sizeof *call) : NULL;
+    if (call) {
+        *call = (http_call){
+            .http = h, .handle = handle, .connection = c, .body_memory = {h->budget, SHARE_BODIES, c}};
+        return;
     }
-    if (h->listener && h->connection_count < HTTP_MAX_CONNECTIONS) evconnlistener_enable(h->listener);
+    if (c) connection_remove(c);
+    shutdown(socket, SHUT_RDWR);
 }
 
-/* ---- Opening and closing */
-
-static sluice_status note_address(http *h, sluice_error *err) {
-    struct sockaddr_storage address = {0};
-    socklen_t size = sizeof address;
-    char host[NI_MAXHOST], port[16];
-    if (getsockname(evconnlistener_get_fd(h->listener), (struct sockaddr *)&address, &size) != 0 ||
-        getnameinfo((struct sockaddr *)&address, size, host, sizeof host, port, sizeof port,
-                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
-        return FAIL(err, SLUICE_E_IO, "cannot read the server's own address: %s", strerror(errno));
-    snprintf(h->url, sizeof h->url, address.ss_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host,
-             port);
-    h->loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
-    return SLUICE_OK;
+static bool take_socket(void *user, int socket, const struct sockaddr *address, socklen_t size) {
+    const http *h = user;
+    return MHD_add_connection(h->daemon, socket, address, size) == MHD_YES;
 }
 
-static sluice_status listen_on(http *h, const char *host, int port, sluice_error *err) {
-    char service[16];
-    snprintf(service, sizeof service, "%d", port);
-    const struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    struct addrinfo *addresses;
-    const int unresolved = getaddrinfo(host, service, &hints, &addresses);
-    if (unresolved)
-        return FAIL(err, SLUICE_E_ARGUMENT, "cannot listen on '%s' (--host): %s", host,
-                    gai_strerror(unresolved));
-    const unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
-    for (const struct addrinfo *a = addresses; a && !h->listener; a = a->ai_next)
-        h->listener =
-            evconnlistener_new_bind(h->base, NULL, NULL, flags, SOMAXCONN, a->ai_addr, (int)a->ai_addrlen);
+/* The library refuses what is not HTTP by itself, and tells only its logger. Its other messages are about
+ * clients that leave, or may quote them. */
+static void on_library_message(void *user, const char *format, va_list args) {
+    static const char refused[] = "Error processing request (HTTP response code is %u";
+    const http *h = user;
+    if (strncmp(format, refused, strlen(refused)) != 0) return;
+    const unsigned status = va_arg(args, unsigned);
+    logger_say(h->log, "%u for a request that is not valid HTTP, or whose headers are too long: %s", status,
+               MHD_get_reason_phrase_for(status));
+}
+
+sluice_status http_open(http **out, listener *l, budget *memory, logger *log, const http_handlers *handlers,
+                        sluice_error *err) {
+    http *h = *out = malloc(sizeof *h);
+    if (!h) return FAIL(err, SLUICE_E_MEMORY, "no memory for the server");
+    *h = (http){.listener = l, .budget = memory, .log = log, .handlers = *handlers};
+
+    /* The library's threads inherit this mask. Signals are left to the caller's, whose wait they break. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    /* clang-format off */
+    h->daemon = MHD_start_daemon(
+        MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC | MHD_USE_NO_LISTEN_SOCKET |
+            MHD_USE_ERROR_LOG,
+        0, NULL, NULL, on_request, h,
+        MHD_OPTION_EXTERNAL_LOGGER, on_library_message, h,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, h,
+        MHD_OPTION_URI_LOG_CALLBACK, on_request_line, h,
+        MHD_OPTION_NOTIFY_COMPLETED, on_request_end, h,
+        MHD_OPTION_CONNECTION_LIMIT, 2 * (unsigned)budget_connections(memory), /* the listener's comes first */
+        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)HTTP_MAX_HEADER_BYTES,
+        MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
+        MHD_OPTION_END);
+    /* clang-format on */
     const int cause = errno;
-    freeaddrinfo(addresses);
-    if (!h->listener)
-        return FAIL(err, SLUICE_E_IO, "cannot listen on %s port %d: %s; choose another with --host or --port",
-                    host, port, strerror(cause));
-    if (!evhttp_bind_listener(h->server, h->listener)) {
-        evconnlistener_free(h->listener);
-        h->listener = NULL;
-        return FAIL(err, SLUICE_E_MEMORY, "no memory for the server");
-    }
-    evconnlistener_set_error_cb(h->listener, on_accept_error);
-    /* Connections inherit this. Without it a token can wait 40 ms for the last one's acknowledgement. */
-    setsockopt(evconnlistener_get_fd(h->listener), IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    return note_address(h, err);
-}
-
-sluice_status http_open(http **out, struct event_base *base, const char *host, int port,
-                        http_handler *handler, void *user, sluice_error *err) {
-    http *h = *out = calloc(1, sizeof *h);
-    if (h)
-        *h = (http){.base = base,
-                    .server = evhttp_new(base),
-                    .tick = event_new(base, -1, EV_PERSIST, on_tick, h),
-                    .outgoing = evbuffer_new(),
-                    .handler = handler,
-                    .user = user};
-    if (!h || !h->server || !h->tick || !h->outgoing ||
-        event_add(h->tick, &(struct timeval){.tv_sec = 1}) != 0)
-        return FAIL(err, SLUICE_E_MEMORY, "no memory for the server");
-    evhttp_set_max_body_size(h->server, HTTP_MAX_BODY_BYTES);
-    evhttp_set_max_headers_size(h->server, HTTP_MAX_HEADER_BYTES);
-    evhttp_set_timeout(h->server, HTTP_IDLE_SECONDS);
-    evhttp_set_flags(h->server, EVHTTP_SERVER_LINGERING_CLOSE); /* so that a client gets to read its 413 */
-    evhttp_set_allowed_methods(h->server, EVHTTP_REQ_GET | EVHTTP_REQ_HEAD | EVHTTP_REQ_POST |
-                                              EVHTTP_REQ_OPTIONS | EVHTTP_REQ_PUT | EVHTTP_REQ_PATCH |
-                                              EVHTTP_REQ_DELETE);
-    evhttp_set_default_content_type(h->server, NULL);
-    evhttp_set_bevcb(h->server, on_accept, h);
-    evhttp_set_gencb(h->server, on_request, h);
-    return listen_on(h, host, port, err);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!h->daemon) return FAIL(err, SLUICE_E_IO, "cannot start the HTTP server: %s", strerror(cause));
+    return listener_start(l, take_socket, h, err);
 }
 
 void http_close(http *h) {
     if (!h) return;
-    h->listener = NULL;
-    if (h->server) evhttp_free(h->server);
-    if (h->tick) event_free(h->tick);
-    if (h->outgoing) evbuffer_free(h->outgoing);
+    listener_stop(h->listener);
+    const double deadline = clock_seconds() + DRAIN_SECONDS;
+    while (atomic_load(&h->replying) > 0 && clock_seconds() < deadline) sleep_seconds(0.005);
+    if (h->daemon) MHD_stop_daemon(h->daemon);
     free(h);
-}
-
-const char *http_url(const http *h) {
-    return h->url;
-}
-
-bool http_is_loopback(const http *h) {
-    return h->loopback;
-}
-
-void http_stop_accepting(http *h) {
-    if (h->listener) evconnlistener_disable(h->listener);
-    h->listener = NULL;
-}
-
-static size_t unsent_bytes(const http_call *c) {
-    return evbuffer_get_length(bufferevent_get_output(c->socket));
-}
-
-bool http_all_sent(const http *h) {
-    for (const http_call *c = h->connections; c; c = c->next)
-        if (c->request || unsent_bytes(c) > 0) return false;
-    return true;
-}
-
-/* ---- Calls */
-
-http_method http_method_of(const http_call *call) {
-    switch (evhttp_request_get_command(call->request)) {
-    case EVHTTP_REQ_GET:
-    case EVHTTP_REQ_HEAD: return METHOD_GET;
-    case EVHTTP_REQ_POST: return METHOD_POST;
-    case EVHTTP_REQ_OPTIONS: return METHOD_OPTIONS;
-    default: return METHOD_OTHER;
-    }
-}
-
-const char *http_path(const http_call *call) {
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(call->request));
-    return path ? path : "";
-}
-
-const char *http_header(const http_call *call, const char *name) {
-    return evhttp_find_header(evhttp_request_get_input_headers(call->request), name);
-}
-
-bool http_body(const http_call *call, span *body) {
-    struct evbuffer *input = evhttp_request_get_input_buffer(call->request);
-    *body = (span){(const char *)evbuffer_pullup(input, -1), evbuffer_get_length(input)};
-    return body->data || body->size == 0;
-}
-
-void http_set_header(http_call *call, const char *name, const char *value) {
-    evhttp_add_header(evhttp_request_get_output_headers(call->request), name, value);
-}
-
-static bool stage(http *h, const buffer *bytes) {
-    return !bytes->failed && (bytes->size == 0 || evbuffer_add(h->outgoing, bytes->data, bytes->size) == 0);
-}
-
-void http_reply(http_call *call, int status, const char *type, const buffer *body) {
-    struct evhttp_request *request = call->request;
-    const bool head = evhttp_request_get_command(request) == EVHTTP_REQ_HEAD;
-    if (type) http_set_header(call, "Content-Type", type);
-    end_call(call);
-    if (head || stage(call->http, body))
-        evhttp_send_reply(request, status, NULL, call->http->outgoing);
-    else
-        evhttp_connection_free(call->connection);
-}
-
-void http_stream(http_call *call, const buffer *piece, bool last) {
-    struct evhttp_request *request = call->request;
-    if (unsent_bytes(call) > HTTP_MAX_UNREAD_BYTES || !stage(call->http, piece)) {
-        evhttp_connection_free(call->connection);
-        return;
-    }
-    if (!call->streaming) {
-        call->streaming = true;
-        http_set_header(call, "Content-Type", "text/event-stream");
-        http_set_header(call, "X-Accel-Buffering", "no"); /* for nginx */
-        /* An HTTP/1.0 stream ends by closing. Asked to keep it alive, libevent would declare it empty. */
-        const char *wish = http_header(call, "Connection");
-        if (wish && evutil_ascii_strcasecmp(wish, "keep-alive") == 0)
-            evhttp_remove_header(evhttp_request_get_input_headers(request), "Connection");
-        evhttp_send_reply_start(request, HTTP_OK, NULL);
-    }
-    evhttp_send_reply_chunk(request, call->http->outgoing);
-    if (!last) return;
-    end_call(call);
-    evhttp_send_reply_end(request);
 }

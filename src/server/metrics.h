@@ -1,4 +1,4 @@
-/* metrics.h - what the server counts, in Prometheus's text format. The HTTP thread's. */
+/* metrics.h - what the server counts, in Prometheus's text format. The worker keeps them, under its lock. */
 #ifndef SLUICE_SERVER_METRICS_H
 #define SLUICE_SERVER_METRICS_H
 

@@ -11,15 +11,14 @@ static const char POLICY[] = "default-src 'none'; script-src 'self'; style-src '
                              "frame-ancestors 'none'; require-trusted-types-for 'script'; "
                              "trusted-types 'none'";
 
-void page_show_file(service *s, http_call *call, const api *shape) {
-    (void)s;
+void page_show_file(service *s, http_call *call) {
     const char *path = http_path(call), *name = path[1] ? path + strlen("/page/") : "index.html";
     const page_file *file = PAGE_FILES;
     while (file->name && strcmp(file->name, name) != 0) file++;
     if (!file->name) {
-        refusal why = {0};
+        refusal why = {.cause = "the page has no such file"};
         refuse(&why, STATUS_NOT_FOUND, "the page has no file %.256s", path);
-        routes_refuse(call, shape, &why);
+        routes_refuse(s, call, &why);
         return;
     }
     buffer body = {0};
@@ -55,6 +54,7 @@ static void emit_memory(buffer *out, const sluice_memory_plan *p) {
                 {"context", p->cache_bytes + p->state_bytes, 0},
                 {"prefixes", 0, p->prefix_cache_bytes},
                 {"working", p->activation_bytes, p->buffer_bytes},
+                {"server", 0, p->reserved_host_bytes},
                 {"allowances", p->driver_bytes, p->program_bytes},
                 {"available", p->device_budget_bytes, p->host_budget_bytes}};
     emit(out, "{");
@@ -65,13 +65,14 @@ static void emit_memory(buffer *out, const sluice_memory_plan *p) {
     emit(out, "}");
 }
 
-static void emit_engine(buffer *out, service *s, const sluice_engine_info *e) {
-    const sluice_traffic t = worker_traffic(s->worker);
+static void emit_engine(buffer *out, const worker_status *now) {
+    const sluice_engine_info *e = &now->engine;
+    const sluice_traffic t = now->traffic;
     emit(out, "{'device':%s,'context':%d,'running':%d,'waiting':%d,'picks':[%zu,%zu,%zu]", e->device_name,
-         e->context, s->metrics.running, s->metrics.waiting, (size_t)t.device_hits, (size_t)t.ram_hits,
+         e->context, now->metrics.running, now->metrics.waiting, (size_t)t.device_hits, (size_t)t.ram_hits,
          (size_t)t.disk_reads);
-    emit(out, ",'drafted':%zu,'accepted':%zu", (size_t)s->metrics.drafted_tokens,
-         (size_t)s->metrics.accepted_tokens);
+    emit(out, ",'drafted':%zu,'accepted':%zu", (size_t)now->metrics.drafted_tokens,
+         (size_t)now->metrics.accepted_tokens);
     emit_flag(out, "unified", e->plan->unified);
     emit_flag(out, "streamed", e->streamed);
     emit(out, ",'memory':");
@@ -99,15 +100,14 @@ static void emit_survey(buffer *out, monitor *m) {
     buffer_free(&tiers);
 }
 
-void page_show_status(service *s, http_call *call, const api *shape) {
-    (void)shape;
-    sluice_engine_info engine;
+void page_show_status(service *s, http_call *call) {
+    const worker_status now = worker_describe(s->worker);
     buffer body = {0};
     emit(&body, "{'version':%s,'started':%zu,'model':", sluice_version(), s->started);
     emit_model(&body, &s->options);
-    if (worker_describe(s->worker, &engine) != WORKER_LOADING) {
+    if (now.state != WORKER_LOADING) {
         emit(&body, ",'engine':");
-        emit_engine(&body, s, &engine);
+        emit_engine(&body, &now);
         emit(&body, ",'survey':");
         emit_survey(&body, s->monitor);
     }

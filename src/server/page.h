@@ -1,5 +1,5 @@
 /* page.h - the built-in page: its files, and the status that it polls. These routes are the page's own, and
- * may change with it. The HTTP thread's. */
+ * may change with it. Any connection's thread. */
 #ifndef SLUICE_SERVER_PAGE_H
 #define SLUICE_SERVER_PAGE_H
 
@@ -14,8 +14,8 @@ typedef struct {
 extern const page_file PAGE_FILES[];
 
 /* For / and /page/NAME. The files are the same on every server, so they need no key. */
-void page_show_file(service *s, http_call *call, const api *shape);
+void page_show_file(service *s, http_call *call);
 
-void page_show_status(service *s, http_call *call, const api *shape);
+void page_show_status(service *s, http_call *call);
 
 #endif

@@ -1,9 +1,8 @@
-/* routes.c - which path does what, and the routes that answer at once. The HTTP thread's. */
+/* routes.c - which path does what, and the routes that answer at once. Any connection's thread. */
 #include <strings.h>
 #include <time.h>
 
 #include "base/arith.h"
-#include "base/random.h"
 #include "server/access.h"
 #include "server/page.h"
 #include "server/service.h"
@@ -13,50 +12,7 @@ static void reply_json(http_call *call, int status, buffer *body) {
     buffer_free(body);
 }
 
-void routes_refuse(http_call *call, const api *shape, const refusal *why) {
-    if (why->status == STATUS_BUSY || why->status == STATUS_UNAVAILABLE)
-        http_set_header(call, "Retry-After", "2");
-    if (why->status == STATUS_UNAUTHORIZED) http_set_header(call, "WWW-Authenticate", "Bearer");
-    buffer body = {0};
-    shape->write_error(&body, why);
-    reply_json(call, why->status, &body);
-}
-
-bool routes_need_engine(service *s, sluice_engine_info *info, refusal *why) {
-    const worker_state state = worker_describe(s->worker, info);
-    if (state == WORKER_READY) return true;
-    refuse(why, STATUS_UNAVAILABLE,
-           state == WORKER_LOADING ? "the model is still loading" : "the server is shutting down");
-    return false;
-}
-
-bool routes_read_task(service *s, http_call *call, const api *from, int context, task *t, refusal *why) {
-    const char *encoding = http_header(call, "Content-Encoding");
-    span body;
-    *t = (task){0};
-    if (encoding && strcasecmp(encoding, "identity") != 0)
-        refuse(why, STATUS_BAD_ENCODING, "send the body with no Content-Encoding");
-    else if (!http_body(call, &body))
-        refuse_memory(why);
-    else
-        task_read(t, from, s->options.model, body, context, random_next(&s->random), why);
-    return !why->status;
-}
-
 /* ---- Routes that need no engine */
-
-static void count_tokens(service *s, http_call *call, const api *shape) {
-    task t;
-    refusal why = {0};
-    if (routes_read_task(s, call, shape, TASK_COUNT_CONTEXT, &t, &why)) {
-        buffer body = {0};
-        shape->write_count(&body, &t);
-        reply_json(call, STATUS_OK, &body);
-    } else {
-        routes_refuse(call, shape, &why);
-    }
-    task_free(&t);
-}
 
 /* OpenAI's fields and Anthropic's, which do not clash. */
 static void emit_model(service *s, buffer *out) {
@@ -68,14 +24,12 @@ static void emit_model(service *s, buffer *out) {
          "{'id':%s,'object':'model','created':%zu,'owned_by':'sluice',"
          "'type':'model','display_name':%s,'created_at':%s,'lifecycle':'active'",
          name, s->started, name, date);
-    sluice_engine_info engine;
-    if (worker_describe(s->worker, &engine) != WORKER_LOADING)
-        emit(out, ",'max_model_len':%d,'max_input_tokens':%d", engine.context, engine.context - 1);
+    const int context = worker_describe(s->worker).engine.context; /* 0 while loading */
+    if (context) emit(out, ",'max_model_len':%d,'max_input_tokens':%d", context, context - 1);
     emit(out, "}");
 }
 
-static void list_models(service *s, http_call *call, const api *shape) {
-    (void)shape;
+static void list_models(service *s, http_call *call) {
     buffer body = {0};
     emit(&body, "{'object':'list','has_more':false,'first_id':%s,'last_id':%s,'data':[",
          s->options.model_name, s->options.model_name);
@@ -85,66 +39,136 @@ static void list_models(service *s, http_call *call, const api *shape) {
 }
 
 /* Any name means the one model, here as in a request. */
-static void show_model(service *s, http_call *call, const api *shape) {
-    (void)shape;
+static void show_model(service *s, http_call *call) {
     buffer body = {0};
     emit_model(s, &body);
     reply_json(call, STATUS_OK, &body);
 }
 
-static void show_health(service *s, http_call *call, const api *shape) {
-    (void)shape;
-    static const char *const names[] = {
-        [WORKER_LOADING] = "loading", [WORKER_READY] = "ok", [WORKER_STOPPED] = "stopping"};
-    const worker_state state = worker_describe(s->worker, &(sluice_engine_info){0});
+static void show_health(service *s, http_call *call) {
+    static const char *const names[] = {[WORKER_LOADING] = "loading",
+                                        [WORKER_READY] = "ok",
+                                        [WORKER_STOPPED] = "stopping",
+                                        [WORKER_FAILED] = "failed"};
+    const worker_state state = worker_describe(s->worker).state;
     buffer body = {0};
     emit(&body, "{'status':%s}", names[state]);
     reply_json(call, state == WORKER_READY ? STATUS_OK : STATUS_UNAVAILABLE, &body);
 }
 
-static void show_metrics(service *s, http_call *call, const api *shape) {
-    (void)shape;
-    sluice_engine_info engine;
+static void show_metrics(service *s, http_call *call) {
+    const worker_status now = worker_describe(s->worker);
     buffer body = {0};
-    const bool ready = worker_describe(s->worker, &engine) == WORKER_READY;
-    const sluice_traffic experts = worker_traffic(s->worker);
-    metrics_write(&s->metrics, ready ? &engine : NULL, &experts, &body);
+    metrics_write(&now.metrics, now.state == WORKER_READY ? &now.engine : NULL, &now.traffic, &body);
     http_reply(call, STATUS_OK, "text/plain; version=0.0.4; charset=utf-8", &body);
     buffer_free(&body);
 }
 
 /* ---- Routing */
 
+/* An API takes a POST, and any other route a GET. */
 typedef struct {
     const char *path; /* a * at its end matches anything */
-    void (*handle)(service *s, http_call *call, const api *shape);
-    const api *api; /* NULL if the route is no one API's */
-    http_method method;
+    const api *api;
+    void (*show)(service *s, http_call *call);
     bool keyless;
 } route;
 
 static const route ROUTES[] = {
-    {"/v1/chat/completions", exchange_start, &chat_completions_api, METHOD_POST, false},
-    {"/v1/completions", exchange_start, &completions_api, METHOD_POST, false},
-    {"/v1/responses", exchange_start, &responses_api, METHOD_POST, false},
-    {"/v1/messages", exchange_start, &messages_api, METHOD_POST, false},
-    {"/v1/messages/count_tokens", count_tokens, &messages_count_api, METHOD_POST, false},
-    {"/v1/models", list_models, NULL, METHOD_GET, false},
-    {"/v1/models/*", show_model, NULL, METHOD_GET, false},
-    {"/metrics", show_metrics, NULL, METHOD_GET, false},
-    {"/health", show_health, NULL, METHOD_GET, true},
-    {"/", page_show_file, NULL, METHOD_GET, true},
-    {"/page/status", page_show_status, NULL, METHOD_GET, false},
-    {"/page/*", page_show_file, NULL, METHOD_GET, true},
+    {"/v1/chat/completions", .api = &chat_completions_api},
+    {"/v1/completions", .api = &completions_api},
+    {"/v1/responses", .api = &responses_api},
+    {"/v1/responses/input_tokens", .api = &responses_count_api},
+    {"/v1/messages", .api = &messages_api},
+    {"/v1/messages/count_tokens", .api = &messages_count_api},
+    {"/v1/models", .show = list_models},
+    {"/v1/models/*", .show = show_model},
+    {"/metrics", .show = show_metrics},
+    {"/health", .show = show_health, .keyless = true},
+    {"/", .show = page_show_file, .keyless = true},
+    {"/page/status", .show = page_show_status},
+    {"/page/*", .show = page_show_file, .keyless = true},
 };
 
-static const route *find_route(const char *path) {
+static const route *find_route(const http_call *call) {
+    const char *path = http_path(call);
     for (const route *r = ROUTES; r < ROUTES + COUNT_OF(ROUTES); r++) {
         const size_t fixed = strcspn(r->path, "*");
         if (strncmp(path, r->path, fixed) == 0 && (r->path[fixed] || !path[fixed])) return r;
     }
     return NULL;
 }
+
+/* ---- Refusals */
+
+void routes_advise(http_call *call, const refusal *why) {
+    if (why->status == STATUS_BUSY || why->status == STATUS_UNAVAILABLE)
+        http_set_header(call, "Retry-After", "2");
+    if (why->status == STATUS_UNAUTHORIZED) http_set_header(call, "WWW-Authenticate", "Bearer");
+}
+
+/* The path is the table's, since the client's could hold anything. */
+void routes_log_refusal(service *s, const http_call *call, const refusal *why) {
+    const route *r = find_route(call);
+    logger_say(s->options.log, "%d for %s: %s", why->status, r ? r->path : "an unknown path",
+               refusal_cause(why));
+}
+
+void routes_refuse(service *s, http_call *call, const refusal *why) {
+    const route *r = find_route(call);
+    const api *shape = r && r->api                              ? r->api
+                       : http_header(call, "anthropic-version") ? &messages_api
+                                                                : &chat_completions_api;
+    if (r && r->api && !r->api->write_count) worker_count_refusal(s->worker);
+    routes_log_refusal(s, call, why);
+    routes_advise(call, why);
+    buffer body = {0};
+    shape->write_error(&body, why);
+    reply_json(call, why->status, &body);
+}
+
+/* ---- What the headers decide */
+
+static bool check_access(service *s, http_call *call, bool needs_key, refusal *why) {
+    const access_rules rules = {.api_key = s->options.api_key, .host_name = s->options.host};
+    const access_headers headers = {.host = http_header(call, "Host"),
+                                    .origin = http_header(call, "Origin"),
+                                    .authorization = http_header(call, "Authorization"),
+                                    .x_api_key = http_header(call, "x-api-key")};
+    if (rules.api_key && headers.origin) http_set_header(call, "Access-Control-Allow-Origin", "*");
+    return access_check(&rules, &headers, needs_key, why);
+}
+
+static void check_route(service *s, http_call *call, const route *r, refusal *why) {
+    const char *encoding = http_header(call, "Content-Encoding");
+    if (!r) {
+        why->cause = "there is no such route";
+        refuse(why, STATUS_NOT_FOUND,
+               "there is no route %.256s: replies come from /v1/chat/completions, /v1/completions, "
+               "/v1/responses and /v1/messages",
+               http_path(call));
+    } else if (http_method_of(call) != (r->api ? METHOD_POST : METHOD_GET)) {
+        const char *allowed = r->api ? "POST" : "GET";
+        http_set_header(call, "Allow", allowed);
+        refuse(why, STATUS_BAD_METHOD, "%s takes only %s", r->path, allowed);
+    } else if (r->api && encoding && strcasecmp(encoding, "identity") != 0) {
+        refuse(why, STATUS_BAD_ENCODING, "send the body with no Content-Encoding");
+    } else if (r->api) {
+        worker_has_room(s->worker, !r->api->write_count, why);
+    }
+}
+
+static bool on_headers(void *user, http_call *call, refusal *why) {
+    const route *r = find_route(call);
+    const bool preflight = http_method_of(call) == METHOD_OPTIONS,
+               needs_key = !preflight && !(r && r->keyless);
+    http_set_header(call, "Cache-Control", "no-store");
+    http_set_header(call, "X-Content-Type-Options", "nosniff");
+    if (check_access(user, call, needs_key, why) && !preflight) check_route(user, call, r, why);
+    return needs_key && !why->status;
+}
+
+/* ---- Requests that have passed */
 
 /* A browser asks this before a page may send its key. */
 static void allow_preflight(http_call *call) {
@@ -154,43 +178,20 @@ static void allow_preflight(http_call *call) {
     http_reply(call, STATUS_NO_CONTENT, NULL, &(buffer){0});
 }
 
-static bool admit(service *s, http_call *call, bool needs_key, refusal *why) {
-    const access_rules rules = {.api_key = s->options.api_key, .host_name = s->options.host};
-    const access_claim claim = {.host = http_header(call, "Host"),
-                                .origin = http_header(call, "Origin"),
-                                .authorization = http_header(call, "Authorization"),
-                                .x_api_key = http_header(call, "x-api-key")};
-    if (rules.api_key && claim.origin) http_set_header(call, "Access-Control-Allow-Origin", "*");
-    return access_check(&rules, &claim, needs_key, why);
+static void on_request(void *user, http_call *call) {
+    const route *r = find_route(call);
+    if (http_method_of(call) == METHOD_OPTIONS)
+        allow_preflight(call);
+    else if (r->api)
+        exchange_serve(user, call, r->api);
+    else
+        r->show(user, call);
 }
 
-void routes_handle(void *user, http_call *call) {
-    service *s = user;
-    const route *r = find_route(http_path(call));
-    const http_method method = http_method_of(call);
-    const api *shape = r && r->api                              ? r->api
-                       : http_header(call, "anthropic-version") ? &messages_api
-                                                                : &chat_completions_api;
-    http_set_header(call, "Cache-Control", "no-store");
-    http_set_header(call, "X-Content-Type-Options", "nosniff");
+static void on_refusal(void *user, http_call *call, const refusal *why) {
+    routes_refuse(user, call, why);
+}
 
-    refusal why = {0};
-    if (!admit(s, call, method != METHOD_OPTIONS && !(r && r->keyless), &why)) {
-        routes_refuse(call, shape, &why);
-    } else if (method == METHOD_OPTIONS) {
-        allow_preflight(call);
-    } else if (!r) {
-        refuse(&why, STATUS_NOT_FOUND,
-               "there is no route %.256s: replies come from /v1/chat/completions, /v1/completions, "
-               "/v1/responses and /v1/messages",
-               http_path(call));
-        routes_refuse(call, shape, &why);
-    } else if (method != r->method) {
-        const char *allowed = r->method == METHOD_GET ? "GET" : "POST";
-        http_set_header(call, "Allow", allowed);
-        refuse(&why, STATUS_BAD_METHOD, "%s takes only %s", r->path, allowed);
-        routes_refuse(call, shape, &why);
-    } else {
-        r->handle(s, call, shape);
-    }
+http_handlers routes_handlers(service *s) {
+    return (http_handlers){.check = on_headers, .serve = on_request, .refuse = on_refusal, .user = s};
 }

@@ -1,40 +1,37 @@
-/* service.h - what the routes share. The HTTP thread's. */
+/* service.h - what the routes share. It does not change once the server is open, and its parts have their own
+ * locks, so every connection's thread may use it. */
 #ifndef SLUICE_SERVER_SERVICE_H
 #define SLUICE_SERVER_SERVICE_H
 
 #include "server/api.h"
 #include "server/http.h"
-#include "server/metrics.h"
 #include "server/server.h"
 #include "server/worker.h"
 
-enum { MAX_WAITING = 64, HEARTBEAT_SECONDS = 2 };
-
 typedef struct {
     server_options options;
-    struct event_base *base;
+    budget *budget;
     worker *worker;
     monitor *monitor;
-    metrics metrics;
-    uint64_t random; /* for ids and seeds */
-    size_t started;  /* Unix time */
+    size_t started; /* Unix time */
 } service;
 
 /* ---- routes.c */
 
-http_handler routes_handle; /* `user` is the service */
-void routes_refuse(http_call *call, const api *shape, const refusal *why);
+http_handlers routes_handlers(service *s);
 
-/* Fills `info`, or refuses with a 503. */
-bool routes_need_engine(service *s, sluice_engine_info *info, refusal *why);
+/* Sets the headers that tell a client what to do about a refusal, if `why` is one. */
+void routes_advise(http_call *call, const refusal *why);
 
-/* Reads a call's body. Free the task after a refusal too. */
-bool routes_read_task(service *s, http_call *call, const api *from, int context, task *t, refusal *why);
+/* Logs the status, the route and the cause. */
+void routes_log_refusal(service *s, const http_call *call, const refusal *why);
+
+/* Does both, and replies in the shape of the route's API. */
+void routes_refuse(service *s, http_call *call, const refusal *why);
 
 /* ---- exchange.c */
 
-/* Answers a request for a reply: at once if it is refused, and otherwise as the engine works. */
-void exchange_start(service *s, http_call *call, const api *from);
-extern const worker_listener exchange_listener;
+/* Answers a POST to one of the APIs. */
+void exchange_serve(service *s, http_call *call, const api *from);
 
 #endif

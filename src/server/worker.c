@@ -3,10 +3,12 @@
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/arith.h"
 #include "base/clock.h"
 
 /* How soon an idle engine notices `should_stop` or a look at the monitor, if no signal breaks its wait. */
@@ -16,16 +18,17 @@ enum { IDLE_WAIT_MS = 200 };
 #define DESCRIBE_SECONDS 1.0
 
 struct worker {
-    int job_bell, news_bell; /* eventfds */
+    int eventfd; /* readable when a job has been submitted */
     monitor *monitor;
+    logger *log;
+    int most_requests;
     sluice_memory_plan plan; /* set before the worker is ready */
 
     pthread_mutex_t lock;
-    worker_state state;
-    sluice_engine_info info;
-    sluice_traffic traffic;
+    worker_status status;
+    sluice_error failure;
+    int admitted; /* requests that are being parsed, and jobs */
     job *submitted, **submitted_end;
-    job *with_news, **with_news_end;
 
     /* The engine's thread's. */
     sluice_engine *engine;
@@ -34,116 +37,169 @@ struct worker {
     int read_tokens, drawn_tokens; /* in this step */
 };
 
-/* In a job's mail, followed by the top logprobs, the text and a terminator. */
+/* An event in a job's queue. It is followed by the top logprobs, the text and a terminator. */
 typedef struct {
     sluice_event_kind kind;
     int32_t token;
     float logprob;
     int top_count;
     size_t text_bytes;
-} letter;
+} event_header;
 
-sluice_status worker_open(worker **out, monitor *watcher, sluice_error *err) {
-    worker *w = *out = calloc(1, sizeof *w);
+sluice_status worker_open(worker **out, monitor *watcher, logger *log, int most_requests, sluice_error *err) {
+    worker *w = *out = malloc(sizeof *w);
     if (!w) return FAIL(err, SLUICE_E_MEMORY, "no memory for the server");
+    *w = (worker){.eventfd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+                  .monitor = watcher,
+                  .log = log,
+                  .most_requests = most_requests,
+                  .submitted_end = &w->submitted};
     pthread_mutex_init(&w->lock, NULL);
-    w->monitor = watcher;
-    w->submitted_end = &w->submitted;
-    w->with_news_end = &w->with_news;
-    w->job_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    w->news_bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (w->job_bell >= 0 && w->news_bell >= 0) return SLUICE_OK;
-    error_set(err, SLUICE_E_IO, "cannot make an eventfd: %s", strerror(errno));
-    worker_close(w);
-    *out = NULL;
-    return SLUICE_E_IO;
+    return w->eventfd >= 0 ? SLUICE_OK
+                           : FAIL(err, SLUICE_E_IO, "cannot make an eventfd: %s", strerror(errno));
 }
 
 void worker_close(worker *w) {
     if (!w) return;
-    if (w->job_bell >= 0) close(w->job_bell);
-    if (w->news_bell >= 0) close(w->news_bell);
+    if (w->eventfd >= 0) close(w->eventfd);
     pthread_mutex_destroy(&w->lock);
     free(w);
 }
 
-static void silence(int bell) {
-    eventfd_t rings;
-    eventfd_read(bell, &rings);
-}
-
-/* ---- The engine's thread */
-
-/* Takes the lock from the caller, and releases it. */
-static void announce_and_unlock(worker *w, job *j) {
-    const bool first = !w->with_news;
-    if (!j->has_news) {
-        j->has_news = true;
-        j->next_with_news = NULL;
-        *w->with_news_end = j;
-        w->with_news_end = &j->next_with_news;
+/* With the lock held. */
+static bool check_ready(const worker *w, refusal *why) {
+    switch (w->status.state) {
+    case WORKER_READY: return true;
+    case WORKER_LOADING: refuse(why, STATUS_UNAVAILABLE, "the model is still loading"); break;
+    case WORKER_STOPPED: refuse(why, STATUS_UNAVAILABLE, "the server is shutting down"); break;
+    case WORKER_FAILED:
+        refuse(why, STATUS_UNAVAILABLE, "the server has failed: %s", w->failure.message);
+        break;
     }
-    pthread_mutex_unlock(&w->lock);
-    if (first) eventfd_write(w->news_bell, 1);
+    return false;
 }
 
-static void end_job(worker *w, job *j, const sluice_result *result) {
+/* ---- The engine's thread: a job's end */
+
+static const char *describe_end(const sluice_result *result) {
+    switch (result->end) {
+    case SLUICE_END_TURN: return "ended its turn";
+    case SLUICE_END_CALLS: return "called tools";
+    case SLUICE_END_STOP: return "met a stop string";
+    case SLUICE_END_LENGTH: return "reached its limit";
+    default: break;
+    }
+    if (result->error.status == SLUICE_E_CANCELLED) return "cancelled";
+    /* A message about an argument may quote it. */
+    return result->error.status == SLUICE_E_ARGUMENT ? "refused by the engine" : result->error.message;
+}
+
+static void log_result(const worker *w, const job *j) {
+    const sluice_result *r = &j->result;
+    char speed[48] = "", drafts[64] = "";
+    if (r->reply_tokens > 1 && r->reply_seconds > 0) /* the first token comes with the prompt */
+        snprintf(speed, sizeof speed, " at %.1f tok/s", (r->reply_tokens - 1) / r->reply_seconds);
+    if (r->drafted_tokens > 0)
+        snprintf(drafts, sizeof drafts, "; drafts %d of %d accepted", r->accepted_tokens, r->drafted_tokens);
+    logger_say(w->log, "%s: prompt %d tokens, %d cached, in %.2f s; reply %d tokens%s%s; %s", j->name,
+               r->prompt_tokens, r->cached_tokens, r->prompt_seconds, r->reply_tokens, speed, drafts,
+               describe_end(r));
+}
+
+/* After this the job is its owner's alone. */
+static void end_job(worker *w, job *j) {
     job **link = &w->active;
-    while (*link && *link != j) link = &(*link)->next_active;
-    if (*link) *link = j->next_active;
+    while (*link != j) link = &(*link)->next_active;
+    *link = j->next_active;
+    log_result(w, j);
+
     pthread_mutex_lock(&w->lock);
+    if (j->result.end == SLUICE_END_ERROR && check_ready(w, &j->failure))
+        refuse_error(&j->failure, &j->result.error);
+    metrics *m = &w->status.metrics;
+    --*(j->started ? &m->running : &m->waiting);
+    metrics_count(m, &j->result, j->queued_seconds);
+    w->admitted--;
     j->ended = true;
-    j->result = *result;
-    if (j->mail.failed) {
-        j->result.end = SLUICE_END_ERROR;
-        error_set(&j->result.error, SLUICE_E_MEMORY, "the server has no memory for the reply");
-    }
-    announce_and_unlock(w, j);
+    eventfd_write(j->eventfd, 1);
+    pthread_mutex_unlock(&w->lock);
 }
 
-static bool post_event(worker *w, job *j, const sluice_event *event) {
-    const letter head = {event->kind, event->token, event->logprob, event->top_logprob_count,
-                         event->text.size};
+/* An error waits for the end of the step, when the engine can be asked whether it has failed for good. */
+static void take_result(worker *w, job *j, const sluice_result *result) {
+    j->result = *result;
+    j->done = true;
+    if (j->failure.status) {
+        j->result.end = SLUICE_END_ERROR;
+        error_set(&j->result.error, SLUICE_E_MEMORY, "%s", j->failure.message);
+    }
+    if (result->end != SLUICE_END_ERROR || result->error.status == SLUICE_E_CANCELLED) end_job(w, j);
+}
+
+/* ---- The engine's thread: events */
+
+static bool queue_event(worker *w, job *j, const sluice_event *event) {
+    const event_header header = {event->kind, event->token, event->logprob, event->top_logprob_count,
+                                 event->text.size};
     pthread_mutex_lock(&w->lock);
-    buffer_append(&j->mail, (span){(const char *)&head, sizeof head});
-    buffer_append(&j->mail,
-                  (span){(const char *)event->top_logprobs, head.top_count * sizeof(sluice_logprob)});
-    buffer_append(&j->mail, (span){event->text.data, event->text.size});
-    buffer_append_byte(&j->mail, '\0');
-    const bool posted = !j->mail.failed;
-    announce_and_unlock(w, j);
-    return posted;
+    const bool first = j->queued.size == 0;
+    buffer_append(&j->queued, (span){(const char *)&header, sizeof header});
+    buffer_append(&j->queued,
+                  (span){(const char *)event->top_logprobs, header.top_count * sizeof(sluice_logprob)});
+    buffer_append(&j->queued, (span){event->text.data, event->text.size});
+    buffer_append_byte(&j->queued, '\0');
+    const size_t bytes = j->queued.size + j->taken.size;
+    const bool queued = !j->queued.failed;
+    pthread_mutex_unlock(&w->lock);
+
+    if (first) eventfd_write(j->eventfd, 1);
+    if (queued && claim_try(&j->memory, bytes - MIN_OF(bytes, JOB_EVENT_BYTES))) return true;
+    refuse(&j->failure, STATUS_UNAVAILABLE,
+           "the server has no memory for more of a reply that is not being read");
+    return false;
+}
+
+static void leave_queue(worker *w, job *j) {
+    j->started = true;
+    j->queued_seconds = clock_seconds() - j->arrived_at;
+    pthread_mutex_lock(&w->lock);
+    w->status.metrics.waiting--;
+    w->status.metrics.running++;
+    pthread_mutex_unlock(&w->lock);
 }
 
 static bool on_event(void *user, const sluice_event *event) {
     job *j = user;
+    worker *w = j->worker;
     switch (event->kind) {
-    case SLUICE_EVENT_DONE: end_job(j->worker, j, event->result); return true;
+    case SLUICE_EVENT_DONE: take_result(w, j, event->result); return true;
     case SLUICE_EVENT_PROMPT:
-        if (j->started) j->worker->read_tokens += event->position - j->position;
+        if (j->started)
+            w->read_tokens += event->position - j->position;
+        else
+            leave_queue(w, j);
         j->position = event->position;
-        if (j->started) return true;
-        j->started = true;
-        break;
+        return true;
     case SLUICE_EVENT_TOKEN:
-        j->worker->drawn_tokens += j->replying;
+        w->drawn_tokens += j->replying;
         j->replying = true;
         if (!j->request->logprobs) return true;
         break;
     default: break;
     }
-    return post_event(j->worker, j, event);
+    return queue_event(w, j, event);
 }
+
+/* ---- The engine's thread: steps */
 
 static void start_job(worker *w, job *j) {
     sluice_request request = *j->request;
     request.on_event = on_event;
     request.user = j;
-    j->worker = w;
     j->next_active = w->active;
     w->active = j;
     sluice_result refused = {.end = SLUICE_END_ERROR};
-    if (sluice_submit(w->engine, &request, &j->id, &refused.error) != SLUICE_OK) end_job(w, j, &refused);
+    if (sluice_submit(w->engine, &request, &j->id, &refused.error) != SLUICE_OK) take_result(w, j, &refused);
 }
 
 static void start_submitted(worker *w) {
@@ -174,132 +230,191 @@ static void take_traffic(sluice_traffic *sum, const sluice_traffic **part) {
     *part = NULL;
 }
 
+/* What is published points at nothing of the engine's, which may be closed before the server. */
 static void publish(worker *w, worker_state state) {
     sluice_engine_info info = *sluice_engine_describe(w->engine);
-    info.plan = &w->plan;
+    const sluice_error *failure = info.failure;
     sluice_traffic traffic = {0};
     take_traffic(&traffic, &info.prefill_traffic);
     take_traffic(&traffic, &info.decode_traffic);
+    info.plan = &w->plan;
+    info.device_name = w->plan.device_name;
+    info.disk_method = NULL;
+    info.failure = NULL;
     w->described_at = clock_seconds();
+
     pthread_mutex_lock(&w->lock);
-    w->info = info;
-    w->traffic = traffic;
-    w->state = state;
+    w->status.engine = info;
+    w->status.traffic = traffic;
+    w->status.state = failure ? WORKER_FAILED : state;
+    if (failure) w->failure = *failure;
     pthread_mutex_unlock(&w->lock);
 }
 
+static void end_failed_jobs(worker *w) {
+    bool described = false;
+    for (job *j = w->active, *next; j; j = next) {
+        next = j->next_active;
+        if (!j->done) continue;
+        if (!described) publish(w, w->status.state);
+        described = true;
+        end_job(w, j);
+    }
+}
+
+/* Returns whether work remains, which outlasts the jobs while the engine saves its cache. */
 static bool step(worker *w) {
+    for (job *j = w->active; j; j = j->next_active)
+        if (!j->done && (atomic_load(&j->cancelled) || w->status.state != WORKER_READY))
+            sluice_cancel(w->engine, j->id);
     const double start = clock_seconds();
     w->read_tokens = w->drawn_tokens = 0;
     const bool has_work = sluice_engine_step(w->engine);
-    const double end = clock_seconds();
-    monitor_count_step(w->monitor, w->read_tokens, w->drawn_tokens, end - start);
-    if (!has_work || end > w->described_at + DESCRIBE_SECONDS) publish(w, WORKER_READY);
+    monitor_count_step(w->monitor, w->read_tokens, w->drawn_tokens, clock_seconds() - start);
+    end_failed_jobs(w);
     return has_work;
 }
 
-void worker_run(worker *w, sluice_engine *engine, bool should_stop(void)) {
+static void await_job(worker *w) {
+    eventfd_t count;
+    poll(&(struct pollfd){.fd = w->eventfd, .events = POLLIN}, 1, IDLE_WAIT_MS);
+    eventfd_read(w->eventfd, &count);
+}
+
+sluice_status worker_run(worker *w, sluice_engine *engine, bool should_stop(void), sluice_error *err) {
     w->engine = engine;
     w->plan = *sluice_engine_describe(engine)->plan;
     publish(w, WORKER_READY);
-    bool has_work = false; /* which outlasts the jobs while the engine saves its cache */
-    while (!should_stop()) {
+    bool has_work = false;
+    while (w->status.state == WORKER_READY && !should_stop()) {
         monitor_survey(w->monitor, engine);
         start_submitted(w);
-        if (!w->active && !has_work) {
-            poll(&(struct pollfd){.fd = w->job_bell, .events = POLLIN}, 1, IDLE_WAIT_MS);
-            silence(w->job_bell);
-            continue;
-        }
-        for (job *j = w->active; j; j = j->next_active)
-            if (atomic_load(&j->cancelled)) sluice_cancel(engine, j->id);
-        has_work = step(w);
+        const bool busy = w->active || has_work;
+        if (busy)
+            has_work = step(w);
+        else
+            await_job(w);
+        if ((busy && !has_work) || clock_seconds() > w->described_at + DESCRIBE_SECONDS)
+            publish(w, w->status.state);
     }
     publish(w, WORKER_STOPPED);
     start_submitted(w);
-    for (job *j = w->active; j; j = j->next_active) sluice_cancel(engine, j->id);
-    while (w->active) sluice_engine_step(engine);
+    while (w->active) step(w);
+    if (w->status.state != WORKER_FAILED) return SLUICE_OK;
+    return FAIL(err, w->failure.status, "%s", w->failure.message);
 }
 
-/* ---- The HTTP thread */
+/* ---- Any thread */
 
-worker_state worker_describe(worker *w, sluice_engine_info *info) {
+worker_status worker_describe(worker *w) {
     pthread_mutex_lock(&w->lock);
-    const worker_state state = w->state;
-    *info = w->info;
+    const worker_status status = w->status;
     pthread_mutex_unlock(&w->lock);
-    return state;
+    return status;
 }
 
-sluice_traffic worker_traffic(worker *w) {
+static bool admit(worker *w, int count, bool needs_engine, refusal *why) {
     pthread_mutex_lock(&w->lock);
-    const sluice_traffic traffic = w->traffic;
+    const int limit = MIN_OF(w->status.engine.parallel + MAX_WAITING, w->most_requests);
+    bool admitted = !needs_engine || check_ready(w, why);
+    if (admitted && w->admitted >= limit) {
+        admitted = false;
+        why->code = "rate_limit_exceeded";
+        refuse(why, STATUS_BUSY,
+               "%d requests are running or waiting, which is the limit: try again, or raise --parallel",
+               limit);
+    }
+    if (admitted) w->admitted += count;
     pthread_mutex_unlock(&w->lock);
-    return traffic;
+    return admitted;
 }
 
-bool worker_submit(worker *w, job *j) {
+bool worker_has_room(worker *w, bool needs_engine, refusal *why) {
+    return admit(w, 0, needs_engine, why);
+}
+
+bool worker_admit(worker *w, bool needs_engine, refusal *why) {
+    return admit(w, 1, needs_engine, why);
+}
+
+void worker_give_back(worker *w) {
     pthread_mutex_lock(&w->lock);
-    const bool ready = w->state == WORKER_READY;
+    w->admitted--;
+    pthread_mutex_unlock(&w->lock);
+}
+
+bool worker_submit(worker *w, job *j, double arrived_at, refusal *why) {
+    j->worker = w;
+    j->arrived_at = arrived_at;
+    j->eventfd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (j->eventfd < 0) {
+        refuse(why, STATUS_UNAVAILABLE,
+               "the server cannot open another descriptor: try again, or raise ulimit -n");
+        return false;
+    }
+    pthread_mutex_lock(&w->lock);
+    const bool ready = check_ready(w, why);
     if (ready) {
         *w->submitted_end = j;
         w->submitted_end = &j->next_submitted;
+        w->status.metrics.waiting++;
     }
     pthread_mutex_unlock(&w->lock);
-    if (ready) eventfd_write(w->job_bell, 1);
+    if (ready)
+        eventfd_write(w->eventfd, 1);
+    else
+        close(j->eventfd);
     return ready;
 }
 
-void worker_cancel(job *j) {
-    atomic_store(&j->cancelled, true);
-}
-
-int worker_doorbell(const worker *w) {
-    return w->news_bell;
-}
-
-static void read_mail(span mail, const worker_listener *listener, void *user) {
-    while (mail.size > 0) {
-        letter head;
-        sluice_logprob top[SLUICE_MAX_TOP_LOGPROBS];
-        memcpy(&head, mail.data, sizeof head);
-        const size_t top_bytes = head.top_count * sizeof *top;
-        memcpy(top, mail.data + sizeof head, top_bytes);
-        mail = span_after(mail, sizeof head + top_bytes);
-        listener->on_event(user, &(sluice_event){.kind = head.kind,
-                                                 .token = head.token,
-                                                 .text = {mail.data, head.text_bytes},
-                                                 .logprob = head.logprob,
-                                                 .top_logprobs = top,
-                                                 .top_logprob_count = head.top_count});
-        mail = span_after(mail, head.text_bytes + 1);
-    }
-}
-
-/* Returns whether more jobs have news. */
-static bool deliver_first(worker *w, const worker_listener *listener) {
+void worker_count_refusal(worker *w) {
     pthread_mutex_lock(&w->lock);
-    job *j = w->with_news;
-    if (!j) {
-        pthread_mutex_unlock(&w->lock);
-        return false;
-    }
-    w->with_news = j->next_with_news;
-    if (!w->with_news) w->with_news_end = &w->with_news;
-    buffer mail = j->mail;
-    j->mail = (buffer){.failed = mail.failed};
-    j->has_news = false;
-    const bool ended = j->ended, more = w->with_news != NULL;
+    w->status.metrics.requests[OUTCOME_REFUSED]++;
     pthread_mutex_unlock(&w->lock);
-
-    if (!mail.failed) read_mail(buffer_span(&mail), listener, j->user);
-    buffer_free(&mail);
-    listener->on_pause(j->user, ended ? &j->result : NULL);
-    return more;
 }
 
-/* One job at a time, so that an engine that outruns this thread cannot keep it from its sockets. */
-void worker_deliver(worker *w, const worker_listener *listener) {
-    silence(w->news_bell);
-    if (deliver_first(w, listener)) eventfd_write(w->news_bell, 1);
+/* ---- A job's owner */
+
+/* Replaces the events that were taken before. Returns whether the job had ended. */
+static bool take_events(job *j) {
+    eventfd_t count;
+    eventfd_read(j->eventfd, &count);
+    buffer finished = j->taken;
+    pthread_mutex_lock(&j->worker->lock);
+    j->taken = j->queued;
+    j->queued = (buffer){.failed = j->taken.failed};
+    const bool ended = j->ended;
+    pthread_mutex_unlock(&j->worker->lock);
+    buffer_free(&finished);
+    j->unread = j->taken.failed ? (span){0} : buffer_span(&j->taken);
+    return ended;
+}
+
+bool job_next_event(job *j, sluice_event *event) {
+    const bool ended = j->unread.size == 0 && take_events(j);
+    if (j->unread.size == 0) {
+        *event = (sluice_event){.kind = SLUICE_EVENT_DONE, .result = &j->result};
+        return ended;
+    }
+    event_header header;
+    memcpy(&header, j->unread.data, sizeof header);
+    const size_t top_bytes = header.top_count * sizeof(sluice_logprob);
+    memcpy(j->top_logprobs, j->unread.data + sizeof header, top_bytes);
+    const span text = span_after(j->unread, sizeof header + top_bytes);
+    *event = (sluice_event){.kind = header.kind,
+                            .token = header.token,
+                            .text = {text.data, header.text_bytes},
+                            .logprob = header.logprob,
+                            .top_logprobs = j->top_logprobs,
+                            .top_logprob_count = header.top_count};
+    j->unread = span_after(text, header.text_bytes + 1);
+    return true;
+}
+
+void job_close(job *j) {
+    atomic_store(&j->cancelled, true);
+    while (!take_events(j)) poll(&(struct pollfd){.fd = j->eventfd, .events = POLLIN}, 1, -1);
+    buffer_free(&j->taken);
+    claim_release(&j->memory);
+    close(j->eventfd);
 }

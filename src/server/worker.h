@@ -1,72 +1,95 @@
-/* worker.h - the border between the HTTP thread and the engine's thread.
+/* worker.h - the border between the connections' threads and the engine's thread.
  * Jobs go one way and their events the other, as copies. The lock is held only to link a job or to copy an
  * event, and the engine never writes to a socket, so no client can hold it up.
- * A submitted job always ends, once, and the engine's thread does not touch it afterwards. */
+ * A submitted job always ends, once. It is logged and counted then, whether or not its client has kept up. */
 #ifndef SLUICE_SERVER_WORKER_H
 #define SLUICE_SERVER_WORKER_H
 
 #include <stdatomic.h>
 
-#include "base/buffer.h"
+#include "server/budget.h"
+#include "server/logger.h"
+#include "server/metrics.h"
 #include "server/monitor.h"
+
+enum { MAX_WAITING = 64 };
+
+/* Of a job's unread events, its owner claims this much in advance. The worker claims the rest. */
+enum { JOB_EVENT_BYTES = 32 << 10 };
 
 typedef struct worker worker;
 
-/* Starts as {.request = ..., .user = ...}. The rest is the worker's. */
+/* Starts as its first three members. The rest is the worker's, but for what is said here. */
 typedef struct job {
     const sluice_request *request; /* its callback is not used */
-    void *user;
+    const char *name;              /* for the log */
+    claim memory;                  /* holds nothing yet */
+
+    worker *worker;
+    int eventfd; /* the owner may poll it once job_next_event() has returned false */
     atomic_bool cancelled;
+    refusal failure; /* for the owner, with the last event; its status is 0 if the reply is whole */
 
     /* Under the lock. */
-    struct job *next_submitted, *next_with_news;
-    bool has_news, ended;
-    buffer mail;
+    struct job *next_submitted;
+    buffer queued, taken; /* events */
+    bool ended;
     sluice_result result;
 
+    /* The owner's thread's. */
+    span unread; /* of `taken` */
+    sluice_logprob top_logprobs[SLUICE_MAX_TOP_LOGPROBS];
+
     /* The engine's thread's. */
-    worker *worker;
     struct job *next_active;
     uint64_t id;
-    bool started, replying;
+    bool started, replying, done;
     int position; /* in its prompt */
+    double arrived_at, queued_seconds;
 } job;
 
-/* It keeps `watcher` informed, which must outlive it. */
-sluice_status worker_open(worker **out, monitor *watcher, sluice_error *err);
+/* It admits at most `most_requests` at once. `watcher` and `log` must outlive it. */
+sluice_status worker_open(worker **out, monitor *watcher, logger *log, int most_requests, sluice_error *err);
 void worker_close(worker *w);
 
 /* ---- The engine's thread */
 
-/* Runs jobs until `should_stop`, and then cancels those that remain. */
-void worker_run(worker *w, sluice_engine *engine, bool should_stop(void));
+/* Runs jobs until `should_stop`, or until the engine has failed for good, which is the error that it returns.
+ * The jobs that remain then end with a 503, and the engine is not used again. */
+sluice_status worker_run(worker *w, sluice_engine *engine, bool should_stop(void), sluice_error *err);
 
-/* ---- The HTTP thread */
+/* ---- Any thread */
 
-typedef enum { WORKER_LOADING, WORKER_READY, WORKER_STOPPED } worker_state;
-
-/* Unless the worker is loading, `info` is at most a second and a step old. */
-worker_state worker_describe(worker *w, sluice_engine_info *info);
-
-/* That of prefill and decode together, which `info` leaves out. */
-sluice_traffic worker_traffic(worker *w);
-
-/* False, and the job is still the caller's, unless the worker is ready. */
-bool worker_submit(worker *w, job *j);
-
-/* The job ends before the engine's next step. */
-void worker_cancel(job *j);
-
-/* Readable when there is news. */
-int worker_doorbell(const worker *w);
+typedef enum { WORKER_LOADING, WORKER_READY, WORKER_STOPPED, WORKER_FAILED } worker_state;
 
 typedef struct {
-    /* Of the PROMPT events only the first is passed on, and TOKEN events only for logprobs. */
-    void (*on_event)(void *user, const sluice_event *event);
-    /* After each job's events. Once `result` is not NULL, the job may be freed. */
-    void (*on_pause)(void *user, const sluice_result *result);
-} worker_listener;
+    worker_state state;
+    sluice_engine_info engine; /* unless it is loading; at most a second and a step old */
+    sluice_traffic traffic;    /* of prefill and decode together, which `engine` leaves out */
+    metrics metrics;
+} worker_status;
 
-void worker_deliver(worker *w, const worker_listener *listener);
+worker_status worker_describe(worker *w);
+
+/* Whether a request would be admitted now. One that only counts tokens needs no engine. */
+bool worker_has_room(worker *w, bool needs_engine, refusal *why);
+
+/* Takes a place in the queue, before a body is parsed. Pass it on with worker_submit(), or give it back. */
+bool worker_admit(worker *w, bool needs_engine, refusal *why);
+void worker_give_back(worker *w);
+
+/* After false, the place is still the caller's, and the job needs no closing. */
+bool worker_submit(worker *w, job *j, double arrived_at, refusal *why);
+
+void worker_count_refusal(worker *w);
+
+/* ---- A job's owner */
+
+/* False if there is none yet. It is valid until the next call. PROMPT events are not passed on, and TOKEN
+ * events only for logprobs. The last is DONE. */
+bool job_next_event(job *j, sluice_event *event);
+
+/* Cancels the job if it has not ended, waits until it has, and frees what it holds. */
+void job_close(job *j);
 
 #endif

@@ -2,10 +2,9 @@
 
 import http.client
 import json
-import socket
 
 import pytest
-from wire import ANSWER, CHAT, MESSAGES, QUESTION, RESPONSES, WEATHER, environment, user
+from wire import CHAT, MESSAGES, QUESTION, RESPONSES, WEATHER, environment, user, wait_until
 
 IMAGE = "data:image/png;base64,AAAA"
 KEY = "test-key"
@@ -113,29 +112,13 @@ def test_overflow_gives_both_numbers_before_any_stream(stage, puppet, api):
         assert payload["error"]["code"] == "context_length_exceeded"
 
 
-def test_size_limits(demo):
-    assert "262144" in refusal(demo, CHAT, b'{"a":[' + b"{}," * (1 << 18) + b"{}]}", 413)
-    assert demo.call(CHAT.path, b" " * ((16 << 20) + 1))[0] == 413
-    with socket.create_connection(("127.0.0.1", demo.port)) as client:
-        client.sendall(b"GET /health HTTP/1.1\r\nX-Long: " + b"x" * (64 << 10) + b"\r\n\r\n")
-        assert client.recv(12) == b"HTTP/1.1 400"
-    assert "Content-Encoding" in refusal(demo, CHAT, b"x", 415, headers={"Content-Encoding": "gzip"})
-    assert CHAT.ask(demo, QUESTION, padding="x" * (15 << 20)).text == ANSWER
-
-
-def test_connections_past_the_limit_wait_their_turn(serve):
-    server = serve("-c", 64)
-    idle = [server.send("/health") for _ in range(256)]
-    assert {connection.getresponse().status for connection in idle} == {200}
-    late = server.send("/health")
-    late.sock.settimeout(0.2)
-    with pytest.raises(TimeoutError):
-        late.sock.recv(1)
-    late.sock.settimeout(None)
-    idle.pop().close()
-    assert late.getresponse().status == 200
-    for connection in [*idle, late]:
-        connection.close()
+@pytest.mark.parametrize(
+    "path", ["/v1/models/", "//v1/models", "/v1//models//?x=/", "http://localhost/v1/models"]
+)
+def test_a_spare_slash_changes_no_route(demo, path):
+    assert demo.call(path) == demo.call("/v1/models")
+    posted = path.replace("models", "messages/count_tokens")
+    assert demo.call(posted, MESSAGES.body(QUESTION)) == (200, {"input_tokens": 17})
 
 
 def test_wrong_routes_and_methods(demo):
@@ -189,7 +172,8 @@ def test_a_key_guards_all_but_health_and_the_pages_files(serve, source):
         assert server.call(api.path, body, {"x-api-key": KEY, "Host": "box.example"})[0] == 200
     assert {server.call(path)[0] for path in ("/health", "/", "/page/main.js")} == {200}
     assert {server.call(path)[0] for path in ("/metrics", "/v1/models", "/page/status", "/x")} == {401}
-    assert {server.call(path)[0] for path in ("/page/status/", "/page//status", "/page/%73tatus")} == {404}
+    assert {server.call(path)[0] for path in ("/page/status/", "/page//status", "//metrics")} == {401}
+    assert server.call("/page/%73tatus")[0] == 404
     assert KEY not in server.log
 
     asked = {"Origin": "https://site.example", "Access-Control-Request-Headers": "authorization"}
@@ -216,5 +200,37 @@ def test_logs_hold_nothing_that_was_sent_or_answered(demo, api):
     api.ask(demo, QUESTION, model="secret")
     demo.call(api.path, api.body("secret", choice="secret", tools=[WEATHER]))
     demo.call("/secret", json.dumps(QUESTION).encode())
-    assert "ended its turn" in demo.log
+    wait_until(lambda: "ended its turn" in demo.log and "404 for" in demo.log)
     assert not any(word in demo.log for word in ("secret", "France", "Paris"))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "line"),
+    [
+        ("/private", None, {}, "404 for an unknown path: there is no such route"),
+        ("/page/private", None, {}, "404 for /page/*: the page has no such file"),
+        ("/health", b"private", {}, "405 for /health: /health takes only GET"),
+        ("/metrics", None, {"Host": "private"}, "403 for /metrics: with no --api-key, the Host"),
+        ("/metrics", None, {"Origin": "private"}, "403 for /metrics: with no --api-key, pages"),
+        (CHAT.path, b"private", {"Content-Encoding": "private"}, f"415 for {CHAT.path}: send the body"),
+        (CHAT.path, b"0\r\n\r\n", {"Transfer-Encoding": "private"}, f"400 for {CHAT.path}: the only"),
+        (CHAT.path, b"", {"Content-Length": 1 << 40}, f"413 for {CHAT.path}: the body has"),
+        (MESSAGES.path, b'{"private":private}', {}, f"400 for {MESSAGES.path}: the body"),
+        (CHAT.path, CHAT.body("private", top_p=2), {}, f"400 for {CHAT.path}: top_p"),
+        (RESPONSES.path, RESPONSES.body("private" * 9999, stream=True), {}, f"400 for {RESPONSES.path}: "),
+        ("/health", None, {"X-Long": "private" * 10000}, "431 for a request that is not valid HTTP"),
+    ],
+    ids=range(12),
+)
+def test_each_refusal_logs_its_cause_and_nothing_of_the_request(demo, path, body, headers, line):
+    before = len(demo.log)
+    demo.call(path, body, headers)
+    wait_until(lambda: line in demo.log[before:])
+    assert "private" not in demo.log
+
+
+def test_what_is_left_out_is_logged_once(demo):
+    for name in "first_unknown", "first_unknown", "second_unknown":
+        CHAT.ask(demo, "Hi", max_tokens=1, **{name: 1})
+    wait_until(lambda: "second_unknown" in demo.log)
+    assert demo.log.count("first_unknown") == 1

@@ -44,7 +44,7 @@ def test_each_file_is_served_as_it_is_under_a_strict_policy(demo, repo):
 
 
 def test_nothing_else_is_served(demo):
-    for path in "/page/", "/page", "/page/absent.js", "/page/../page.c", "/page/main.js/", "/index.html":
+    for path in "/page/", "/page", "/page/absent.js", "/page/../page.c", "/index.html":
         assert demo.call(path)[0] == 404
     assert demo.call("/", {})[0] == demo.call("/page/status", {})[0] == 405
 

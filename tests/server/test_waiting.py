@@ -2,16 +2,16 @@
 
 import contextlib
 import fcntl
-import http.client
 import json
-import os
+import re
 import signal
 import socket
 import struct
 import subprocess
+from subprocess import PIPE
 
 import pytest
-from wire import APIS, CHAT, HANG_SECONDS, MESSAGES, QUESTION, environment, events, finish, wait_until
+from wire import APIS, CHAT, HANG_SECONDS, MESSAGES, QUESTION, Server, environment, events, finish, wait_until
 
 CANCELLED = 'requests_total{outcome="cancelled"}'
 LONG_PROMPT = "a " * 30000  # which no test waits for
@@ -35,34 +35,98 @@ def hang_up(connection, reset):
     connection.close()
 
 
-def test_the_port_answers_while_loading(sluice_path, demo_path):
-    """A full pipe for its log holds the server between binding and loading."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    read_end, write_end = os.pipe()
-    os.write(write_end, bytes(fcntl.fcntl(write_end, fcntl.F_GETPIPE_SZ)))
-    command = [sluice_path, "serve", "-m", demo_path, "--device", "cpu", "--port", str(port)]
-    process = subprocess.Popen(command, stderr=write_end, env=environment())
+# Holds the server between binding and loading, until its standard input closes. Long polls are cut short.
+HOLD_LOADING = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <poll.h>
+#include <stdio.h>
+#include <unistd.h>
+static int listening;
+int listen(int socket, int backlog) {
+    listening = 1;
+    return ((int (*)(int, int))dlsym(RTLD_NEXT, "listen"))(socket, backlog);
+}
+FILE *fopen(const char *path, const char *mode) {
+    while (listening && read(0, &(char){0}, 1) != 0) continue;
+    return ((FILE * (*)(const char *, const char *)) dlsym(RTLD_NEXT, "fopen"))(path, mode);
+}
+int poll(struct pollfd *fds, nfds_t count, int ms) {
+    return ppoll(fds, count, ms < 0 ? NULL : &(struct timespec){0, (ms < 999 ? ms : 999) * 1000000}, NULL);
+}
+"""
 
-    def call(path, body=None):
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=HANG_SECONDS)
-        with contextlib.suppress(ConnectionRefusedError):
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
-            return finish(connection)
 
-    try:
-        assert wait_until(lambda: call("/health")) == (503, {"status": "loading"})
-        status, payload = call(MESSAGES.path, MESSAGES.body(QUESTION))
-        assert status == 503 and "loading" in MESSAGES.error_message(payload)
-        assert call("/v1/messages/count_tokens", MESSAGES.body(QUESTION)) == (200, {"input_tokens": 17})
-        assert set(call("/page/status")[1]) == {"version", "started", "model"} and call("/")[0] == 200
-        os.read(read_end, 1 << 20)
-        wait_until(lambda: call("/health") == (200, {"status": "ok"}))
-    finally:
-        process.kill()
-        process.wait()
-        os.close(read_end)
-        os.close(write_end)
+class Piped(Server):
+    """Its log is a pipe, which is read as far as the port."""
+
+    def __init__(self, program, model):
+        command = [program, "serve", "-m", model, "--device", "cpu", "-t", "1", "-c", "64", "--port", "0"]
+        self.process = subprocess.Popen(command, stdin=PIPE, stderr=PIPE, text=True, env=environment())
+        self.port = int(self.process.stderr.readline().rsplit(":")[-1])
+
+    def await_ready(self):
+        wait_until(lambda: self.call("/health") == (200, {"status": "ok"}))
+
+
+@pytest.fixture
+def piped(sluice_path, demo_path):
+    with contextlib.ExitStack() as stack:
+
+        def start():
+            server = Piped(sluice_path, demo_path)
+            stack.enter_context(server.process)
+            stack.callback(server.process.kill)
+            return server
+
+        yield start
+
+
+def test_the_port_answers_while_loading(piped, preload):
+    preload(HOLD_LOADING)
+    server = piped()
+    assert server.call("/health") == (503, {"status": "loading"})
+    status, payload = server.call(MESSAGES.path, MESSAGES.body(QUESTION))
+    assert status == 503 and "loading" in MESSAGES.error_message(payload)
+    assert server.call("/v1/messages/count_tokens", MESSAGES.body(QUESTION)) == (200, {"input_tokens": 17})
+    assert (
+        set(server.call("/page/status")[1]) == {"version", "started", "model"} and server.call("/")[0] == 200
+    )
+    server.process.stdin.close()
+    server.await_ready()
+
+
+@pytest.mark.parametrize("stuck", [False, True], ids=["loading", "stuck"])
+def test_a_signal_ends_a_server_that_has_not_loaded(piped, preload, stuck):
+    preload(HOLD_LOADING)
+    process = piped().process
+    process.terminate()
+    if not stuck:
+        process.stdin.close()
+    assert process.wait(HANG_SECONDS) == 0
+    assert not stuck or "has not stopped" in process.stderr.read()
+
+
+@pytest.mark.parametrize("read_later", [False, True], ids=["never", "later"])
+def test_a_log_that_is_not_read_holds_nothing_up(piped, read_later):
+    server = piped()
+    fcntl.fcntl(server.process.stderr, fcntl.F_SETPIPE_SZ, 4096)
+    server.await_ready()
+    for _ in range(3000):  # more than the pipe and the server's buffers hold
+        assert server.call(CHAT.path, b"", {"Content-Length": 1 << 40})[0] == 413
+    assert CHAT.ask(server, "Hi", max_tokens=1).reply_tokens == 1 and server.call("/health")[0] == 200
+    if read_later:
+        assert any(re.match(r"sluice: \d+ lines were dropped", line) for line in server.process.stderr)
+    server.process.terminate()
+    assert server.process.wait(HANG_SECONDS) == 0
+
+
+def test_with_no_context_given_it_is_chosen_and_logged(serve, sluice, demo_path):
+    server = serve()
+    options = ["-m", demo_path, "--device", "cpu", "-t", 1, "--prefix-cache", "--json"]
+    context = json.loads(sluice("plan", *options).stdout)["context"]
+    assert server.call("/v1/models/any")[1]["max_model_len"] == context
+    assert f"with {context} tokens of context (chosen to fit" in server.log
 
 
 def test_a_stalled_stream_has_headers_and_heartbeats(serve, puppet):

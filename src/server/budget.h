@@ -1,0 +1,61 @@
+/* budget.h - the server's memory. The plan counts one total, which is divided by a request's stages:
+ *
+ *     connections   a fixed amount for each: its thread's stack, its headers, a small reply
+ *     bodies        claimed as their bytes arrive, so a size that is only declared costs nothing
+ *     parsing       one large slot and two small ones, for JSON trees and tokenizing
+ *     replies       prompts in the queue, replies as they grow, and what a client has not read yet
+ *
+ * A request takes these in that order and no stage borrows from another, so uploads cannot end a reply that
+ * is under way. In each share the last eighth is for small requests, so a huge one does not hold them up.
+ * When a share runs short, clients that hold some of it and have stalled lose their connections. Any thread.
+ */
+#ifndef SLUICE_SERVER_BUDGET_H
+#define SLUICE_SERVER_BUDGET_H
+
+#include "server/connections.h"
+#include "server/fields.h"
+
+typedef struct budget budget;
+
+sluice_status budget_open(budget **out, uint64_t total_bytes, sluice_error *err);
+void budget_close(budget *b);
+
+/* How many connections it has room for. */
+int budget_connections(const budget *b);
+
+/* ---- Bodies and replies */
+
+typedef enum { SHARE_BODIES, SHARE_REPLIES, SHARE_COUNT } share_kind;
+
+/* Starts as its first three members. One thread uses it at a time, and it must not move or outlive its
+ * connection until it is released. */
+typedef struct claim {
+    budget *budget;
+    share_kind share;
+    connection *connection;
+
+    size_t bytes; /* at least what was asked for */
+    bool waiting;
+    struct claim *next;
+} claim;
+
+/* A 413 if one claim of this size could never be met. */
+bool claim_could_fit(const claim *c, uint64_t bytes, refusal *why);
+
+/* Makes the claim cover `bytes`, more or fewer than before, if that is possible at once. */
+bool claim_try(claim *c, size_t bytes);
+
+/* Likewise, but waits a few seconds for the memory. Then it is a 503. */
+bool claim_wait(claim *c, size_t bytes, refusal *why);
+
+void claim_release(claim *c);
+
+/* ---- Parsing */
+
+/* Waits for a slot of at least `bytes`. A 413 if there is none so large. */
+bool budget_start_parsing(budget *b, size_t bytes, refusal *why);
+
+/* Returns what was freed meanwhile to the system, and the slot to the next request. */
+void budget_end_parsing(budget *b, size_t bytes);
+
+#endif
