@@ -21,14 +21,6 @@ sluice_status json_check_counts(span text, sluice_error *err);
  * the type json_type_double, and keeps every digit when written. Half of a surrogate pair reads as U+FFFD. */
 sluice_status json_parse(span text, json_object **out, sluice_error *err);
 
-/* Writes what Python's json.dumps(value, ensure_ascii=False) would: the form that the models were
- * trained on. Keys keep their order. */
-void json_write(buffer *out, json_object *value);
-
-/* Writes valid UTF-8 as a JSON string, or as part of one without the quotes. */
-void json_write_string(buffer *out, span text);
-void json_write_escaped(buffer *out, span text);
-
 /* NULL if `object` is not an object, or the member is absent or null. */
 json_object *json_member(json_object *object, const char *key);
 
