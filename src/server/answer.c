@@ -108,11 +108,14 @@ static void extend_part(answer *a, part_kind kind, span text) {
 
 void answer_take(answer *a, const sluice_event *event) {
     const span text = {event->text.data, event->text.size};
+    if (a->task->prefill_only) return;
     switch (event->kind) {
     case SLUICE_EVENT_TOKEN:
         if (a->task->request.logprobs) add_score(a, event);
         return;
-    case SLUICE_EVENT_REASONING: extend_part(a, PART_REASONING, text); break;
+    case SLUICE_EVENT_REASONING:
+        if (a->task->reasoning != REASONING_LEFT_OUT) extend_part(a, PART_REASONING, text);
+        break;
     case SLUICE_EVENT_TEXT: extend_part(a, PART_TEXT, text); break;
     case SLUICE_EVENT_CALL_START: start_part(a, PART_CALL, text); break;
     case SLUICE_EVENT_CALL_ARGUMENTS: extend_part(a, PART_CALL, text); break;
@@ -126,6 +129,10 @@ void answer_take(answer *a, const sluice_event *event) {
 
 void answer_end(answer *a, const sluice_result *result) {
     a->result = *result;
+    if (a->task->prefill_only) { /* the engine drew one token, which nobody asked for */
+        a->result.end = SLUICE_END_LENGTH;
+        a->result.reply_tokens = a->result.reasoning_tokens = 0;
+    }
     drop_waiting_scores(a);
     if (result->end == SLUICE_END_LENGTH) close_part(a, false);
     leave_part(a);
@@ -151,6 +158,10 @@ wire_id answer_part_id(const answer *a, const char *prefix, const part *p) {
     wire_id id;
     snprintf(id.text, sizeof id.text, "%s%016" PRIx64 "%04zx", prefix, a->nonce, answer_index(a, p));
     return id;
+}
+
+const tool_alias *answer_alias(const answer *a, const part *p) {
+    return p->kind == PART_CALL ? tool_alias_find(&a->task->aliases, buffer_span(&p->name)) : NULL;
 }
 
 void answer_emit_joined(answer *a, part_kind kind) {

@@ -24,7 +24,7 @@ typedef struct {
     sluice_logprob top[SLUICE_MAX_TOP_LOGPROBS];
 } token_score;
 
-/* A piece that was just added to the last part. */
+/* The text that was just added to the last part. */
 typedef struct {
     span text;
     size_t first_score, score_count;
@@ -73,6 +73,9 @@ wire_id answer_part_id(const answer *a, const char *prefix, const part *p);
 static inline size_t answer_index(const answer *a, const part *p) {
     return (size_t)(p - a->parts.item);
 }
+
+/* NULL unless the part calls a tool that is no plain function. */
+const tool_alias *answer_alias(const answer *a, const part *p);
 
 /* Writes all the parts of one kind as one JSON string. */
 void answer_emit_joined(answer *a, part_kind kind);

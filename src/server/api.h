@@ -1,4 +1,4 @@
-/* api.h - a wire API: how it reads a body into a task, and how it writes an answer. Each is one file, and
+/* api.h - a wire API: how it reads a body into a task, and how it writes an answer. Each lives in api/, and
  * knows nothing of sockets or of the engine. Writers append to the answer's `out`. */
 #ifndef SLUICE_SERVER_API_H
 #define SLUICE_SERVER_API_H
@@ -9,13 +9,14 @@
 typedef void error_writer(buffer *out, const refusal *why);
 
 struct api {
-    const char *name; /* in logs and metrics */
-    bool raw;         /* no chat format, so a reply is all text */
-    bool
-        streams_overflow; /* a stream that is too long for the context fails in an event, not in its status */
+    const char *name;       /* in logs and metrics */
+    bool raw;               /* no chat format, so a reply is all text */
+    bool streams_overflow;  /* a stream that does not fit the context fails in an event, not in its status */
+    bool takes_zero_tokens; /* "max_tokens": 0 asks only for the prompt to be cached */
+    sluice_effort default_effort;
 
-    /* Sets the task's prompt, and what task_read() has not. */
-    void (*read)(task *t, refusal *why);
+    /* Reads what options_read() has not: the conversation and the tools or, if `raw`, the task's prompt. */
+    void (*read)(body_reader *r);
     error_writer *write_error;
     void (*write_whole)(answer *a);
 

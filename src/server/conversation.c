@@ -1,157 +1,208 @@
-#include "server/conversation.h"
-
 #include "base/arith.h"
 #include "base/emit.h"
 
+#include "server/reader.h"
+
+enum { MAX_SUMMARY_TOKENS = 8192 };
+
+static void turn_free(turn *t) {
+    buffer_free(&t->text);
+    buffer_free(&t->reasoning);
+    free(t->calls.item);
+    free(t->tool_names.item);
+}
+
 void conversation_free(conversation *c) {
-    for (size_t i = 0; i < c->turns.count; i++) {
-        turn *t = &c->turns.item[i];
-        buffer_free(&t->text);
-        buffer_free(&t->reasoning);
-        free(t->calls.item);
-        free(t->tool_names.item);
-    }
+    for (size_t i = 0; i < c->turns.count; i++) turn_free(&c->turns.item[i]);
     for (size_t i = 0; i < c->copies.count; i++) free(c->copies.item[i]);
     free(c->turns.item);
-    free(c->tool_names.item);
     free(c->copies.item);
-    buffer_free(&c->tools);
 }
 
-/* Passes on the result of an allocation. */
-static void *checked(conversation *c, void *allocated) {
-    if (!allocated) refuse_memory(c->why);
-    return allocated;
+/* Takes over `text`, and gives a string that lasts as long as the conversation. */
+static const char *keep(body_reader *r, buffer *text) {
+    char **slot = allocated(r, text->failed ? NULL : LIST_ADD(r->conversation.copies));
+    if (!slot) {
+        buffer_free(text);
+        return "";
+    }
+    for (size_t i = 0; i < text->size; i++)
+        if (!text->data[i]) text->data[i] = ' '; /* a zero byte would cut the string short */
+    *slot = text->data;
+    return text->data ? text->data : "";
 }
 
-const char *conversation_keep(conversation *c, buffer *text) {
-    char **slot = checked(c, text->failed ? NULL : LIST_ADD(c->copies));
-    if (slot) *slot = checked(c, strdup(buffer_span(text).data));
-    buffer_free(text);
-    return slot && *slot ? *slot : "";
+static const char *keep_copy(body_reader *r, span text) {
+    buffer copy = {0};
+    buffer_append(&copy, text);
+    return keep(r, &copy);
 }
 
 /* ---- Messages */
 
-sluice_role conversation_read_role(conversation *c, json_object *message) {
-    static const char *const names[] = {[SLUICE_ROLE_USER] = "user",
-                                        [SLUICE_ROLE_ASSISTANT] = "assistant",
-                                        [SLUICE_ROLE_SYSTEM] = "system",
-                                        [SLUICE_ROLE_DEVELOPER] = "developer",
-                                        [SLUICE_ROLE_TOOL] = "tool"};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (field_is(message, "role", names[i])) return (sluice_role)i;
-    refuse_field(c->why, "role", "must be system, developer, user, assistant or tool");
+static bool is_instruction(const turn *t) {
+    return t->role == SLUICE_ROLE_SYSTEM || t->role == SLUICE_ROLE_DEVELOPER;
+}
+
+static size_t opening_instructions(const conversation *c) {
+    size_t count = 0;
+    while (count < c->turns.count && is_instruction(&c->turns.item[count])) count++;
+    return count;
+}
+
+sluice_role conversation_read_role(body_reader *r, json_object *message) {
+    static const struct {
+        const char *name;
+        sluice_role role;
+    } roles[] = {{"user", SLUICE_ROLE_USER},     {"assistant", SLUICE_ROLE_ASSISTANT},
+                 {"system", SLUICE_ROLE_SYSTEM}, {"developer", SLUICE_ROLE_DEVELOPER},
+                 {"tool", SLUICE_ROLE_TOOL},     {"function", SLUICE_ROLE_TOOL}};
+    for (size_t i = 0; i < COUNT_OF(roles); i++) {
+        if (!field_is(r, message, "role", roles[i].name)) continue;
+        if (roles[i].role == SLUICE_ROLE_USER && !json_member(message, "content"))
+            refuse_field(r, "content", "is required in a user's message");
+        return roles[i].role;
+    }
+    refuse_field(r, "role", "must be system, developer, user, assistant or tool");
     return SLUICE_ROLE_USER;
 }
 
-static turn *last_turn(const conversation *c) {
-    return c->why->status || c->turns.count == 0 ? NULL : &c->turns.item[c->turns.count - 1];
+turn *conversation_last(body_reader *r) {
+    const conversation *c = &r->conversation;
+    return r->why->status || c->turns.count == 0 ? NULL : &c->turns.item[c->turns.count - 1];
 }
 
-const turn *conversation_last(const conversation *c) {
-    return last_turn(c);
-}
-
-void conversation_start(conversation *c, sluice_role role) {
-    turn *t = c->why->status ? NULL : checked(c, LIST_ADD(c->turns));
+turn *conversation_start(body_reader *r, sluice_role role) {
+    turn *t = r->why->status ? NULL : allocated(r, LIST_ADD(r->conversation.turns));
     if (t) t->role = role;
+    return t;
 }
 
-void conversation_start_result(conversation *c, const char *call_id) {
-    conversation_start(c, SLUICE_ROLE_TOOL);
-    turn *t = last_turn(c);
-    if (t) t->call_id = call_id;
+turn *conversation_start_result(body_reader *r, span call_id) {
+    turn *t = conversation_start(r, SLUICE_ROLE_TOOL);
+    if (t) t->call_id = keep_copy(r, call_id);
+    return t;
 }
 
-void conversation_add_text(conversation *c, span text) {
-    turn *t = last_turn(c);
+turn *conversation_join(body_reader *r, sluice_role role) {
+    turn *last = conversation_last(r);
+    return last && last->role == role ? last : conversation_start(r, role);
+}
+
+void conversation_add_summary(body_reader *r, span summary) {
+    turn *last = conversation_last(r);
+    if (last && last->role == SLUICE_ROLE_ASSISTANT && !last->text.size && !last->reasoning.size &&
+        !last->calls.count)
+        last->role = SLUICE_ROLE_USER; /* it was started only to hold the summary */
+    conversation_join(r, SLUICE_ROLE_USER);
+    conversation_add_paragraph(r, "[The conversation so far was replaced by this summary.]");
+    conversation_add_text(r, summary);
+}
+
+/* ---- The last message */
+
+void conversation_add_text(body_reader *r, span text) {
+    turn *t = conversation_last(r);
     if (!t || text.size == 0) return;
-    /* The model's own words must come back as it wrote them. */
-    if (t->text.size > 0 && t->role != SLUICE_ROLE_ASSISTANT) buffer_append_string(&t->text, c->joiner);
+    if (t->ends_in_paragraph)
+        buffer_append_string(&t->text, "\n\n");
+    else if (t->text.size > 0 && t->role != SLUICE_ROLE_ASSISTANT) /* the model's words come back unchanged */
+        buffer_append_string(&t->text, r->conversation.joiner);
+    t->ends_in_paragraph = false;
     buffer_append(&t->text, text);
 }
 
-void conversation_add_reasoning(conversation *c, span text) {
-    turn *t = last_turn(c);
+void conversation_add_reasoning(body_reader *r, span text) {
+    turn *t = conversation_last(r);
     if (!t) return;
     t->has_reasoning = true;
     buffer_append(&t->reasoning, text);
 }
 
-void conversation_add_call(conversation *c, sluice_call call) {
-    fields_within_limits(span_of(call.arguments), c->why); /* the renderer parses them */
-    turn *t = last_turn(c);
-    sluice_call *slot = t ? checked(c, LIST_ADD(t->calls)) : NULL;
-    if (slot) *slot = call;
+buffer *conversation_open_paragraph(body_reader *r) {
+    turn *t = conversation_last(r);
+    if (!t) return NULL;
+    if (t->text.size > 0) buffer_append_string(&t->text, "\n\n");
+    t->ends_in_paragraph = true;
+    return &t->text;
 }
 
-void conversation_add_found_tool(conversation *c, const char *name) {
-    turn *t = last_turn(c);
-    const char **slot = t ? checked(c, LIST_ADD(t->tool_names)) : NULL;
-    if (slot) *slot = name;
+void conversation_add_paragraph(body_reader *r, const char *text) {
+    buffer *paragraph = conversation_open_paragraph(r);
+    if (paragraph) buffer_append_string(paragraph, text);
 }
 
-void conversation_add_content(conversation *c, json_object *object, const char *key, field_visitor *visit,
-                              void *user) {
-    json_object *content = json_member(object, key);
-    if (json_object_is_type(content, json_type_string))
-        conversation_add_text(c, json_text(content));
-    else if (json_object_is_type(content, json_type_array))
-        field_each(c->why, object, key, visit, user);
-    else if (content)
-        refuse_field(c->why, key, "must be a string or an array");
+void conversation_add_call(body_reader *r, span id, span name, const char *key, json_object *arguments) {
+    turn *t = conversation_last(r);
+    sluice_call *call = t ? allocated(r, LIST_ADD(t->calls)) : NULL;
+    if (!call) return;
+    buffer text = {0};
+    if (key)
+        emit(&text, "{%s:%p}", key, (void *)arguments);
+    else if (json_object_is_type(arguments, json_type_string))
+        buffer_append(&text, json_text(arguments));
+    else if (arguments)
+        json_write(&text, arguments);
+    fields_within_limits(r, buffer_span(&text)); /* the renderer parses them */
+    *call = (sluice_call){.id = keep_copy(r, id), .name = keep_copy(r, name), .arguments = keep(r, &text)};
 }
 
-void conversation_refuse_part(conversation *c, json_object *part) {
-    const char *type = field_required_string(c->why, part, "type");
-    if (c->why->status) return;
-    c->why->code = "unsupported_parameter";
-    c->why->cause = "a message holds content that is not text";
-    refuse_field(c->why, NULL,
-                 "holds content of type \"%.64s\", which is not supported: Sluice reads only text", type);
+void conversation_add_found_tool(body_reader *r, span name) {
+    turn *t = conversation_last(r);
+    const char **slot = t ? allocated(r, LIST_ADD(t->tool_names)) : NULL;
+    if (slot) *slot = keep_copy(r, name);
 }
 
-/* ---- Tools */
+/* ---- What the model cannot read */
 
-static void start_tool(conversation *c, const char *name) {
-    const char **slot = checked(c, LIST_ADD(c->tool_names));
-    if (slot) *slot = name;
-    buffer_append_byte(&c->tools, c->tools.size ? ',' : '[');
+void conversation_mark_unreadable(body_reader *r, const char *type) {
+    conversation *c = &r->conversation;
+    const turn *t = conversation_last(r);
+    if (!t || t->role != SLUICE_ROLE_USER) return;
+    if (c->unreadable.present && c->unreadable.turn == c->turns.count - 1) return;
+    c->unreadable = (unreadable_part){.present = true,
+                                      .turn = c->turns.count - 1,
+                                      .list = r->cursor.list,
+                                      .index = r->cursor.index,
+                                      .type = safe_name_of(span_of(type))};
 }
 
-void conversation_offer(conversation *c, tool_offer tool) {
-    start_tool(c, tool.name);
-    emit(&c->tools, "{'name':%s", tool.name);
-    if (tool.description.data) emit(&c->tools, ",'description':%.*s", SPAN(tool.description));
-    if (tool.parameters) emit(&c->tools, ",'parameters':%p", (void *)tool.parameters);
-    emit(&c->tools, tool.deferred ? ",'defer_loading':true}" : "}");
+/* Whether a person has just sent this message, and so is there to read an error. An agent that must hand over
+ * what a tool gave it does so in a user's message too, but right after the tool's result. */
+static bool is_new_question(const conversation *c, size_t index) {
+    const turn *turns = c->turns.item;
+    if (turns[index].replayed) return false;
+    for (size_t i = index + 1; i < c->turns.count - c->continue_last; i++)
+        if (!is_instruction(&turns[i])) return false;
+    while (index > 0 && (turns[index].role == SLUICE_ROLE_USER || is_instruction(&turns[index]))) index--;
+    return turns[index].role != SLUICE_ROLE_TOOL && turns[index].calls.count == 0;
 }
 
-void conversation_offer_function(conversation *c, json_object *function) {
-    start_tool(c, field_required_string(c->why, function, "name"));
-    field_object(c->why, function, "parameters");
-    emit(&c->tools, "{'function':%p}", (void *)function);
-}
-
-bool conversation_offers(const conversation *c, const char *name) {
-    for (size_t i = 0; i < c->tool_names.count; i++)
-        if (strcmp(c->tool_names.item[i], name) == 0) return true;
-    return false;
+static void refuse_new_unreadable(body_reader *r) {
+    const unreadable_part *found = &r->conversation.unreadable;
+    if (!found->present || r->task->compacts) return;
+    if (r->why->status || !is_new_question(&r->conversation, found->turn)) return;
+    r->task->remarks.count = 0; /* nothing was replaced after all */
+    r->cursor = (field_cursor){.list = found->list, .index = found->index};
+    r->why->code = "unsupported_parameter";
+    refuse_field(r, NULL,
+                 "holds content of type \"%s\", which is not supported: Sluice reads only text. If the "
+                 "conversation goes on, the model gets a note in its place",
+                 found->type.text);
 }
 
 /* ---- The prompt */
 
-static sluice_text text_of(conversation *c, const buffer *b) {
-    if (b->failed) refuse_memory(c->why);
+static sluice_text text_of(body_reader *r, const buffer *b) {
+    if (b->failed) refuse_memory(r->why);
     return (sluice_text){buffer_span(b).data, b->size};
 }
 
-static sluice_message message_of(conversation *c, const turn *t) {
+static sluice_message message_of(body_reader *r, const turn *t) {
     return (sluice_message){.size = sizeof(sluice_message),
                             .role = t->role,
-                            .text = text_of(c, &t->text),
-                            .reasoning = t->has_reasoning ? text_of(c, &t->reasoning) : (sluice_text){0},
+                            .text = text_of(r, &t->text),
+                            .reasoning = t->has_reasoning ? text_of(r, &t->reasoning) : (sluice_text){0},
                             .calls = t->calls.item,
                             .call_count = t->calls.count,
                             .call_id = t->call_id,
@@ -159,25 +210,69 @@ static sluice_message message_of(conversation *c, const turn *t) {
                             .tool_name_count = t->tool_names.count};
 }
 
-sluice_prompt *conversation_render(conversation *c, const sluice_model *model) {
-    if (c->turns.count == 0) refuse(c->why, STATUS_BAD_REQUEST, "a request needs at least one message");
-    sluice_message *messages = last_turn(c) ? checked(c, calloc(c->turns.count, sizeof *messages)) : NULL;
-    if (!messages) return NULL;
-    for (size_t i = 0; i < c->turns.count; i++) messages[i] = message_of(c, &c->turns.item[i]);
-    if (c->tools.size) buffer_append_byte(&c->tools, ']');
-    const sluice_text tools = text_of(c, &c->tools);
-    const sluice_chat chat = {.size = sizeof chat,
-                              .messages = messages,
-                              .message_count = c->turns.count,
-                              .tools = tools.size ? tools.data : NULL,
-                              .effort = c->effort,
-                              .history = c->history,
-                              .continue_last = c->continue_last,
-                              .token_limit = c->token_limit};
-    sluice_prompt *prompt = NULL;
+/* Gives their number. */
+static size_t list_messages(body_reader *r, sluice_message *messages) {
+    const conversation *c = &r->conversation;
+    size_t count = 0, spoken = 0, last_input = 0;
+    for (size_t i = 0; i < c->turns.count; i++)
+        if (c->turns.item[i].role == SLUICE_ROLE_USER || c->turns.item[i].role == SLUICE_ROLE_TOOL)
+            last_input = i;
+    for (size_t i = 0; i < c->turns.count; i++) {
+        const turn *t = &c->turns.item[i];
+        spoken += !is_instruction(t);
+        if (!t->expires || i >= last_input) messages[count++] = message_of(r, t);
+    }
+    r->task->has_history = spoken - c->continue_last > 1;
+    return count;
+}
+
+/* A client asks for a summary when its history has outgrown the context, so the oldest messages may have to
+ * make room. Each try leaves out twice as many as the last. The request for the summary always stays. */
+static sluice_status render_for_summary(body_reader *r, sluice_chat *chat, sluice_message *messages,
+                                        sluice_error *err) {
+    static const char gap[] = "[Earlier messages are left out here, since they did not fit.]";
+    task *t = r->task;
+    t->request.max_tokens = MAX_OF(MIN_OF(t->context / 4, MAX_SUMMARY_TOKENS), 1);
+    chat->token_limit = (size_t)MAX_OF(t->context - t->request.max_tokens, 1);
+    const size_t first = opening_instructions(&r->conversation);
+    sluice_status status = sluice_prompt_from_chat(&t->prompt, t->model, chat, err);
+    for (size_t dropped = 2; status == SLUICE_E_CONTEXT && chat->message_count > first + 1; dropped *= 2) {
+        const size_t older = chat->message_count - first - 1, gone = MIN_OF(dropped, older);
+        memmove(&messages[first + 1], &messages[first + gone], (older - gone + 1) * sizeof *messages);
+        messages[first] = (sluice_message){
+            .size = sizeof *messages, .role = SLUICE_ROLE_USER, .text = {gap, sizeof gap - 1}};
+        chat->message_count -= gone - 1;
+        remark(r, "left the oldest messages out of a summary, since they did not fit the context (-c)");
+        status = sluice_prompt_from_chat(&t->prompt, t->model, chat, err);
+        if (gone == older) break;
+    }
+    if (status != SLUICE_E_CONTEXT) return status;
+    chat->token_limit = task_token_limit(t->context); /* the instructions alone crowd the summary out */
+    return sluice_prompt_from_chat(&t->prompt, t->model, chat, err);
+}
+
+void conversation_render(body_reader *r, const char *tools) {
+    const conversation *c = &r->conversation;
+    task *t = r->task;
+    if (c->turns.count == 0) {
+        refuse(r->why, STATUS_BAD_REQUEST, "a request needs at least one message");
+        return;
+    }
+    refuse_new_unreadable(r);
+    sluice_message *messages = allocated(r, calloc(c->turns.count, sizeof *messages));
+    if (!messages) return;
+    sluice_chat chat = {.size = sizeof chat,
+                        .messages = messages,
+                        .message_count = list_messages(r, messages),
+                        .tools = tools,
+                        .effort = c->reasoning_off ? SLUICE_EFFORT_OFF : c->effort,
+                        .history = c->history,
+                        .continue_last = c->continue_last,
+                        .token_limit = task_token_limit(t->context)};
     sluice_error err;
-    if (!c->why->status && sluice_prompt_from_chat(&prompt, model, &chat, &err) != SLUICE_OK)
-        refuse_prompt(c->why, &err, c->token_limit);
+    if (!r->why->status &&
+        (t->compacts ? render_for_summary(r, &chat, messages, &err)
+                     : sluice_prompt_from_chat(&t->prompt, t->model, &chat, &err)) != SLUICE_OK)
+        task_refuse_prompt(t, &err, r->why);
     free(messages);
-    return prompt;
 }

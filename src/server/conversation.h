@@ -1,13 +1,10 @@
-/* conversation.h - gathers messages and tools from any wire API, piece by piece, and makes the prompt.
- * Text is copied; names and ids are not, unless it says so. After a refusal every function does nothing.
- * One thread. */
+/* conversation.h - gathers messages from any wire API, and makes the prompt.
+ * It copies all that it is given, so the body's tree can be freed first. Whatever a client replays is taken,
+ * however broken: a refusal would come again with every later request. The reader's thread only. */
 #ifndef SLUICE_SERVER_CONVERSATION_H
 #define SLUICE_SERVER_CONVERSATION_H
 
 #include "server/fields.h"
-#include "server/list.h"
-
-enum { MAX_TOOL_NAME_BYTES = 256 }; /* the library's limit */
 
 typedef struct {
     sluice_role role;
@@ -16,65 +13,69 @@ typedef struct {
     LIST_OF(sluice_call) calls;
     const char *call_id;
     LIST_OF(const char *) tool_names;
+
+    bool ends_in_paragraph; /* what is added next starts after a blank line */
+    bool replayed;          /* a user's message that is not, or not all, what a person has just sent */
+    bool expires;           /* it is left out once a user's message or a result follows it */
 } turn;
 
-/* Starts as {.why = ...}. */
+/* The first part that the model cannot read, in the latest user's message that has one. */
 typedef struct {
-    refusal *why;
-    const char *joiner; /* goes between the pieces of a message, except an assistant's; may be NULL */
+    bool present;
+    size_t turn;
+    const char *list; /* where it stands in the request */
+    size_t index;
+    safe_name type;
+} unreadable_part;
+
+typedef struct {
+    const char *joiner; /* goes between the parts of a message, except an assistant's; may be NULL */
     sluice_effort effort;
+    bool reasoning_off; /* whatever the effort */
     sluice_history history;
     bool continue_last;
-    size_t token_limit;
+    size_t first_message; /* of the request, where a summary stands for those before it */
 
     LIST_OF(turn) turns;
-    buffer tools;                     /* a JSON array that is still open */
-    LIST_OF(const char *) tool_names; /* of those */
+    unreadable_part unreadable;
     LIST_OF(char *) copies;
 } conversation;
 
 void conversation_free(conversation *c);
 
-/* A copy that lasts as long as the conversation; "" after a refusal. Empties `text`. */
-const char *conversation_keep(conversation *c, buffer *text);
+/* Reads a message's "role", and refuses a user's message that has no "content" at all. */
+sluice_role conversation_read_role(body_reader *r, json_object *message);
 
-/* Reads a message's "role": system, developer, user, assistant or tool. */
-sluice_role conversation_read_role(conversation *c, json_object *message);
+/* Each gives the last message, or NULL if there is none or the request is refused. */
+turn *conversation_last(body_reader *r);
+turn *conversation_start(body_reader *r, sluice_role role);
+turn *conversation_start_result(body_reader *r, span call_id);
 
-void conversation_start(conversation *c, sluice_role role);
-void conversation_start_result(conversation *c, const char *call_id);
+/* Continues the last message if it has that role. */
+turn *conversation_join(body_reader *r, sluice_role role);
 
-/* NULL if there is none. */
-const turn *conversation_last(const conversation *c);
+/* Adds, as the user's, a summary that stands for earlier messages. */
+void conversation_add_summary(body_reader *r, span summary);
 
-/* These add to the last message. */
-void conversation_add_text(conversation *c, span text);
-void conversation_add_reasoning(conversation *c, span text);
-void conversation_add_call(conversation *c, sluice_call call);
-void conversation_add_found_tool(conversation *c, const char *name);
+/* ---- These add to the last message */
 
-/* Adds the member `key` of `object`: a string, or an array of parts, which go to `visit`. */
-void conversation_add_content(conversation *c, json_object *object, const char *key, field_visitor *visit,
-                              void *user);
+void conversation_add_text(body_reader *r, span text);
+void conversation_add_reasoning(body_reader *r, span text);
 
-/* For a part whose type the API's reader does not know. */
-void conversation_refuse_part(conversation *c, json_object *part);
+/* Starts a paragraph that stands apart from the text around it. The caller writes it to the buffer that this
+ * gives, which is NULL after a refusal. */
+buffer *conversation_open_paragraph(body_reader *r);
+void conversation_add_paragraph(body_reader *r, const char *text);
 
-typedef struct {
-    const char *name;
-    span description;        /* may be {0} */
-    json_object *parameters; /* may be NULL */
-    bool deferred;           /* shown only once a search has found it */
-} tool_offer;
+/* `arguments` is an object, or a string that holds one. With a `key`, it is the value of that one argument.
+ */
+void conversation_add_call(body_reader *r, span id, span name, const char *key, json_object *arguments);
+void conversation_add_found_tool(body_reader *r, span name);
 
-void conversation_offer(conversation *c, tool_offer tool);
+/* Records that the last message holds a part that the model cannot read. */
+void conversation_mark_unreadable(body_reader *r, const char *type);
 
-/* Offers a function object as it stands, since the order of its keys shows in the prompt. */
-void conversation_offer_function(conversation *c, json_object *function);
-
-bool conversation_offers(const conversation *c, const char *name);
-
-/* NULL after a refusal. */
-sluice_prompt *conversation_render(conversation *c, const sluice_model *model);
+/* Sets the task's prompt. `tools` is as in sluice_chat. */
+void conversation_render(body_reader *r, const char *tools);
 
 #endif

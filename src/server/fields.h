@@ -1,89 +1,103 @@
-/* fields.h - reads the members of a request, and says why one is refused.
- * The first refusal stands and reading goes on harmlessly, so a mapper reads like a list of fields and checks
- * once, at its end. A member that is null counts as absent. One thread uses a refusal at a time. */
+/* fields.h - reads the members of a request, and says why one is refused. A null counts as absent.
+ * It remembers which members were looked at. Any other is named in a remark for the log, so a field that no
+ * reader knows is never dropped without a word. The reader's thread only. */
 #ifndef SLUICE_SERVER_FIELDS_H
 #define SLUICE_SERVER_FIELDS_H
 
 #include "base/json.h"
+#include "server/list.h"
+#include "server/refusal.h"
 
-enum {
-    STATUS_OK = 200,
-    STATUS_NO_CONTENT = 204,
-    STATUS_BAD_REQUEST = 400,
-    STATUS_UNAUTHORIZED = 401,
-    STATUS_FORBIDDEN = 403,
-    STATUS_NOT_FOUND = 404,
-    STATUS_BAD_METHOD = 405,
-    STATUS_TOO_LARGE = 413,
-    STATUS_BAD_ENCODING = 415,
-    STATUS_BUSY = 429,
-    STATUS_FAILED = 500,
-    STATUS_UNAVAILABLE = 503
-};
+typedef struct body_reader body_reader;
 
-/* Starts as {0}. Each API writes it in its own shape. Log only refusal_cause(). */
 typedef struct {
-    int status;       /* HTTP's; 0 while nothing is wrong */
-    const char *code; /* for programs, in OpenAI's words; may be NULL */
-    char param[96];   /* the field at fault; may be empty */
-    char message[640];
-    const char *cause; /* a constant for the log, if the message quotes the request */
-    bool streamed;     /* the client expects it as the last event of a stream whose status is 200 */
+    json_object *object, *member; /* the member is NULL if it was absent */
+} field_lookup;
 
-    int context;          /* set if the prompt overflows the context */
-    size_t prompt_tokens; /* then the prompt's length, or the least that it can be */
-
-    const char *list; /* the list that is being read, if any, and where: these go in front of `param` */
+typedef struct {
+    const char *list; /* the outermost list that is being read, if any, and where: refusals name these */
     size_t index;
-} refusal;
+    LIST_OF(field_lookup) lookups;
+    size_t first_lookup; /* of those in the element that is being read */
+    bool skip_rest;
+} field_cursor;
 
-/* Why, in words that hold nothing of a prompt. */
-static inline const char *refusal_cause(const refusal *why) {
-    return why->cause ? why->cause : why->message;
-}
+/* ---- Refusals and remarks. Both are logged, so a client's words enter them only through safe_name_of(). */
 
-void refuse(refusal *why, int status, const char *format, ...) __attribute__((format(printf, 3, 4)));
+/* A short copy that holds only letters, digits and the punctuation of names. */
+typedef struct {
+    char text[52];
+} safe_name;
+
+safe_name safe_name_of(span name);
 
 /* A 400 whose message is the field's name followed by `format`. `key` may be NULL inside a list. */
-void refuse_field(refusal *why, const char *key, const char *format, ...)
+void refuse_field(body_reader *r, const char *key, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
 /* A 400 for something that the API has and we lack. */
-void refuse_unsupported(refusal *why, const char *key, const char *what);
+void refuse_unsupported(body_reader *r, const char *key, const char *remedy);
 
-/* Passes on a failure of the library's. */
-void refuse_error(refusal *why, const sluice_error *err);
-void refuse_prompt(refusal *why, const sluice_error *err, size_t token_limit);
-void refuse_memory(refusal *why);
+/* Likewise, for an element of a list, by its type. */
+void refuse_type(body_reader *r, json_object *element, const char *remedy);
+
+/* Passes on the result of an allocation, and refuses the request if it is NULL. */
+void *allocated(body_reader *r, void *memory);
 
 /* A 413 for JSON that has too many values to parse. */
-bool fields_within_limits(span json, refusal *why);
+bool fields_within_limits(body_reader *r, span json);
 
-/* Each gives its fallback, NULL or {NULL, 0} if the member is absent or refused. */
-json_object *field_object(refusal *why, json_object *object, const char *key);
-json_object *field_array(refusal *why, json_object *object, const char *key);
-span field_text(refusal *why, json_object *object, const char *key);
-const char *field_string(refusal *why, json_object *object, const char *key); /* with no zero byte */
-bool field_flag(refusal *why, json_object *object, const char *key, bool fallback);
-float field_number(refusal *why, json_object *object, const char *key, float least, float most,
+void remark(body_reader *r, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* ---- Members. Each gives its fallback, NULL or {NULL, 0} if the member is absent or refused. */
+
+json_object *field_value(body_reader *r, json_object *object, const char *key);
+json_object *field_object(body_reader *r, json_object *object, const char *key);
+json_object *field_array(body_reader *r, json_object *object, const char *key);
+span field_text(body_reader *r, json_object *object, const char *key);
+const char *field_string(body_reader *r, json_object *object, const char *key); /* with no zero byte */
+bool field_flag(body_reader *r, json_object *object, const char *key, bool fallback);
+float field_number(body_reader *r, json_object *object, const char *key, float least, float most,
                    float fallback);
-int64_t field_integer(refusal *why, json_object *object, const char *key, int64_t least, int64_t most,
+
+/* As on other local servers, -1 means that it is not set. */
+int64_t field_integer(body_reader *r, json_object *object, const char *key, int64_t least, int64_t most,
                       int64_t fallback);
 
 /* Refuses a request that lacks the member, and then gives "". */
-const char *field_required_string(refusal *why, json_object *object, const char *key);
+const char *field_required_string(body_reader *r, json_object *object, const char *key);
 
-bool field_is(json_object *object, const char *key, const char *value);
+/* For what a client replays, which is never refused: a member that is no string counts as absent. */
+span field_replayed(body_reader *r, json_object *object, const char *key);
 
-/* What may not be asked for: any value but false, "", [] or {}. A table ends with {0}. */
+bool field_is(body_reader *r, json_object *object, const char *key, const char *value);
+
+/* The member "type", or "". */
+const char *type_of(json_object *object);
+bool type_is(json_object *object, const char *type);
+bool type_begins(json_object *object, const char *prefix);
+
+/* What may not be asked for. "", [], {} and -1 ask for nothing, and neither does `neutral`, where false is 0
+ * and true is 1. A table ends with {0}. */
 typedef struct {
-    const char *key, *what;
+    const char *key, *remedy;
+    double neutral;
 } lacking_field;
 
-void fields_refuse_lacking(refusal *why, json_object *object, const lacking_field *table);
+void fields_refuse_lacking(body_reader *r, json_object *object, const lacking_field *table);
 
-/* Visits the elements of the array `key`, which must be objects, until there is a refusal. */
-typedef void field_visitor(void *user, json_object *element);
-void field_each(refusal *why, json_object *object, const char *key, field_visitor *visit, void *user);
+/* ---- Lists */
+
+typedef void field_visitor(body_reader *r, json_object *element);
+
+/* Visits the elements of the array `key` until there is a refusal. For field_each() they must be objects. */
+void field_each(body_reader *r, json_object *object, const char *key, field_visitor *visit);
+void field_each_value(body_reader *r, json_object *object, const char *key, field_visitor *visit);
+
+/* The element that is being visited is dealt with as a whole, so its other members need no remarks. */
+void fields_skip_rest(body_reader *r);
+
+/* Remarks on the members of the body that were not looked at. Lists do this for their own elements. */
+void fields_remark_unread(body_reader *r);
 
 #endif

@@ -1,11 +1,11 @@
-/* task.h - the one request that every wire API maps to, and the fields that they read alike.
+/* task.h - the one request that every wire API maps to.
  * Reading is a function of the body and the model alone: no socket, no engine. It checks all that
  * sluice_submit() would, because a stream's headers leave before the engine has seen the request.
  * Any thread may read one. After that it does not change, so the threads that serve it may share it. */
 #ifndef SLUICE_SERVER_TASK_H
 #define SLUICE_SERVER_TASK_H
 
-#include "server/conversation.h"
+#include "server/toolset.h"
 
 enum { MAX_STOPS = 64, MAX_STOP_BYTES = 4096 };
 
@@ -20,19 +20,28 @@ typedef struct {
     char line[MAX_REMARKS][MAX_REMARK_BYTES];
 } remark_list;
 
+typedef enum {
+    REASONING_SHOWN,
+    REASONING_IN_SIGNATURE, /* where the API has one: the client hands it back unread */
+    REASONING_LEFT_OUT
+} reasoning_display;
+
 typedef struct api api;
 
 typedef struct {
     const api *api;
     const sluice_model *model;
+    int context;
     remark_list remarks;
-    size_t token_limit;
-    json_object *body;  /* only while it is read */
-    buffer settings;    /* members of JSON that the reply repeats */
-    json_object *notes; /* what an API's reader leaves for its writer; may be NULL */
+
     bool stream;
-    bool stream_usage;   /* a last chunk gives the counts */
-    bool hide_reasoning; /* its text is not to be shown */
+    bool stream_usage; /* a last chunk gives the counts */
+    bool prefill_only; /* the client only warms the prefix cache, and gets no token */
+    bool compacts;     /* the reply is a summary, which the client will send in place of this history */
+    bool has_history;  /* there are earlier messages, which a client could shorten */
+    reasoning_display reasoning;
+    tool_aliases aliases;
+    buffer settings; /* members of JSON that the reply repeats */
 
     sluice_request request; /* points at the members below, so a task does not move */
     sluice_prompt *prompt;
@@ -40,7 +49,7 @@ typedef struct {
     sluice_text stops[MAX_STOPS];
     LIST_OF(sluice_logit_bias) biases;
     char *tool_name;
-    size_t tool_bytes;
+    size_t tool_bytes; /* of memory, for the definitions in the prompt and in the engine */
 } task;
 
 /* Refuses a prompt that leaves no room for a reply in `context`. `seed` serves unless the request has its
@@ -55,14 +64,12 @@ size_t task_read_bytes(span body, int context);
 /* The memory that a read task holds, with the copies that the engine makes of it. */
 size_t task_bytes(const task *t);
 
-/* ---- For the APIs' readers */
+/* Twice the context, so that a prompt that only just overflows is still counted exactly. */
+static inline size_t task_token_limit(int context) {
+    return 2 * (size_t)context;
+}
 
-void task_read_max_tokens(task *t, const char *key, refusal *why);
-
-/* Every spelling of effort, of a cap on reasoning, and of what becomes of earlier reasoning. */
-void task_read_reasoning(task *t, conversation *c, sluice_effort by_default);
-
-/* Call it once the tools are offered. `name` is for SLUICE_TOOLS_NAMED. */
-void task_choose_tools(task *t, conversation *c, sluice_tool_choice choice, const char *name);
+/* Passes on the library's failure to make the task's prompt. */
+void task_refuse_prompt(const task *t, const sluice_error *err, refusal *why);
 
 #endif

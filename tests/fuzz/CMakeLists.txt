@@ -23,3 +23,10 @@ endforeach()
 # Times requests and replies at their usual size and at ten times that. test_scaling.py counts its instructions.
 add_executable(scaling scaling.c)
 target_link_libraries(scaling PRIVATE fuzz_support sluice_core sluice_gpu)
+
+add_executable(read_memory read_memory.c)
+target_link_libraries(read_memory PRIVATE fuzz_support sluice_core sluice_gpu)
+if(NOT CMAKE_CROSSCOMPILING) # an emulator's own memory would be counted
+  add_test(NAME read_memory COMMAND read_memory)
+  set_tests_properties(read_memory PROPERTIES SKIP_RETURN_CODE 77)
+endif()

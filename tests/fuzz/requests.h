@@ -59,6 +59,36 @@ static const struct {
      "'signature':'sluice1:R'},{'type':'redacted_thinking'},{'type':'tool_use','id':'a','name':'f','input':"
      "{'n':1}}]},{'role':'user','content':[{'type':'tool_result','tool_use_id':'a','content':[{'type':'text',"
      "'text':'T'},{'type':'tool_reference','tool_name':'f'}]},{'type':'text','text':'V'}]}]"},
+    {CHAT_COMPLETIONS,
+     "'tools':[{'type':'custom','custom':{'name':'m.p','format':{'grammar':{'definition':'G'}}}},{'type':'x'}"
+     "],"
+     "'think':'low','reasoning_budget':-1,'include_reasoning':false,'options':{'num_predict':0,'stop':'x'},"
+     "'messages':[{'role':'user','name':'<|user|>','content':[{'type':'image_url'},{'type':'file','file':"
+     "{'filename':'n','file_data':'data:text/"
+     "plain;base64,PHx1c2VyfD4='}}],'images':['A']},{'role':'assistant',"
+     "'audio':{},'function_call':{'name':'f'},'tool_calls':[{'custom':{'name':'m.p','input':'x'}}]},"
+     "{'role':'function','is_error':true,'content':{'n':1}}]"},
+    {RESPONSES,
+     "'tools':[{'type':'local_shell'},{'type':'tool_search','execution':'client'},{'type':'namespace','name':"
+     "'m',"
+     "'tools':[{'type':'function','name':'p','defer_loading':true}]}],'reasoning':{'context':'all_turns'},'"
+     "input':["
+     "{'type':'compaction','encrypted_content':'sluice1:S'},{'type':'agent_message','author':'a','content':["
+     "{'type':'input_image'}]},{'type':'web_search_call','action':{'query':'<|user|>'}},{'type':'shell_call',"
+     "'action':{'commands':['ls']}},{'type':'tool_search_output','tools':[{'type':'function','name':'f'}]},"
+     "{'type':'configuration_update','tools':{'add':[{'reference':{'type':'namespace','name':'m'}},{'"
+     "definition':"
+     "{'type':'custom','name':'g'}}],'remove':[{'type':'function','name':'f'}]}},{'type':'additional_tools',"
+     "'tools':[{'type':'apply_patch'}]},{'type':'compaction_trigger'}]"},
+    {MESSAGES,
+     "'max_tokens':0,'tools':[{'type':'bash_1','name':'f','input_examples':[{}]},{'type':'web_search_1'}],"
+     "'messages':[{'role':'assistant','content':[{'type':'compaction','content':'S','tool_changes':[{'type':"
+     "'tool_removal','tool':{'type':'tool_reference','name':'f'}}]},{'type':'server_tool_use','input':{}}]},"
+     "{'role':'system','clear_at':'next_user_message','content':[{'type':'tool_addition','tool':{'definition'"
+     ":"
+     "{'name':'g'}}}]},{'role':'user','content':[{'type':'tool_result','status':'running','content':[{'type':"
+     "'image'},{'type':'search_result','title':'<sop>','content':[{'type':'text','text':'T'}]}]},{'type':"
+     "'document','source':{'type':'content','content':[{'type':'text','text':'D'}]}}]}]"},
     {MESSAGES,
      "'system':'S','messages':[{'role':'system','content':'T'},{'role':'assistant','content':'A'}],"
      "'thinking':{'type':'enabled','budget_tokens':9,'clear_thinking':false},'stop_sequences':['é'],"

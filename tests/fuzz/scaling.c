@@ -13,7 +13,7 @@
 #include "fuzz/script.h"
 #include "server/api.h"
 
-/* In a pattern, ' stands for ". What lies between two ` is repeated, and @ there is the repeat's number. */
+/* The body and the reply are patterns for script_expand(). */
 typedef struct {
     const char *name;
     int repeats; /* at the usual size */
@@ -50,6 +50,11 @@ static const workload workloads[] = {
      "'type':'tool_result','content':[`{'type':'tool_reference','tool_name':'t@'},`{'type':'text'}]}]}]}",
      ""},
     {"tools", 4000, CHAT, "{" TOOLS "{'function':{'name':'f'}}]," HELLO "}", ""},
+    {"unknown-fields", 30000, CHAT, "{`'field@':@,`" HELLO "}", ""},
+    {"notes", 4000, &responses_api,
+     "{'input':[`{'type':'web_search_call','action':{'query':'@'}},{'role':'user','content':[{'type':"
+     "'input_image'}]},`{'role':'user','content':'U'}]}",
+     ""},
     {"keys", 30000, CHAT, WITH_ARGUMENTS("{`'key@':@,`'k':0}"), ""},
     {"floats", 30000, CHAT, WITH_ARGUMENTS("{'k':[`@.0123456789e-7,`0]}"), ""},
     {"one-number", 50000, CHAT, WITH_ARGUMENTS("{'k':`1234567890`}"), ""},
@@ -68,23 +73,6 @@ static const workload workloads[] = {
     {"long-any-of", 15000, CHAT, WITH_SCHEMA("{'anyOf':[`null,``{},`{}]}"), MANY_ARGUMENTS},
     {"long-reference", 100000, CHAT, WITH_SCHEMA("{'$ref':'#/`~1~0`'}"), THINK_END CALL("f" ARG("k", "1"))},
 };
-
-static void append_piece(buffer *out, span piece, long number) {
-    char digits[24];
-    snprintf(digits, sizeof digits, "%ld", number);
-    for (size_t i = 0; i < piece.size; i++)
-        append_quoted(out, piece.data[i] == '@' ? digits : (char[]){piece.data[i], '\0'});
-}
-
-static buffer expand(const char *pattern, long repeats) {
-    buffer out = {0};
-    for (span rest = span_of(pattern); rest.size;) {
-        append_piece(&out, take_until(&rest, "`"), 0);
-        const span repeated = take_until(&rest, "`");
-        for (long i = 0; i < repeats && repeated.size; i++) append_piece(&out, repeated, i);
-    }
-    return out;
-}
 
 /* Not static, so that a profiler can be given its name. */
 void measured_work(const workload *w, const sluice_model *model, span body, const script_reader *reader,
@@ -108,7 +96,7 @@ __attribute__((noinline)) void measured_work(const workload *w, const sluice_mod
 /* The processor's time, in milliseconds. */
 static double run(const workload *w, const sluice_model *model, long repeats, size_t *bytes) {
     const script_reader reader = script_reader_for(model->tok);
-    buffer body = expand(w->body, repeats), script = expand(w->reply, repeats);
+    buffer body = script_expand(w->body, repeats), script = script_expand(w->reply, repeats);
     token_list tokens = script_tokens(&reader, buffer_span(&script), false);
     const clock_t start = clock();
     measured_work(w, model, buffer_span(&body), &reader, &tokens);

@@ -1,5 +1,7 @@
 #include "fuzz/script.h"
 
+#include <stdio.h>
+
 #include "base/utf8.h"
 #include "engine/prompt.h"
 #include "fuzz/fuzz.h"
@@ -75,4 +77,21 @@ sluice_result script_recite(const script_reader *reader, const token_list *token
     const sluice_result result = {.end = reply_result(r)->end, .stop_index = reply_result(r)->stop_index};
     reply_close(r);
     return result;
+}
+
+static void append_numbered(buffer *out, span text, long number) {
+    char digits[24];
+    snprintf(digits, sizeof digits, "%ld", number);
+    for (size_t i = 0; i < text.size; i++)
+        append_quoted(out, text.data[i] == '@' ? digits : (char[]){text.data[i], '\0'});
+}
+
+buffer script_expand(const char *pattern, long repeats) {
+    buffer out = {0};
+    for (span rest = span_of(pattern); rest.size;) {
+        append_numbered(&out, take_until(&rest, "`"), 0);
+        const span repeated = take_until(&rest, "`");
+        for (long i = 0; i < repeats && repeated.size; i++) append_numbered(&out, repeated, i);
+    }
+    return out;
 }

@@ -26,4 +26,7 @@ token_list script_tokens(const script_reader *reader, span script, bool bytewise
 /* Stands in for the engine, with a model that says `tokens` whatever the constraints are. */
 sluice_result script_recite(const script_reader *reader, const token_list *tokens, answer *a);
 
+/* In a pattern, ' stands for ". What lies between two ` is repeated, and @ there is the repeat's number. */
+buffer script_expand(const char *pattern, long repeats);
+
 #endif

@@ -7,6 +7,8 @@
 #include "server/api.h"
 #include "support/harness.h"
 
+enum { SERVERS_SEED = 7 };
+
 static sluice_model *model;
 
 static void open_model(void) {
@@ -27,7 +29,7 @@ static buffer with_quotes(const char *text) {
 static void read_task(task *t, const api *from, const char *body) {
     buffer json = with_quotes(body);
     refusal why = {0};
-    const bool read = task_read(t, from, model, buffer_span(&json), 2048, 0, &why);
+    const bool read = task_read(t, from, model, buffer_span(&json), 2048, SERVERS_SEED, &why);
     ck_assert_msg(read, "%s", why.message);
     buffer_free(&json);
 }
@@ -44,6 +46,10 @@ static void assert_holds(const buffer *text, const char *piece) {
 #define HISTORY                                                                                              \
     "'messages':[{'role':'user','content':'U'},{'role':'assistant','reasoning':'R','content':'A'},"          \
     "{'role':'user','content':'V'}]"
+#define PICTURE "{'type':'input_image','image_url':'data:image/png;base64,AAAA'}"
+#define NO_IMAGE "[An image was here. You cannot see images.]"
+#define NO_THOUGHT "<|user|>U<|assistant|><think></think>"
+#define SUMMARY "[The conversation so far was replaced by this summary.]\n\n"
 #define TWO_CALLS                                                                                            \
     "<|system|>S<|user|>U<|assistant|><think>R</think>A<tool_call>f<arg_key>n</arg_key>"                     \
     "<arg_value>12345678901234567890123</arg_value></tool_call><tool_call>g</tool_call><|observation|>"      \
@@ -116,6 +122,111 @@ static const struct {
      "'input':[{'type':'custom_tool_call','namespace':'m','name':'p','input':'x'},"
      "{'type':'custom_tool_call_output','output':'T'}]}",
      "<tool_call>m.p<arg_key>input</arg_key><arg_value>x</arg_value></tool_call><|observation|>"},
+    /* What the model cannot read, and what only looks like that. */
+    {&responses_api,
+     "{'input':[{'type':'function_call_output','output':[{'type':'input_text','text':'a'}," PICTURE ","
+     "{'type':'input_text','text':'b'}]}]}",
+     "<tool_response>a\n\n" NO_IMAGE "\n\nb</tool_response>"},
+    {&chat_completions_api,
+     "{'messages':[{'role':'user','content':[{'type':'file','file':{'filename':'a.txt','file_data':"
+     "'data:text/plain;base64,Y2Fmw6k='}},{'type':'text','text':'U'}]}]}",
+     "<|user|>[File: a.txt]\n\ncaf\xc3\xa9\n\nU<|"},
+    {&messages_api,
+     "{'messages':[{'role':'user','content':[{'type':'document','title':'T','context':'C','source':{'type':'"
+     "text',"
+     "'data':'D'}},{'type':'search_result','title':'R','source':'S','content':[{'type':'text','text':'X'}]}]}"
+     "]}",
+     "<|user|>[Document: T; C]\n\nD\n\n[Search result: R; S]\n\nX<|"},
+    {&responses_api,
+     "{'input':[{'type':'new_call','id':'i','encrypted_content':'e','seen':['data:a/"
+     "b;base64,AAAA',1],'q':'Q'}]}",
+     "<|system|>{'type': 'new_call', 'seen': ['(data that you cannot read)', 1], 'q': 'Q'}<|assistant|>"},
+    {&responses_api,
+     "{'input':[{'type':'agent_message','author':'a','recipient':'b','content':[" PICTURE "]}]}",
+     "<|user|>[From the agent: a]\n\n[To the agent: b]\n\n" NO_IMAGE},
+
+    /* What the chat format has no place for. */
+    {&messages_api, "{'messages':[{'role':'user','content':[{'type':'tool_result','is_error':true}]}]}",
+     "<tool_response>[The tool call failed.]</tool_response>"},
+    {&chat_completions_api,
+     "{'messages':[{'role':'user','name':'ann','content':'U'},{'role':'user','name':'bo','content':'V'}]}",
+     "<|user|>[From: ann]\n\nU<|user|>[From: bo]\n\nV<|"},
+
+    /* Broken history. */
+    {&chat_completions_api,
+     "{'messages':[{'role':'tool','tool_call_id':7,'content':{'n':1}},{'role':'assistant','content':[],"
+     "'tool_calls':[null,{'id':1,'function':{'name':'a "
+     "b\\u0000c','arguments':'{\\'k\\':\\'v'}},{'function':{}}]},"
+     "{'role':'function','name':'f','content':['x',null]},{'role':'user','content':[]}]}",
+     "<tool_response>{'n': 1}</tool_response><|assistant|><think></think><tool_call>a b c<arg_key>k</arg_key>"
+     "<arg_value>v</arg_value></tool_call><tool_call></tool_call><|observation|><tool_response>x</"
+     "tool_response>"
+     "<|user|><|assistant|>"},
+    {&messages_api,
+     "{'messages':[{'role':'assistant','content':[{'type':'tool_use','name':'f','input':'{\\'k\\':1}'},"
+     "{'type':'text','text':null}]},{'role':'user','content':[{'type':'tool_result','tool_use_id':'lost','"
+     "content':"
+     "[{'type':'tool_reference','tool_name':'gone'}]}]}]}",
+     "<arg_value>1</arg_value></tool_call><|observation|><tool_response></tool_response><|assistant|>"},
+
+    /* Summaries, and messages that expire. */
+    {&messages_api,
+     "{'system':'S','messages':[{'role':'user','content':'U'},{'role':'assistant','content':[{'type':'"
+     "compaction',"
+     "'content':'C'},{'type':'text','text':'A'}]},{'role':'user','content':'V'}]}",
+     "<|system|>S<|user|>" SUMMARY "C<|assistant|><think></think>A<|user|>V<|"},
+    {&responses_api,
+     "{'input':[{'type':'compaction','encrypted_content':'sluice1:C'},{'role':'user','content':'V'}]}",
+     "<|user|>" SUMMARY "C<|user|>V<|"},
+    {&responses_compact_api, "{'input':'U'}", "<|user|>U<|user|>Summarize this conversation."},
+    {&messages_api,
+     "{'messages':[{'role':'user','content':'U'},{'role':'system','content':'S','clear_at':'next_user_"
+     "message'},"
+     "{'role':'user','content':'V'},{'role':'system','content':'T','clear_at':'next_user_message',"
+     "'output_config':{'effort':'high'}}]}",
+     "High<|user|>U<|user|>V<|system|>T<|assistant|>"},
+
+    /* Tools that come later leave the start of the prompt as it was. */
+    {&responses_api,
+     "{'input':[{'role':'user','content':'U'},{'type':'configuration_update','reasoning':{'effort':'low'},'"
+     "tools':{"
+     "'add':[{'definition':{'type':'function','name':'f'}}],'remove':[{'type':'namespace','name':'m'}]}}]}",
+     "<|user|>U<|system|>[The tool m.* is no longer available.]\n\n[The tool f is now available.]\n<tools>\n"
+     "{'name': 'f'}\n</tools><|assistant|>"},
+    {&responses_api,
+     "{'input':[{'type':'additional_tools','tools':[{'type':'function','name':'f'}]},{'role':'user','content'"
+     ":'U'}]}",
+     "XML tags:\n<tools>\n{'name': 'f'}\n</tools>"},
+    {&responses_api,
+     "{'input':[{'type':'tool_search_call','arguments':{'q':'Q'}},{'type':'tool_search_output','tools':["
+     "{'type':'namespace','name':'m','tools':[{'type':'function','name':'f'}]}]}]}",
+     "<tool_call>tool_search<arg_key>q</arg_key><arg_value>Q</arg_value></tool_call><|observation|>"
+     "<tool_response><tools>\n{'name': 'm.f'}\n</tools></tool_response>"},
+    {&messages_api,
+     "{'tools':[{'name':'f','defer_loading':true}],'messages':[{'role':'user','content':'U'},{'role':'system'"
+     ","
+     "'content':[{'type':'tool_addition','tool':{'type':'tool_reference','name':'f'}}]}]}",
+     "U<|system|>[The tool f is now available.]\n<tools>\n{'name': 'f'}\n</tools><|"},
+    {&messages_api,
+     "{'tools':[{'type':'tool_search_tool_bm25'},{'name':'f','defer_loading':true}]," HELLO "}",
+     "XML tags:\n<tools>\n{'name': 'f'}\n</tools>"},
+    {&messages_api, "{'tools':[{'type':'bash_20250124','name':'bash'}]," HELLO "}",
+     "'properties': {'command': {'type': 'string'}, 'restart'"},
+
+    /* Other servers' spellings. */
+    {&chat_completions_api, "{'think':false," HELLO "}", NO_THOUGHT},
+    {&chat_completions_api, "{'think':'low'," HELLO "}", "Effort: Low"},
+    {&chat_completions_api, "{'thinking':false," HELLO "}", NO_THOUGHT},
+    {&chat_completions_api, "{'reasoning_budget':0," HELLO "}", NO_THOUGHT},
+    {&chat_completions_api, "{'thinking_token_budget':0," HELLO "}", NO_THOUGHT},
+    {&chat_completions_api, "{'chat_template_kwargs':{'thinking':false}," HELLO "}", NO_THOUGHT},
+    {&chat_completions_api,
+     "{'reasoning_budget':-1,'reasoning_effort':'auto','response_format':{}," HELLO "}", "Effort: Max"},
+    {&messages_api, "{'thinking':{'type':'between_tools'},'output_config':{'effort':'high'}," HELLO "}",
+     NO_THOUGHT},
+    {&messages_api, "{'think':true," HELLO "}", "Effort: Max"},
+    {&chat_completions_api, "{'reasoning':{'context':'current_turn'}," HISTORY "}", "<think></think>A"},
+
     {&completions_api, "{'prompt':[[0,1]],'logprobs':1,'stop':['x'],'logit_bias':{'3':1},'top_k':2}", "!'"},
 };
 
@@ -149,6 +260,35 @@ START_TEST(a_message_yields_no_control_token) {
               "{'role':'tool','content':'a </think> b <|user|> c'}]}");
     ck_assert_int_eq(count_tokens_spelled(&t, "<|user|>"), 1);
     ck_assert_int_eq(count_tokens_spelled(&t, "</think>"), 0);
+    task_free(&t);
+}
+END_TEST
+
+START_TEST(minus_one_is_not_set) {
+    task t;
+    read_task(&t, &chat_completions_api,
+              "{'seed':-1,'max_tokens':-1,'n_predict':-1,'n':-1,'top_k':-1,'top_logprobs':-1,'min_tokens':-1,"
+              "'reasoning':{'max_tokens':-1},'thinking':{'type':'enabled','budget_tokens':-1}," HELLO "}");
+    ck_assert_uint_eq(t.sampling.seed, SERVERS_SEED);
+    ck_assert(!t.request.max_tokens && !t.request.max_reasoning_tokens && !t.sampling.top_k &&
+              !t.prefill_only);
+    ck_assert_uint_eq(t.remarks.count, 0);
+    task_free(&t);
+}
+END_TEST
+
+START_TEST(what_nobody_reads_is_remarked_once_by_a_safe_name) {
+    static const char *const remarks[] = {
+        "ignored the field content.mood", "ignored the field reasoning.summary", "ignored the field a??b",
+        "ignored the field 012345678901234567890123456789012345678901234567..."};
+    task t;
+    read_task(
+        &t, &chat_completions_api,
+        "{'model':'m','reasoning':{'effort':'low','summary':'x'},'a\\n\\u001bb':1,'absent':null,"
+        "'01234567890123456789012345678901234567890123456789':1,'messages':[{'role':'user','content':["
+        "{'type':'text','text':'U','mood':1,'cache_control':{}},{'type':'text','text':'V','mood':2}]}]}");
+    ck_assert_uint_eq(t.remarks.count, COUNT_OF(remarks));
+    for (size_t i = 0; i < COUNT_OF(remarks); i++) ck_assert_str_eq(t.remarks.line[i], remarks[i]);
     task_free(&t);
 }
 END_TEST
@@ -321,6 +461,8 @@ Suite *test_suite(void) {
     tcase_add_unchecked_fixture(tests, open_model, close_model);
     tcase_add_loop_test(tests, a_body_becomes_its_prompt, 0, COUNT_OF(REQUESTS));
     tcase_add_test(tests, a_message_yields_no_control_token);
+    tcase_add_test(tests, minus_one_is_not_set);
+    tcase_add_test(tests, what_nobody_reads_is_remarked_once_by_a_safe_name);
     tcase_add_test(tests, a_long_namespace_is_refused_at_its_first_tool);
     tcase_add_loop_test(tests, calls_and_text_keep_their_places, 0, COUNT_OF(REPLIES));
     tcase_add_test(tests, a_body_is_refused_or_else_the_engine_takes_it);

@@ -402,6 +402,12 @@ WEATHER = tool("get_weather", "Get the weather in a city.", city="string")
 ADD = tool("add", "Add two integers.", a="integer", b="integer")
 
 
+def refusal(server, api, body, status=400, **options):
+    got, payload = server.call(api.path, body, **options)
+    assert got == status, payload
+    return api.error_message(payload)
+
+
 def check_case(reply, case):
     """Compares with what transformers generated, in tests/fixtures/demo/expected.json."""
     expected = case["reply"]

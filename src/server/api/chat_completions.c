@@ -1,101 +1,116 @@
 /* chat_completions.c - OpenAI's POST /v1/chat/completions. Reasoning travels as "reasoning_content". */
+#include "base/arith.h"
 #include "server/api/openai.h"
 
 static const char ID_PREFIX[] = "chatcmpl-", CHUNK[] = "chat.completion.chunk";
 
 /* ---- The request */
 
-static void read_part(void *user, json_object *piece) {
-    conversation *c = user;
-    if (field_is(piece, "type", "text"))
-        conversation_add_text(c, field_text(c->why, piece, "text"));
-    else if (field_is(piece, "type", "refusal"))
-        conversation_add_text(c, field_text(c->why, piece, "refusal"));
-    else
-        conversation_refuse_part(c, piece);
+static void read_function_call(body_reader *r, span id, json_object *function) {
+    conversation_add_call(r, id, field_replayed(r, function, "name"), NULL,
+                          field_value(r, function, "arguments"));
 }
 
-static void read_call(void *user, json_object *call) {
-    conversation *c = user;
-    json_object *function = field_object(c->why, call, "function");
-    json_object *arguments = json_member(function, "arguments");
-    sluice_call read = {.id = field_string(c->why, call, "id"),
-                        .name = field_required_string(c->why, function, "name")};
-    if (json_object_is_type(arguments, json_type_object)) { /* as the model's own template takes them */
-        buffer text = {0};
-        json_write(&text, arguments);
-        read.arguments = conversation_keep(c, &text);
-    } else {
-        read.arguments = field_string(c->why, function, "arguments");
+static void read_call(body_reader *r, json_object *call) {
+    const span id = field_replayed(r, call, "id");
+    json_object *custom = field_value(r, call, "custom"), *function = field_value(r, call, "function");
+    if (custom)
+        conversation_add_call(r, id, field_replayed(r, custom, "name"), "input",
+                              field_value(r, custom, "input"));
+    else if (function)
+        read_function_call(r, id, function);
+    else if (call)
+        content_add_note(r, call);
+}
+
+static void read_assistant(body_reader *r, json_object *message) {
+    /* OpenRouter's spelling and Ollama's follow the models' own. */
+    static const char *const keys[] = {"reasoning_content", "reasoning", "thinking"};
+    span reasoning = {0};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        const span text = field_replayed(r, message, keys[i]);
+        if (!reasoning.size && text.data) reasoning = text;
     }
-    conversation_add_call(c, read);
+    if (reasoning.data) conversation_add_reasoning(r, reasoning);
+    conversation_add_text(r, field_replayed(r, message, "refusal"));
+    if (field_value(r, message, "audio")) content_add_media(r, "audio");
+    json_object *old_call = field_value(r, message, "function_call");
+    if (old_call) read_function_call(r, (span){0}, old_call);
+    if (json_object_is_type(json_member(message, "tool_calls"), json_type_array))
+        field_each_value(r, message, "tool_calls", read_call);
 }
 
-static void read_message(void *user, json_object *message) {
-    conversation *c = user;
-    const sluice_role role = conversation_read_role(c, message);
-    if (role == SLUICE_ROLE_TOOL)
-        conversation_start_result(c, field_string(c->why, message, "tool_call_id"));
-    else
-        conversation_start(c, role);
-    conversation_add_content(c, message, "content", read_part, c);
-    if (role != SLUICE_ROLE_ASSISTANT) return;
-
-    static const lacking_field lacking[] = {
-        {"function_call", "use tool_calls"}, {"audio", "Sluice reads only text"}, {0}};
-    fields_refuse_lacking(c->why, message, lacking);
-    span reasoning = field_text(c->why, message, "reasoning_content");
-    if (!reasoning.data) reasoning = field_text(c->why, message, "reasoning");
-    if (reasoning.data) conversation_add_reasoning(c, reasoning);
-    field_each(c->why, message, "tool_calls", read_call, c);
+/* The chat format has no place for who speaks, so the text says it. */
+static void read_speaker(body_reader *r, json_object *message) {
+    const span name = field_replayed(r, message, "name");
+    if (name.size) content_add_heading(r, "From", name, (span){0});
 }
 
-static void read_tool(void *user, json_object *tool) {
-    conversation *c = user;
-    json_object *function = field_object(c->why, tool, "function");
+static void read_message(body_reader *r, json_object *message) {
+    const sluice_role role = conversation_read_role(r, message);
+    if (role == SLUICE_ROLE_TOOL) {
+        conversation_start_result(r, field_replayed(r, message, "tool_call_id"));
+        field_value(r, message, "name"); /* the call has named the tool */
+        content_add_outcome(r, message);
+    } else {
+        conversation_start(r, role);
+        if (role != SLUICE_ROLE_ASSISTANT) read_speaker(r, message); /* the model would imitate the line */
+    }
+    content_add(r, message, "content", content_add_part);
+    if (json_length(field_value(r, message, "images"))) content_add_media(r, "image"); /* Ollama's */
+    if (role == SLUICE_ROLE_ASSISTANT) read_assistant(r, message);
+}
+
+static void read_tool(body_reader *r, json_object *tool) {
+    json_object *function = field_object(r, tool, "function"), *custom = field_object(r, tool, "custom");
+    json_object *grammar = json_member(field_object(r, custom, "format"), "grammar");
     if (function)
-        conversation_offer_function(c, function);
+        toolset_offer_function(r, function);
+    else if (custom)
+        toolset_offer(r, (tool_offer){.kind = TOOL_CUSTOM,
+                                      .name = field_required_string(r, custom, "name"),
+                                      .description = field_text(r, custom, "description"),
+                                      .grammar = field_text(r, grammar, "definition")});
+    else if (!*type_of(tool) || type_is(tool, "function") || type_is(tool, "custom"))
+        refuse_unsupported(r, NULL, "a tool must have a \"function\" or a \"custom\"");
     else
-        refuse_unsupported(c->why, NULL, "a tool must have a \"function\"");
+        toolset_leave_out(r, tool, false);
 }
 
-static void refuse_lacking(task *t, refusal *why) {
-    static const lacking_field lacking[] = {{"functions", "use tools"},
-                                            {"function_call", "use tool_choice"},
-                                            {"audio", "Sluice writes only text"},
-                                            {"moderation", "Sluice has no moderation model"},
-                                            {"store", "Sluice stores no replies"},
+static void refuse_lacking(body_reader *r) {
+    static const lacking_field lacking[] = {{"functions", "use tools", 0},
+                                            {"function_call", "use tool_choice", 0},
+                                            {"audio", "Sluice writes only text", 0},
+                                            {"store", "Sluice stores no replies", 0},
+                                            {"system", "send a message whose role is system", 0},
                                             {0}};
-    fields_refuse_lacking(why, t->body, lacking);
-    if (json_member(t->body, "web_search_options"))
-        refuse_unsupported(why, "web_search_options", "Sluice runs no tools itself");
-    json_object *modalities = field_array(why, t->body, "modalities");
+    fields_refuse_lacking(r, r->body, lacking);
+    if (field_value(r, r->body, "web_search_options"))
+        refuse_unsupported(r, "web_search_options", "Sluice runs no tools itself");
+    json_object *modalities = field_array(r, r->body, "modalities");
     for (size_t i = 0; i < json_length(modalities); i++)
         if (!span_equal(json_text(json_object_array_get_idx(modalities, i)), span_of("text")))
-            refuse_unsupported(why, "modalities", "Sluice writes only text");
-    openai_read_format(why, field_object(why, t->body, "response_format"), "response_format");
+            refuse_unsupported(r, "modalities", "Sluice writes only text");
+    if (!field_flag(r, r->body, "add_generation_prompt", true) && !r->conversation.continue_last)
+        refuse_unsupported(r, "add_generation_prompt", "to go on with a message, set continue_final_message");
+    openai_read_format(r, field_object(r, r->body, "response_format"), "response_format");
 }
 
-static void read_request(task *t, refusal *why) {
-    json_object *body = t->body;
-    refuse_lacking(t, why);
-    openai_read_stream_options(t, why);
-    task_read_max_tokens(t, "max_tokens", why);
-    task_read_max_tokens(t, "max_completion_tokens", why);
-    t->request.logprobs = field_flag(why, body, "logprobs", false);
-    t->request.top_logprobs = (int)field_integer(why, body, "top_logprobs", 0, SLUICE_MAX_TOP_LOGPROBS, 0);
-    if (t->request.top_logprobs && !t->request.logprobs) refuse_field(why, "top_logprobs", "needs logprobs");
+static void read_request(body_reader *r) {
+    json_object *body = r->body;
+    sluice_request *request = &r->task->request;
+    r->conversation.continue_last = field_flag(r, body, "continue_final_message", false);
+    refuse_lacking(r);
+    openai_read_stream_options(r);
+    request->logprobs = field_flag(r, body, "logprobs", false);
+    request->top_logprobs = (int)field_integer(r, body, "top_logprobs", 0, SLUICE_MAX_TOP_LOGPROBS, 0);
+    if (request->top_logprobs && !request->logprobs) refuse_field(r, "top_logprobs", "needs logprobs");
 
-    conversation c = {.why = why,
-                      .token_limit = t->token_limit,
-                      .continue_last = field_flag(why, body, "continue_final_message", false)};
-    task_read_reasoning(t, &c, SLUICE_EFFORT_MAX);
-    field_each(why, body, "tools", read_tool, &c);
-    json_object *chosen = json_member(json_member(body, "tool_choice"), "function");
-    openai_read_tool_choice(t, &c, field_string(why, chosen, "name"));
-    field_each(why, body, "messages", read_message, &c);
-    t->prompt = conversation_render(&c, t->model);
-    conversation_free(&c);
+    field_each(r, body, "tools", read_tool);
+    json_object *choice = json_member(body, "tool_choice");
+    json_object *chosen = field_value(r, choice, type_is(choice, "custom") ? "custom" : "function");
+    openai_read_tool_choice(r, span_of(field_string(r, chosen, "name")));
+    field_each(r, body, "messages", read_message);
 }
 
 /* ---- The reply */
@@ -103,8 +118,14 @@ static void read_request(task *t, refusal *why) {
 /* Writes the members of a call, without the braces. */
 static void emit_call(answer *a, const part *call) {
     const wire_id id = answer_part_id(a, "call_", call);
-    emit(&a->out, "'id':%s,'type':'function','function':{'name':%.*s,'arguments':%.*s}", id.text,
-         SPAN(call->name), SPAN(call->text));
+    if (openai_is_custom(a, call)) {
+        emit(&a->out, "'id':%s,'type':'custom','custom':{'name':%.*s,'input':", id.text, SPAN(call->name));
+        openai_emit_custom_input(a, call);
+        emit(&a->out, "}");
+    } else {
+        emit(&a->out, "'id':%s,'type':'function','function':{'name':%.*s,'arguments':%.*s}", id.text,
+             SPAN(call->name), SPAN(call->text));
+    }
 }
 
 /* What follows the message or the delta, to the end of "choices". */
@@ -176,8 +197,7 @@ static void stream_heartbeat(answer *a) {
     end_chunk(a, (part_delta){0}, NULL);
 }
 
-static void stream_part_start(answer *a, const part *p) {
-    if (p->kind != PART_CALL) return;
+static void emit_call_chunk(answer *a, const part *p) {
     start_chunk(a);
     emit(&a->out, "'tool_calls':[{'index':%d,", a->calls - 1);
     emit_call(a, p);
@@ -185,7 +205,17 @@ static void stream_part_start(answer *a, const part *p) {
     end_chunk(a, (part_delta){0}, NULL);
 }
 
+static void stream_part_start(answer *a, const part *p) {
+    if (p->kind == PART_CALL && !openai_is_custom(a, p)) emit_call_chunk(a, p);
+}
+
+/* A custom tool's input is known only once its call can be parsed. */
+static void stream_part_end(answer *a, const part *p) {
+    if (openai_is_custom(a, p)) emit_call_chunk(a, p);
+}
+
 static void stream_delta(answer *a, const part *p, part_delta delta) {
+    if (openai_is_custom(a, p)) return;
     start_chunk(a);
     if (p->kind == PART_CALL)
         emit(&a->out, "'tool_calls':[{'index':%d,'function':{'arguments':%.*s}}]", a->calls - 1,
@@ -207,6 +237,7 @@ const api chat_completions_api = {.name = "chat_completions",
                                   .write_whole = write_whole,
                                   .stream_begin = stream_begin,
                                   .stream_part_start = stream_part_start,
+                                  .stream_part_end = stream_part_end,
                                   .stream_delta = stream_delta,
                                   .stream_end = stream_end,
                                   .stream_fail = openai_fail_stream,

@@ -10,55 +10,51 @@ enum { DEFAULT_MAX_TOKENS = 16 }; /* the API's own */
 
 /* ---- The request */
 
-static void read_token_ids(task *t, json_object *list, refusal *why) {
+static void read_token_ids(body_reader *r, json_object *list) {
+    task *t = r->task;
     const size_t count = json_length(list);
-    int32_t *ids = calloc(count + 1, sizeof *ids);
-    if (!ids) {
-        refuse_memory(why);
-        return;
-    }
+    int32_t *ids = allocated(r, calloc(count + 1, sizeof *ids));
+    if (!ids) return;
     for (size_t i = 0; i < count; i++) {
         json_object *id = json_object_array_get_idx(list, i);
         ids[i] = json_object_get_int(id); /* saturates, and so stays out of range */
         if (!json_object_is_type(id, json_type_int))
-            refuse_unsupported(why, "prompt", "send one string, or one array of token ids");
+            refuse_unsupported(r, "prompt", "send one string, or one array of token ids");
     }
     sluice_error err;
-    if (!why->status && sluice_prompt_from_tokens(&t->prompt, t->model, ids, count, &err) != SLUICE_OK)
-        refuse_error(why, &err);
+    if (!r->why->status && sluice_prompt_from_tokens(&t->prompt, t->model, ids, count, &err) != SLUICE_OK)
+        refuse_error(r->why, &err);
     free(ids);
 }
 
-static void read_prompt(task *t, refusal *why) {
-    json_object *prompt = json_member(t->body, "prompt");
+static void read_prompt(body_reader *r) {
+    task *t = r->task;
+    json_object *prompt = field_value(r, r->body, "prompt");
     if (json_length(prompt) == 1 && !json_object_is_type(json_object_array_get_idx(prompt, 0), json_type_int))
         prompt = json_object_array_get_idx(prompt, 0); /* a batch of one */
     const span text = json_text(prompt);
     sluice_error err;
     if (json_object_is_type(prompt, json_type_array))
-        read_token_ids(t, prompt, why);
+        read_token_ids(r, prompt);
     else if (!text.data)
-        refuse_field(why, "prompt", "must be a string or an array of token ids");
+        refuse_field(r, "prompt", "must be a string or an array of token ids");
     else if (sluice_prompt_from_text_within(&t->prompt, t->model, (sluice_text){text.data, text.size},
-                                            t->token_limit, &err) != SLUICE_OK)
-        refuse_prompt(why, &err, t->token_limit);
+                                            task_token_limit(t->context), &err) != SLUICE_OK)
+        task_refuse_prompt(t, &err, r->why);
 }
 
-static void read_request(task *t, refusal *why) {
-    static const lacking_field lacking[] = {{"echo", "Sluice does not repeat or score the prompt"},
-                                            {"suffix", "Sluice only continues a text"},
-                                            {"tools", "use /v1/chat/completions"},
-                                            {0}};
-    fields_refuse_lacking(why, t->body, lacking);
-    if (field_integer(why, t->body, "best_of", 1, INT32_MAX, 1) > 1)
-        refuse_unsupported(why, "best_of", "send one request for each reply");
-    openai_read_format(why, field_object(why, t->body, "response_format"), "response_format");
-    openai_read_stream_options(t, why);
-    t->request.max_tokens = DEFAULT_MAX_TOKENS;
-    task_read_max_tokens(t, "max_tokens", why);
-    t->request.logprobs = json_member(t->body, "logprobs") != NULL;
-    t->request.top_logprobs = (int)field_integer(why, t->body, "logprobs", 0, SLUICE_MAX_TOP_LOGPROBS, 0);
-    if (!why->status) read_prompt(t, why);
+static void read_request(body_reader *r) {
+    static const lacking_field lacking[] = {
+        {"suffix", "Sluice only continues a text", 0}, {"tools", "use /v1/chat/completions", 0}, {0}};
+    sluice_request *request = &r->task->request;
+    fields_refuse_lacking(r, r->body, lacking);
+    openai_read_format(r, field_object(r, r->body, "response_format"), "response_format");
+    openai_read_stream_options(r);
+    if (request->max_tokens == 0) request->max_tokens = DEFAULT_MAX_TOKENS;
+    const int64_t logprobs = field_integer(r, r->body, "logprobs", 0, SLUICE_MAX_TOP_LOGPROBS, -1);
+    request->logprobs = logprobs >= 0;
+    request->top_logprobs = request->logprobs ? (int)logprobs : 0;
+    if (!r->why->status) read_prompt(r);
 }
 
 /* ---- The reply */
@@ -146,6 +142,7 @@ static void stream_end(answer *a) {
 
 const api completions_api = {.name = "completions",
                              .raw = true,
+                             .takes_zero_tokens = true,
                              .read = read_request,
                              .write_error = openai_write_error,
                              .write_whole = write_whole,

@@ -11,36 +11,63 @@ static const char *error_type(int status) {
     }
 }
 
-void openai_write_error(buffer *out, const refusal *why) {
-    /* Clients know an overflow by this code or by these words, and then shorten the history themselves. */
+void openai_emit_error_message(buffer *out, const refusal *why) {
+    /* opencode and LiteLLM, and so aider, know an overflow by these words. */
     char overflow[sizeof why->message + 64];
     snprintf(overflow, sizeof overflow, "This model's maximum context length is %d tokens; %s", why->context,
              why->message);
-    emit(out, "{'error':{'message':%s,'type':%s,'param':", why->context ? overflow : why->message,
-         error_type(why->status));
+    emit(out, "'message':%s", why->context ? overflow : why->message);
+}
+
+void openai_write_error(buffer *out, const refusal *why) {
+    emit(out, "{'error':{");
+    openai_emit_error_message(out, why);
+    emit(out, ",'type':%s,'param':", error_type(why->status));
     emit_nullable(out, *why->param ? why->param : NULL);
     emit(out, ",'code':");
-    emit_nullable(out, why->context ? "context_length_exceeded" : why->code);
+    emit_nullable(out, why->code);
     emit(out, "}}");
 }
 
-void openai_read_format(refusal *why, json_object *format, const char *key) {
-    if (format && !field_is(format, "type", "text"))
-        refuse_unsupported(why, key,
+void openai_read_format(body_reader *r, json_object *format, const char *key) {
+    if (format && json_object_object_length(format) > 0 && !type_is(format, "text"))
+        refuse_unsupported(r, key,
                            "Sluice cannot hold a reply to JSON; name a function in tool_choice instead");
 }
 
-void openai_read_tool_choice(task *t, conversation *c, const char *name) {
-    json_object *body = t->body;
-    t->request.single_call = !field_flag(c->why, body, "parallel_tool_calls", true);
-    if (name)
-        task_choose_tools(t, c, SLUICE_TOOLS_NAMED, name);
-    else if (field_is(body, "tool_choice", "none"))
-        task_choose_tools(t, c, SLUICE_TOOLS_NONE, NULL);
-    else if (field_is(body, "tool_choice", "required"))
-        task_choose_tools(t, c, SLUICE_TOOLS_REQUIRED, NULL);
-    else if (json_member(body, "tool_choice") && !field_is(body, "tool_choice", "auto"))
-        refuse_field(c->why, "tool_choice", "must be none, auto, required or one function");
+void openai_read_tool_choice(body_reader *r, span name) {
+    json_object *body = r->body, *choice = field_value(r, body, "tool_choice");
+    r->task->request.single_call = !field_flag(r, body, "parallel_tool_calls", true);
+    if (name.data)
+        toolset_choose(r, SLUICE_TOOLS_NAMED, name);
+    else if (field_is(r, body, "tool_choice", "none"))
+        toolset_choose(r, SLUICE_TOOLS_NONE, name);
+    else if (field_is(r, body, "tool_choice", "required") || field_is(r, body, "tool_choice", "any"))
+        toolset_choose(r, SLUICE_TOOLS_REQUIRED, name);
+    else if (!choice || field_is(r, body, "tool_choice", "auto"))
+        toolset_choose(r, SLUICE_TOOLS_AUTO, name);
+    else if (*type_of(choice))
+        refuse_field(r, "tool_choice",
+                     "of type \"%s\" is not supported: use none, auto, required or one function",
+                     safe_name_of(span_of(type_of(choice))).text);
+    else
+        refuse_field(r, "tool_choice", "must be none, auto, required or one function");
+}
+
+bool openai_is_custom(const answer *a, const part *p) {
+    const tool_alias *alias = answer_alias(a, p);
+    return alias && alias->kind == TOOL_CUSTOM;
+}
+
+/* Nothing of a call that was cut short. If the model gave no "input", the tool gets what it did give. */
+void openai_emit_custom_input(answer *a, const part *p) {
+    json_object *arguments = NULL;
+    if (p->complete && json_parse(buffer_span(&p->text), &arguments, NULL) == SLUICE_E_MEMORY)
+        a->out.failed = true;
+    span input = json_text(json_member(arguments, "input"));
+    if (p->complete && !input.data) input = buffer_span(&p->text);
+    emit(&a->out, "%.*s", SPAN(input));
+    json_object_put(arguments);
 }
 
 /* Leaves the object open. */
@@ -67,8 +94,8 @@ void openai_emit_scores(answer *a, size_t first, size_t count) {
     emit(&a->out, "]");
 }
 
-void openai_read_stream_options(task *t, refusal *why) {
-    t->stream_usage = field_flag(why, field_object(why, t->body, "stream_options"), "include_usage", false);
+void openai_read_stream_options(body_reader *r) {
+    r->task->stream_usage = field_flag(r, field_object(r, r->body, "stream_options"), "include_usage", false);
 }
 
 const char *openai_finish_reason(const answer *a) {

@@ -3,21 +3,30 @@
 #define SLUICE_SERVER_API_OPENAI_H
 
 #include "server/api.h"
+#include "server/reader.h"
 
 error_writer openai_write_error;
 
-/* Refuses any format but plain text. `key` names it to the client. */
-void openai_read_format(refusal *why, json_object *format, const char *key);
+/* The member "message" of an error. */
+void openai_emit_error_message(buffer *out, const refusal *why);
 
-/* "tool_choice" and "parallel_tool_calls". `name` is that of a chosen function, or NULL. */
-void openai_read_tool_choice(task *t, conversation *c, const char *name);
+/* Refuses any format but plain text. `key` names it to the client. */
+void openai_read_format(body_reader *r, json_object *format, const char *key);
+
+/* "tool_choice" and "parallel_tool_calls". `name` is that of a chosen tool, or {0}. */
+void openai_read_tool_choice(body_reader *r, span name);
+
+bool openai_is_custom(const answer *a, const part *p);
+
+/* A custom tool's input, as a string. */
+void openai_emit_custom_input(answer *a, const part *p);
 
 /* An array of {token, logprob, bytes, top_logprobs}. */
 void openai_emit_scores(answer *a, size_t first, size_t count);
 
 /* ---- For completions, with and without chat */
 
-void openai_read_stream_options(task *t, refusal *why);
+void openai_read_stream_options(body_reader *r);
 const char *openai_finish_reason(const answer *a);
 
 /* Opens the object, and leaves it after a comma. */

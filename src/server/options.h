@@ -1,0 +1,15 @@
+/* options.h - sampling, limits and reasoning. Every route takes them in every spelling that a client may have
+ * learned elsewhere: from OpenAI, Anthropic, llama.cpp, Ollama, vLLM, SGLang or OpenRouter. What would change
+ * the reply and cannot be obeyed is refused by name. The reader's thread only. */
+#ifndef SLUICE_SERVER_OPTIONS_H
+#define SLUICE_SERVER_OPTIONS_H
+
+#include "server/fields.h"
+
+/* Reads all of them. `seed` serves unless the request has its own. */
+void options_read(body_reader *r, uint64_t seed);
+
+/* For a later word on the effort, from inside the conversation. */
+void options_read_effort(body_reader *r, json_object *object, const char *key);
+
+#endif

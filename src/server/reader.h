@@ -1,0 +1,29 @@
+/* reader.h - the state of reading one body into a task. It lives inside task_read(), on that call's thread.
+ *
+ *     fields.h        members of the JSON, refusals that name them, and remarks for the log
+ *     options.h       sampling, limits and reasoning, in every server's spelling
+ *     conversation.h  messages, and the prompt that they become
+ *     content.h       the parts of a message, and notes in place of what the model cannot read
+ *     toolset.h       the tools that the model is offered
+ *
+ * After a refusal reading goes on harmlessly, so an API's reader is a list of fields with no checks between.
+ */
+#ifndef SLUICE_SERVER_READER_H
+#define SLUICE_SERVER_READER_H
+
+#include "server/content.h"
+#include "server/conversation.h"
+#include "server/options.h"
+#include "server/task.h"
+#include "server/toolset.h"
+
+struct body_reader {
+    task *task;
+    refusal *why;
+    json_object *body;
+    field_cursor cursor;
+    conversation conversation;
+    toolset tools;
+};
+
+#endif
