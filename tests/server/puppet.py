@@ -46,11 +46,11 @@ class Puppet:
                 return found
         return None if text else used
 
-    def says(self, *pieces):
+    def says(self, *texts):
         """The fields of a request. In a str, tags are special tokens; in bytes, all is text."""
         script = []
-        for piece in pieces:
-            for part in TAG.split(piece) if isinstance(piece, str) else [piece]:
+        for text in texts:
+            for part in TAG.split(text) if isinstance(text, str) else [text]:
                 if isinstance(part, str) and TAG.fullmatch(part):
                     script.append(self.ids[part.encode()])
                 else:

@@ -153,6 +153,17 @@ def test_an_argument_has_its_schemas_type_and_every_byte(stage, puppet, api, kin
     assert (reply.parsed_calls, reply.text, reply.end) == ([("f", {"k": value})], "", "calls")
 
 
+@pytest.mark.parametrize(
+    "tag", ["<tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "</tool_call>"]
+)
+def test_a_call_that_lacks_a_tag_is_read_as_it_was_meant(stage, puppet, api, tag):
+    parts = ["</think>", "<tool_call>", "f", "<arg_key>", "k", "</arg_key>", "<arg_value>", "True"]
+    parts += ["</arg_value>", "</tool_call>", "<|observation|>"]
+    script = puppet.says(*(part for part in parts if part != tag))
+    reply = api.ask_both_ways(stage, "Hi", [tool("f", k="boolean")], **script)
+    assert (reply.parsed_calls, reply.text, reply.end) == ([("f", {"k": True})], "", "calls")
+
+
 @pytest.mark.parametrize("start", ["r</think>", "r"])
 def test_a_call_may_have_no_arguments(stage, puppet, api, start):
     script = puppet.says(start, "<tool_call>now</tool_call><|observation|>")

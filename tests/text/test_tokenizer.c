@@ -143,8 +143,9 @@ START_TEST(a_long_word_has_the_tokens_of_the_definition_and_just_fits_their_numb
                  "(-c, --ctx)");
     tokens.limit++;
     ASSERT_OK(tokenizer_encode(tok, buffer_span(&word), TOKENIZE_PLAIN, &tokens, &err));
-    ck_assert(tokens.count == expected.count &&
-              !memcmp(tokens.ids, expected.ids, tokens.count * sizeof(int32_t)));
+    ck_assert_uint_eq(tokens.count, expected.count);
+    for (size_t i = 0; i < expected.count; i++)
+        if (tokens.ids[i] != expected.ids[i]) ck_abort_msg("token %zu differs", i);
     token_list_free(&tokens);
     token_list_free(&expected);
     buffer_free(&word);
