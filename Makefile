@@ -8,7 +8,7 @@ DESTDIR     ?=
 # The system's interpreter is the one that sees the python3-* packages below.
 PYTHON      ?= /usr/bin/python3
 
-BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev libevent-dev libmicrohttpd-dev libedit-dev \
+BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev libmicrohttpd-dev libedit-dev \
                   libxxhash-dev libcurl4-openssl-dev libssl-dev
 # Ubuntu's Chromium is a snap, which we leave to the user. Without a browser, the page's test skips.
 BROWSER_PACKAGES := $(if $(shell grep -sx ID=debian /etc/os-release),chromium chromium-driver python3-selenium)
@@ -77,9 +77,10 @@ $(TESTERS)/installed: tools/requirements-test.txt
 	$(TESTERS)/pip install --quiet --requirement $<
 	@touch $@
 
-# 2,000 mixed requests to a server built with each sanitizer in turn. A finding fails the test.
+# Mixed requests to a server built with each sanitizer in turn. A finding fails the test.
 # The CPU's arithmetic runs on one thread there, and watching it for races would make this take hours.
-SANITIZERS ?= address,undefined thread
+SANITIZERS    ?= address,undefined thread
+SOAK_REQUESTS ?= 2000
 soak:
 	@tools/install-packages.sh $(TEST_PACKAGES)
 	set -e; for sanitizer in $(SANITIZERS); do \
@@ -87,7 +88,8 @@ soak:
 	    $(MAKE) all BUILD=$$folder CMAKE_FLAGS="$(CMAKE_FLAGS) -DSLUICE_CUDA=OFF \
 	        -DSLUICE_ARITHMETIC_FLAGS=-fno-sanitize=thread \
 	        -DCMAKE_C_FLAGS='-g -fsanitize=$$sanitizer -fno-sanitize-recover=all'"; \
-	    SLUICE_BUILD_DIR=$$folder SLUICE_SOAK_REQUESTS=2000 $(PYTHON) -m pytest tests/server/test_soak.py; \
+	    SLUICE_BUILD_DIR=$$folder SLUICE_SOAK_REQUESTS=$(SOAK_REQUESTS) \
+	        $(PYTHON) -m pytest tests/server/test_soak.py; \
 	done
 
 # For each target. With "ci", a short run from fixed seeds.

@@ -34,6 +34,21 @@ licence_of() {
     echo "$file"
 }
 
+# The LGPL asks that users can put a changed library in place of the one that is linked in.
+write_relinking_notice() {
+    local package source
+    package=$(dpkg-query --search "$1")
+    # shellcheck disable=SC2016 # dpkg-query expands these
+    source=$(dpkg-query --show --showformat='${source:Package}=${source:Version}' "${package%%:*}")
+    cat <<END
+The sluice program holds GNU libmicrohttpd, unchanged, under the GNU Lesser General Public License, version 2.1 or
+later. libsluice does not. On the system that built this package, "apt-get source $source" gives
+that library's source. To use a changed version of it, install that and build Sluice $version from its own source, as
+docs/install.md describes. Whoever passes this package on must also offer both sources.
+
+END
+}
+
 # Every archive that the linker took code from. The C library's and the compiler's own ask for no notice.
 write_notices() {
     local archive licence seen=
@@ -42,6 +57,7 @@ write_notices() {
         [[ $archive != "$build"/* && $archive != */libc_nonshared.a && $archive != */gcc/* ]] || continue
         licence=$(licence_of "$archive")
         printf '\n======== %s\n\n' "${archive##*/}"
+        [[ $archive != */libmicrohttpd.a ]] || write_relinking_notice "$archive"
         if [[ $seen == *"[$licence]"* ]]; then echo "As above."; else cat "$licence"; fi
         seen+="[$licence]"
     done
