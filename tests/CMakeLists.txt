@@ -42,4 +42,5 @@ if(NOT CMAKE_CROSSCOMPILING) # a GPU emulated on an emulated CPU would take hour
 endif()
 add_subdirectory(ops)
 add_subdirectory(fuzz)
+add_subdirectory(grammar)
 add_subdirectory(simd)

@@ -20,7 +20,7 @@ ci | coverage) ;;
     ;;
 esac
 shift
-[ $# -gt 0 ] || set -- gguf tokenizer request reply prefix
+[ $# -gt 0 ] || set -- gguf tokenizer request reply prefix schema
 
 # For a target: the longest input, the number of inputs in CI, and the sources under src/ that it is for.
 describe() {
@@ -34,6 +34,7 @@ describe() {
     reply) bytes=2048 runs=15000 sources="text/chat/reply.c text/chat/glm_parse.c text/chat/glm_constraint.c
         text/chat/lookahead.c text/chat/arguments.c text/chat/tools.c text/stop.c" ;;
     prefix) bytes=128 runs=1000 sources="engine/prefix/file.c engine/prefix/folder.c engine/prefix/index.c engine/prefix/disk.c" ;;
+    schema) bytes=1024 runs=3000 sources=$(cd "$root/src" && echo text/grammar/*.c) ;;
     *)
         echo "$0: there is no target called $1" >&2
         exit 2
