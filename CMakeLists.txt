@@ -41,6 +41,17 @@ target_include_directories(sluice_core PUBLIC include src)
 target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} ${URING} Threads::Threads m)
 include(cmake/gpu.cmake)
 
+# An include that points against the layering fails the build.
+file(GLOB_RECURSE all_sources CONFIGURE_DEPENDS src/*.c src/*.h src/*.cu src/*.cuh)
+add_custom_command(OUTPUT layering.checked
+  COMMAND ${CMAKE_COMMAND} -DSOURCES=${PROJECT_SOURCE_DIR}/src -P ${PROJECT_SOURCE_DIR}/cmake/check-layering.cmake
+  COMMAND ${CMAKE_COMMAND} -E touch layering.checked
+  DEPENDS ${all_sources} cmake/check-layering.cmake
+  COMMENT "Checking the layering"
+  VERBATIM)
+add_custom_target(layering DEPENDS layering.checked)
+add_dependencies(sluice_core layering)
+
 set(SLUICE_ARITHMETIC_FLAGS "" CACHE STRING "More compiler flags for the CPU's operations and the block decoders")
 set_property(SOURCE ${arithmetic_sources} APPEND PROPERTY COMPILE_OPTIONS ${SLUICE_ARITHMETIC_FLAGS})
 

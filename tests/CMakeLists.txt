@@ -21,7 +21,7 @@ endforeach()
 target_link_options(base_json PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup)
 target_link_options(engine_prefix_folder PRIVATE LINKER:--wrap=pwrite,--wrap=openat,--wrap=fstatat,--wrap=inotify_init1)
 target_link_options(experts_disk PRIVATE LINKER:--wrap=pread,--wrap=open,--wrap=io_uring_queue_init)
-target_link_options(model_streaming PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
+target_link_options(runtime_streaming PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=mmap)
 
 # Lets Python tests and tools call the tokenizer, the chat renderer and the JSON reader.
 add_executable(text_driver text/driver.c)

@@ -9,7 +9,7 @@
 #include "base/huge_pages.h"
 #include "device/device.h"
 
-static void cpu_close(device_context *dev) {
+static void cpu_nothing(device_context *dev) {
     (void)dev;
 }
 
@@ -98,7 +98,7 @@ static bool cpu_recover(device_context *dev) {
 
 device_context device_of_cpu(void) {
     static const device_calls calls = {
-        .close = cpu_close,
+        .close = cpu_nothing,
         .memory = cpu_memory,
         .allocate = cpu_allocate,
         .release = cpu_release,
@@ -113,6 +113,7 @@ device_context device_of_cpu(void) {
         .stream_wait = cpu_order,
         .event_synchronize = cpu_event_synchronize,
         .run_graph = cpu_run_graph,
+        .drop_graphs = cpu_nothing,
         .timestamp = cpu_timestamp,
         .recover = cpu_recover,
     };

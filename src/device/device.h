@@ -35,6 +35,7 @@ typedef struct {
     void (*stream_wait)(device_context *dev, device_stream stream, device_event *event);
     sluice_status (*event_synchronize)(device_context *dev, device_event *event, sluice_error *err);
     void (*run_graph)(device_context *dev, uint64_t key, graph_body *body, void *context);
+    void (*drop_graphs)(device_context *dev);
     void (*timestamp)(device_context *dev, uint64_t *time_ns);
     bool (*recover)(device_context *dev);
 } device_calls;
@@ -137,6 +138,11 @@ static inline sluice_status device_event_synchronize(device_context *dev, device
  * from then on, so a key must always stand for the same calls with the same arguments. */
 static inline void device_run_graph(device_context *dev, uint64_t key, graph_body *body, void *context) {
     dev->call->run_graph(dev, key, body, context);
+}
+
+/* Forgets every graph. The compute stream must be idle. */
+static inline void device_drop_graphs(device_context *dev) {
+    dev->call->drop_graphs(dev);
 }
 
 /* The next kernel stores in device memory the time, in nanoseconds, at which it began. If none follows before

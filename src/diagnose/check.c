@@ -2,7 +2,7 @@
  *
  * The whole model would not fit the reference, so each kind of layer in the file becomes a model of its own:
  * the embedding, that layer and the head. It runs three times, on the CPU in float32, resident on the device,
- * and streamed through the smallest cache with its weights verified. The picks are forced, since a near tie
+ * and streamed through the smallest cache with its weights verified. Routing is forced, since a near tie
  * in the router may rightly fall either way, and would then hide everything else. */
 #include <math.h>
 #include <stdio.h>
@@ -12,10 +12,11 @@
 #include "base/arith.h"
 #include "base/random.h"
 #include "diagnose/bench/routes.h"
+#include "diagnose/trace/trace.h"
 #include "engine/engine.h"
 
-/* A short prompt, then decoded tokens; and on a GPU, a prompt long enough to run as a pass. The logits of
- * each one's last KEPT_ROWS are compared. */
+/* A short prompt, then decoded tokens; and on a GPU, a prompt long enough to prefetch its experts. The logits
+ * of each one's last KEPT_ROWS are compared. */
 enum { PROMPT_ROWS = 24, KEPT_ROWS = 4, LONG_ROWS = 1024, PHASES = 3, CONTEXT = 1088 };
 typedef enum { RUN_REFERENCE, RUN_RESIDENT, RUN_STREAMED, RUNS } run_kind;
 
@@ -25,95 +26,127 @@ typedef enum { RUN_REFERENCE, RUN_RESIDENT, RUN_STREAMED, RUNS } run_kind;
 typedef struct {
     sluice_engine *engine; /* prepared, and never loaded */
     model_source sample;
-    model_plan plan;
+    memory_plan plan;
     int32_t tokens[LONG_ROWS];
-    int32_t picks[2 * LONG_ROWS * MAX_EXPERTS_USED];
     float *logits[RUNS]; /* [PHASES][KEPT_ROWS][vocab] */
 } checker;
 
 /* ---- Samples */
 
-static bool same_kind(const model_source *source, int a, int b) {
-    for (int role = FIRST_LAYER_ROLE; role < TENSOR_ROLES; role++) {
-        const gguf_tensor *x = source->catalog.layer[a][role], *y = source->catalog.layer[b][role];
-        if (!x != !y || (x && x->type != y->type)) return false;
+/* A layer's sublayers are [start(layer), end(layer)). */
+static const sublayer *layer_start(const model_config *c, int layer) {
+    return c->sublayer + config_layer_start(c, layer);
+}
+
+static const sublayer *layer_end(const model_config *c, int layer) {
+    const sublayer *s = layer_start(c, layer);
+    while (s->layer == layer) s++;
+    return s;
+}
+
+static bool are_alike(const model_source *source, int a, int b) {
+    const model_config *c = &source->config;
+    const sublayer *x = layer_start(c, a), *y = layer_start(c, b);
+    for (; x->layer == a && y->layer == b; x++, y++) {
+        if (x->kind != y->kind) return false;
+        for (int i = 0; i < MAX_KIND_TENSORS; i++) {
+            const gguf_tensor *p = source_tensors(source, x)[i], *q = source_tensors(source, y)[i];
+            if (!p != !q || (p && p->type != q->type)) return false;
+        }
     }
-    return true;
+    return x->layer != a && y->layer != b;
 }
 
 static bool is_first_of_kind(const model_source *source, int layer) {
     for (int earlier = 0; earlier < layer; earlier++)
-        if (same_kind(source, earlier, layer)) return false;
+        if (are_alike(source, earlier, layer)) return false;
     return true;
 }
 
-static void append_layer(model_source *sample, const model_source *source, int layer) {
-    const int at = sample->config.layers++;
-    sample->config.layer[at] = source->config.layer[layer];
-    memcpy(sample->catalog.layer[at], source->catalog.layer[layer], sizeof sample->catalog.layer[at]);
+static void add_sublayers(model_source *sample, int layer, const model_source *source, const sublayer *first,
+                          const sublayer *end) {
+    for (const sublayer *s = first; s < end; s++) {
+        memcpy(sample->tensor[sample->config.sublayers], source_tensors(source, s), sizeof sample->tensor[0]);
+        config_add(&sample->config, layer, *s);
+    }
 }
 
-/* A layer that shares a selection comes with the one that makes it. */
+static void add_layer(model_source *sample, const model_source *source, int layer) {
+    add_sublayers(sample, sample->config.layers++, source, layer_start(&source->config, layer),
+                  layer_end(&source->config, layer));
+}
+
+/* A layer that borrows comes with the one that it borrows from. */
 static void make_sample(model_source *sample, const model_source *source, int layer) {
+    const model_config *whole = &source->config;
+    model_config *c = &sample->config;
     *sample = *source;
-    sample->config.layers = sample->config.mtp_layers = 0;
-    int selector = layer;
-    while (source->config.layer[selector].mixer == MIXER_MLA_SHARED) selector--;
-    if (selector != layer) append_layer(sample, source, selector);
-    append_layer(sample, source, layer);
+    c->layers = c->draft_layers = c->sublayers = c->kinds = 0;
+    memset(c->has_experts, 0, sizeof c->has_experts);
+    add_sublayers(sample, NO_LAYER, source, whole->sublayer, layer_start(whole, 0));
+    for (const sublayer *s = layer_start(whole, layer); s->layer == layer; s++) {
+        const sublayer *lender = s;
+        while (lender->kind != s->kind || lender->borrows) lender--;
+        if (lender != s) add_layer(sample, source, lender->layer);
+    }
+    add_layer(sample, source, layer);
+    add_sublayers(sample, NO_LAYER, source, layer_end(whole, whole->layers - 1),
+                  whole->sublayer + whole->head + 1);
 }
 
+/* Its mixer and its feed-forward, with the block types of that one's three matrices. */
 static void describe_layer(const model_source *source, int layer, char *text, size_t size) {
-    static const char *const mixers[] = {
-        [MIXER_KDA] = "KDA", [MIXER_MLA] = "MLA", [MIXER_MLA_SHARED] = "MLA, shared index"};
-    const layer_config *config = &source->config.layer[layer];
-    const gguf_tensor *const *tensor = source->catalog.layer[layer];
-    const gguf_tensor *const *ffn = tensor + (config->moe ? T_EXPERTS_GATE : T_FFN_GATE);
-    snprintf(text, size, "%s; %s %s, %s, %s", mixers[config->mixer], config->moe ? "experts" : "dense",
-             quant_name(ffn[0]->type), quant_name(ffn[1]->type), quant_name(ffn[2]->type));
+    const sublayer *mixer = layer_start(&source->config, layer) + 1,
+                   *feed_forward = layer_end(&source->config, layer) - 1;
+    const expert_stacks experts = source_experts(source, layer);
+    const gguf_tensor *const *matrices =
+        experts.part[0] ? experts.part : source_tensors(source, feed_forward);
+    snprintf(text, size, "%s%s; %s %s, %s, %s", mixer->kind->name, mixer->borrows ? ", shared index" : "",
+             feed_forward->kind->name, quant_name(matrices[0]->type), quant_name(matrices[1]->type),
+             quant_name(matrices[2]->type));
 }
 
 /* ---- Runs */
 
-static sluice_status run_rows(checker *c, model *m, routes *r, bool decode, int start, int rows,
-                              float *logits, sluice_error *err) {
+static sluice_status run_rows(checker *c, forced_routing *f, bool decode, int start, int rows, float *logits,
+                              sluice_error *err) {
     uint64_t random = (uint64_t)start;
     for (int i = 0; i < rows; i++)
         c->tokens[i] = (int32_t)random_below(&random, (uint32_t)c->sample.config.vocab);
-    routes_next(r, rows, c->picks);
-    model_segment segment = {.start = start, .count = rows, .tokens = c->tokens};
-    model_batch batch = {.decode = decode, .segments = 1, .segment = &segment, .forced_picks = c->picks};
-    TRY(model_step(m, &batch, err));
-    TRY(model_segment_error(&segment, err));
+    routes_next(f->routes, rows, f->ids);
+    const batch_segment segment = {.start = start, .count = rows, .tokens = c->tokens};
+    segment_result result;
+    TRY(stage_run(f->stage, &(batch){.decode = decode, .segments = 1, .segment = &segment}, &result, err));
+    TRY(segment_status(&segment, &result, err));
     const int kept = MIN_OF(rows, KEPT_ROWS);
-    return model_logits(m, rows - kept, kept, logits, err);
+    return stage_logits(f->stage, rows - kept, kept, logits, err);
 }
 
-static sluice_status run_phases(checker *c, model *m, bool is_gpu, float *logits, sluice_error *err) {
+static sluice_status run_phases(checker *c, forced_routing *f, bool is_gpu, float *logits,
+                                sluice_error *err) {
     const int64_t vocab = c->sample.config.vocab;
     const int context = c->plan.limits.context;
-    routes r = {.config = &c->sample.config};
-    for (int page = 0; page < c->plan.limits.pages; page++) model_map_page(m, 0, page, page);
-    TRY(run_rows(c, m, &r, false, 0, PROMPT_ROWS, logits, err));
+    for (int page = 0; page < c->plan.limits.pages; page++) stage_map_page(f->stage, 0, page, page);
+    TRY(run_rows(c, f, false, 0, PROMPT_ROWS, logits, err));
     int length = PROMPT_ROWS;
     for (logits += KEPT_ROWS * vocab; length < PROMPT_ROWS + KEPT_ROWS; logits += vocab)
-        TRY(run_rows(c, m, &r, true, length++, 1, logits, err));
+        TRY(run_rows(c, f, true, length++, 1, logits, err));
     if (!is_gpu || length == context) return SLUICE_OK;
-    return run_rows(c, m, &r, false, length, MIN_OF(LONG_ROWS, context - length), logits, err);
+    return run_rows(c, f, false, length, MIN_OF(LONG_ROWS, context - length), logits, err);
 }
 
 static sluice_status plan_run(checker *c, run_kind kind, backend *be, sluice_error *err) {
     const sluice_engine_options *o = &c->engine->options;
-    const plan_machine machine = plan_this_machine(be);
-    model_limits limits = {.context = MIN_OF(CONTEXT, c->sample.config.max_context),
-                           .step_rows = be->device->is_gpu ? LONG_ROWS : PROMPT_ROWS,
-                           .exact = kind == RUN_REFERENCE,
-                           .threads = o->threads,
-                           .vram_bytes = o->vram_bytes,
-                           .ram_bytes = o->ram_bytes,
-                           .unified_bytes = o->unified_bytes,
-                           .streaming =
-                               kind == RUN_STREAMED ? SLUICE_STREAMING_ALWAYS : SLUICE_STREAMING_AUTO};
+    const plan_machine machine = plan_this_machine(be->device);
+    plan_limits limits = {.context = MIN_OF(CONTEXT, c->sample.config.max_context),
+                          .step_rows = be->device->is_gpu ? LONG_ROWS : PROMPT_ROWS,
+                          .exact = kind == RUN_REFERENCE,
+                          .threads = o->threads,
+                          .vram_bytes = o->vram_bytes,
+                          .ram_bytes = o->ram_bytes,
+                          .unified_bytes = o->unified_bytes,
+                          .streaming =
+                              kind == RUN_STREAMED ? SLUICE_STREAMING_ALWAYS : SLUICE_STREAMING_AUTO};
     if (limits.context < PROMPT_ROWS + KEPT_ROWS)
         return FAIL(err, SLUICE_E_CONTEXT, "the check needs a context of %d tokens, and this model's is %d",
                     PROMPT_ROWS + KEPT_ROWS, limits.context);
@@ -127,9 +160,13 @@ static sluice_status plan_run(checker *c, run_kind kind, backend *be, sluice_err
 static sluice_status run_sample(checker *c, run_kind kind, sluice_error *err) {
     const sluice_engine_options *o = &c->engine->options;
     const bool gpu = kind != RUN_REFERENCE && c->engine->backend->device->is_gpu;
-    const model_hooks hooks = {o->on_progress, o->on_log, o->user, o->trace, kind == RUN_STREAMED};
     backend *be;
-    model *m = NULL;
+    stage *s = NULL;
+    diagnostics hooks = {0};
+    routes uniform = {.config = &c->sample.config};
+    forced_routing forcing = {0};
+    sluice_engine_options loading = *o;
+    loading.verify_weights = kind == RUN_STREAMED;
     if (gpu)
         TRY(backend_open_cuda(&be, err));
     else if (kind == RUN_REFERENCE || o->exact)
@@ -137,9 +174,13 @@ static sluice_status run_sample(checker *c, run_kind kind, sluice_error *err) {
     else
         TRY(backend_open_cpu(&be, o->threads, err));
     sluice_status status = plan_run(c, kind, be, err);
-    if (status == SLUICE_OK) status = model_open(&m, &c->sample, &c->plan, be, &hooks, err);
-    if (status == SLUICE_OK) status = run_phases(c, m, gpu, c->logits[kind], err);
-    model_close(m);
+    if (status == SLUICE_OK) status = stage_open(&s, &c->sample, &c->plan, be, err);
+    if (status == SLUICE_OK) status = stage_load_with_diagnostics(s, &loading, &hooks, err);
+    if (status == SLUICE_OK) status = forced_routing_open(&forcing, s, &uniform, err);
+    if (status == SLUICE_OK) status = run_phases(c, &forcing, gpu, c->logits[kind], err);
+    forced_routing_close(&forcing);
+    stage_close(s);
+    diagnostics_free(&hooks);
     backend_close(be);
     return status;
 }
@@ -165,7 +206,7 @@ static size_t logits_bytes(const checker *c) {
 static sluice_status check_layer(checker *c, sluice_check_result *result, sluice_error *err) {
     static const char *const names[RUNS] = {"the reference", "resident", "streamed"};
     const model_source *source = c->engine->file->source;
-    const bool moe = source->config.layer[result->layer].moe;
+    const bool moe = source->config.has_experts[result->layer];
     make_sample(&c->sample, source, result->layer);
     for (int kind = 0; kind < (moe ? RUNS : RUN_STREAMED); kind++) {
         const sluice_status status = run_sample(c, kind, err);

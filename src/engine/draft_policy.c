@@ -40,7 +40,8 @@ int draft_policy_choose(draft_policy *p, int users, int most) {
     return p->best + (deeper ? 1 : -1);
 }
 
-/* The first cycle of a kind is not timed, since a GPU records it then. Nor may one stall count for much. */
+/* The first cycle of a kind is not timed, since a GPU captures its graph then. Nor may one stall count for
+ * much. */
 static void learn_cost(cycle_cost *cost, double seconds) {
     if (cost->seconds > 0) seconds = MIN_OF(seconds, 2 * cost->seconds);
     if (cost->cycles > 0) cost->seconds += (seconds - cost->seconds) / cost->cycles;

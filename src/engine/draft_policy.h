@@ -6,7 +6,7 @@
 #ifndef SLUICE_ENGINE_DRAFT_POLICY_H
 #define SLUICE_ENGINE_DRAFT_POLICY_H
 
-#include "models/plan.h"
+#include "runtime/plan.h"
 
 typedef struct {
     double seconds; /* a running mean; 0 until known */

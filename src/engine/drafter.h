@@ -1,24 +1,23 @@
-/* drafter.h - speculation: guessing a few tokens ahead, so that the next decode step can check them all.
+/* drafter.h - speculative decoding: drafting a few tokens ahead, so that the next decode step can check them
+ * all.
  *
- *     decode step | settle | guess, guess, guess | decode step over a token and its drafts | settle | ...
+ *     decode step | commit | draft, draft, draft | decode step over a token and its drafts | commit | ...
  *                          |<------------------------- one cycle ------------------------------->|
  *
  * A draft holds if it is the very token that the step draws there, and a draw depends only on the logits, the
- * seed and the position. So a reply is the same with drafts as without, at any temperature. The draft block
+ * seed and the position. So a reply is the same with drafts as without, at any temperature. The draft layer
  * draws with the same noise, and so agrees with the trunk about as often as their distributions allow.
  * Engine thread only. */
 #ifndef SLUICE_ENGINE_DRAFTER_H
 #define SLUICE_ENGINE_DRAFTER_H
 
-#include "diagnose/bench/routes.h"
 #include "engine/draft_policy.h"
 #include "engine/sequence.h"
 
-/* Starts with its first three fields set. */
+/* Starts with its first two fields set. */
 typedef struct {
     int most;       /* 0 for no drafts */
     bool automatic; /* otherwise always the most */
-    routes *routes; /* for benchmarks: where the draft block's picks come from, or NULL */
     draft_policy policy;
 
     /* The cycle that has begun. */
@@ -33,11 +32,11 @@ typedef struct {
     int room;      /* the most drafts that it can use */
 } draft_candidate;
 
-/* Follows model_settle(), and gives each candidate's sequence its drafts, if any. It cannot fail: whatever
+/* Follows stage_commit(), and gives each candidate's sequence its drafts, if any. It cannot fail: whatever
  * goes wrong only leaves fewer drafts. */
-void drafter_guess(drafter *d, const draft_candidate *candidates, int count);
+void drafter_draft(drafter *d, const draft_candidate *candidates, int count);
 
-/* Reports a decode step, and the time that it and model_settle() took. */
-void drafter_learn(drafter *d, const model_batch *batch, double seconds);
+/* Reports a decode step, and the time that it and stage_commit() took. */
+void drafter_learn(drafter *d, const batch *b, const segment_commit *commits, double seconds);
 
 #endif

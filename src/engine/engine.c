@@ -7,10 +7,11 @@
 
 #include "base/arith.h"
 #include "base/clock.h"
-#include "diagnose/bench/memory_rate.h"
-#include "engine/sized.h"
+#include "base/sized.h"
 
-_Static_assert((int)SLUICE_MAX_DRAFTS == (int)MAX_DRAFTS, "sluice.h states the most drafts");
+/* After a failed allocation the next plan takes this much less of it, and each later one twice as much less
+ * again. */
+enum { FIRST_RETREAT_SHARE = 64 };
 
 __attribute__((format(printf, 2, 3))) static void log_line(const sluice_engine *e, const char *format, ...) {
     if (!e->options.on_log) return;
@@ -41,7 +42,7 @@ static sluice_status read_options(sluice_engine *e, const sluice_engine_options 
     if ((unsigned)o->cpu_experts > SLUICE_CPU_EXPERTS_OFF)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a choice for the CPU's experts", o->cpu_experts);
     e->info.parallel = o->parallel ? o->parallel : 1;
-    return model_file_context(e->file, MAX_OF(o->context, 0), &e->info.context, err);
+    return model_file_context(e->file, o->context, &e->info.context, err);
 }
 
 static sluice_status open_backend(sluice_engine *e, sluice_error *err) {
@@ -69,10 +70,10 @@ sluice_status engine_prepare(sluice_engine *e, const sluice_engine_options *opti
 }
 
 static sluice_status describe_streaming(sluice_engine *e, expert_store *store, sluice_error *err) {
-    const model_plan *plan = &e->plan;
+    const memory_plan *plan = &e->plan;
     e->info.streamed = true;
     e->info.planned_host_bytes = plan_host_bytes(plan);
-    e->info.disk_method = store_disk_method(store);
+    e->info.disk_method = disk_method(store->disk);
     e->info.prefill_traffic = store_traffic(store, false);
     e->info.decode_traffic = store_traffic(store, true);
 
@@ -83,40 +84,54 @@ static sluice_status describe_streaming(sluice_engine *e, expert_store *store, s
              in_gib(e->file->info.expert_bytes), e->info.disk_method,
              in_gib(slots_bytes(&plan->layout, &plan->store.slots[TIER_DEVICE])),
              plan->unified ? "memory" : "VRAM", ram);
-    if (store_unpinned_bytes(store))
-        log_line(e,
-                 "%.2f GiB of RAM could not be pinned, so copies from it are slow: raise 'ulimit -l', or "
-                 "lower --ram",
-                 in_gib(store_unpinned_bytes(store)));
     if (!e->options.measure_memory) return SLUICE_OK;
-    return store_measure(store, &e->info.link_bytes_per_second, &e->info.disk_bytes_per_second, err);
+    return measure_streaming(store, &e->info.link_bytes_per_second, &e->info.disk_bytes_per_second, err);
 }
 
 static void describe_drafts(sluice_engine *e) {
     const bool has_block = e->file->info.draft_layers > 0;
-    e->info.drafts = model_can_draft(e->model);
+    e->info.drafts = e->plan.limits.drafts;
     if (!has_block && e->options.draft > 0)
         log_line(e, "this file has no draft block, so nothing is drafted");
     if (has_block && !e->info.drafts && e->options.draft == SLUICE_DRAFT_AUTO)
         log_line(e, "the draft block is left out, since the experts need its memory");
 }
 
+/* A GPU may not give all that seems free: its driver's figure lags, or memory is fragmented or held by the
+ * page cache. The first failure is the one that is reported, if no smaller plan does better. */
+static sluice_status allocate_stage(sluice_engine *e, const plan_machine *machine, sluice_error *err) {
+    const model_source *source = e->file->source;
+    const sluice_status status = stage_open(&e->stage, source, &e->plan, e->backend, err);
+    if (status != SLUICE_E_MEMORY || !machine->is_gpu) return status;
+    const uint64_t wanted_bytes = plan_device_bytes(&e->plan);
+    for (uint64_t less = wanted_bytes / FIRST_RETREAT_SHARE; !e->stage; less *= 2) {
+        const uint64_t failed_bytes = plan_device_bytes(&e->plan);
+        e->allocation_bytes = MAX_OF(failed_bytes - MIN_OF(less, failed_bytes / 4), 1);
+        if (engine_plan(e, machine, NULL) != SLUICE_OK) return status;
+        stage_open(&e->stage, source, &e->plan, e->backend, NULL);
+    }
+    log_line(e, "the GPU would not give %.2f GiB, so the plan now takes %.2f GiB", in_gib(wanted_bytes),
+             in_gib(plan_device_bytes(&e->plan)));
+    return SLUICE_OK;
+}
+
 static sluice_status load_model(sluice_engine *e, sluice_error *err) {
     const sluice_engine_options *o = &e->options;
-    const plan_machine machine = plan_this_machine(e->backend);
+    device_context *dev = e->backend->device;
+    const plan_machine machine = plan_this_machine(dev);
     TRY(engine_plan(e, &machine, err));
+    if (o->measure_memory)
+        TRY(measure_memory(dev, plan_device_bytes(&e->plan), o->threads, &e->info.memory_bytes_per_second,
+                           err));
+
+    const double start = clock_seconds();
+    TRY(allocate_stage(e, &machine, err));
     e->info.planned_bytes = plan_device_bytes(&e->plan);
     e->described_plan = engine_describe_plan(e, false);
     e->info.plan = &e->described_plan;
-    if (o->measure_memory)
-        TRY(memory_rate(e->backend, e->info.planned_bytes, o->threads, &e->info.memory_bytes_per_second,
-                        err));
-
-    const double start = clock_seconds();
-    const model_hooks hooks = {o->on_progress, o->on_log, o->user, o->trace, o->verify_weights};
-    TRY(model_open(&e->model, e->file->source, &e->plan, e->backend, &hooks, err));
+    TRY(stage_load_with_diagnostics(e->stage, o, &e->diagnostics, err));
     e->info.load_seconds = clock_seconds() - start;
-    return e->plan.streamed ? describe_streaming(e, model_store(e->model), err) : SLUICE_OK;
+    return e->plan.layout.resident ? SLUICE_OK : describe_streaming(e, e->stage->store, err);
 }
 
 static sluice_status start_engine(sluice_engine *e, const sluice_engine_options *options, sluice_error *err) {
@@ -128,10 +143,17 @@ static sluice_status start_engine(sluice_engine *e, const sluice_engine_options 
     TRY(page_pool_open(&e->pages, e->plan.limits.pages, err));
     for (int i = 0; i < e->info.parallel; i++) {
         e->sequences[i] =
-            (sequence){.model = e->model, .pool = &e->pages, .number = i, .context = e->info.context};
+            (sequence){.stage = e->stage, .pool = &e->pages, .number = i, .context = e->info.context};
         TRY(sequence_open(&e->sequences[i], e->file->info.vocab, e->file->tok, err));
     }
-    return prefixes_open(&e->prefixes, e->file, &e->plan, e->backend, &e->sequences[0], err);
+    TRY(prefixes_open(&e->prefixes, &e->sequences[0], err));
+    const uint64_t unpinned_bytes = e->backend->device->unpinned_bytes;
+    if (unpinned_bytes > 0)
+        log_line(e,
+                 "%.2f GiB of RAM could not be pinned, so copies to and from it are slow: raise 'ulimit -l', "
+                 "or lower --ram",
+                 in_gib(unpinned_bytes));
+    return SLUICE_OK;
 }
 
 sluice_status sluice_engine_open(sluice_engine **out, const sluice_model *m,
@@ -152,11 +174,11 @@ void sluice_engine_close(sluice_engine *engine) {
     if (!engine) return;
     scheduler_close(engine);
     prefixes_close(&engine->prefixes);
-    /* The model first, since a copy from a sampler's table may still be queued. */
-    if (engine->model) model_close(engine->model);
+    stage_close(engine->stage);
+    diagnostics_free(&engine->diagnostics);
     for (int i = 0; i < engine->info.parallel; i++) sequence_close(&engine->sequences[i]);
     page_pool_close(&engine->pages);
-    if (engine->backend) backend_close(engine->backend);
+    backend_close(engine->backend);
     free(engine);
 }
 
@@ -171,7 +193,9 @@ const sluice_engine_info *sluice_engine_describe(sluice_engine *engine) {
     engine->info.snapshots = cache && cache->state_bytes ? cache->capacity : 0;
     engine->info.snapshots_used = cache && cache->state_bytes ? cache->count : 0;
     engine->info.cache_ram_bytes = engine->prefixes.ram_bytes;
-    if (engine->info.streamed) engine->info.cpu_bytes_per_second = store_cpu_rate(model_store(engine->model));
+    if (engine->info.streamed)
+        engine->info.cpu_bytes_per_second = splitter_cpu_rate(&engine->stage->dispatch.offload.splitter);
+    if (engine->stage->failure.status != SLUICE_OK) engine->info.failure = &engine->stage->failure;
     return &engine->info;
 }
 
@@ -181,11 +205,9 @@ sluice_status sluice_engine_tiers(sluice_engine *engine, uint8_t *tiers, size_t 
     if (count != wanted)
         return FAIL(err, SLUICE_E_ARGUMENT, "there is room for %zu experts' tiers, and the model has %zu",
                     count, wanted);
-    expert_store *store = model_store(engine->model);
-    memset(tiers, SLUICE_TIER_DEVICE, count);
-    for (int layer = 0; store && layer < c->layers; layer++) {
-        if (!c->layer[layer].moe) continue;
-        store_tiers(store, layer, tiers);
+    for (int layer = 0; layer < c->layers; layer++) {
+        if (!c->has_experts[layer]) continue;
+        store_tiers(engine->stage->store, layer, tiers);
         tiers += c->experts;
     }
     return SLUICE_OK;

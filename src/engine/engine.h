@@ -3,6 +3,7 @@
 #ifndef SLUICE_ENGINE_ENGINE_H
 #define SLUICE_ENGINE_ENGINE_H
 
+#include "diagnose/trace/trace.h"
 #include "engine/scheduler.h"
 
 struct sluice_engine {
@@ -10,9 +11,11 @@ struct sluice_engine {
     sluice_engine_options options;
     sluice_engine_info info;
     backend *backend;
-    model_plan plan;
+    memory_plan plan;
     sluice_memory_plan described_plan;
-    model *model;
+    stage *stage;
+    diagnostics diagnostics;
+    uint64_t allocation_bytes; /* unless 0, a larger allocation on the device has failed */
     page_pool pages;
     sequence sequences[SLUICE_MAX_PARALLEL]; /* [info.parallel] */
     prefixes prefixes;
@@ -20,7 +23,8 @@ struct sluice_engine {
 };
 
 /* The first steps of opening, which allocate nothing large: reading the options and opening the device, and
- * then making `plan`. `e` starts as zeros but for `file`, and sluice_engine_close() undoes them. */
+ * then making `plan`, which also settles the context (planning.c). `e` starts as zeros but for `file`, and
+ * sluice_engine_close() undoes them. */
 sluice_status engine_prepare(sluice_engine *e, const sluice_engine_options *options, sluice_error *err);
 sluice_status engine_plan(sluice_engine *e, const plan_machine *machine, sluice_error *err);
 

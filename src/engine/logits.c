@@ -1,5 +1,4 @@
 /* logits.c - every row of a prompt's logits, from the same steps that generation runs. */
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/arith.h"
@@ -19,11 +18,6 @@ typedef struct {
 } logits_job;
 
 static sluice_status deliver_row(const logits_job *job, int position, const float *row, sluice_error *err) {
-    for (int id = 0; id < job->vocab; id++)
-        if (!isfinite(row[id]))
-            return FAIL(err, SLUICE_E_NUMERIC,
-                        "the logit of token %d at position %d is %s: the model file may be damaged", id,
-                        position, isnan(row[id]) ? "NaN" : "infinite");
     if (!job->on_row(job->user, position, row))
         return FAIL(err, SLUICE_E_CANCELLED, "cancelled at position %d", position);
     return SLUICE_OK;
@@ -32,10 +26,10 @@ static sluice_status deliver_row(const logits_job *job, int position, const floa
 static sluice_status run_chunk(const logits_job *job, bool decode, const int32_t *tokens, int count,
                                sluice_error *err) {
     const int start = job->sequence->length;
-    TRY(sequence_run(job->sequence, (model_batch){.decode = decode}, tokens, count, err));
+    TRY(sequence_run(job->sequence, (batch){.decode = decode}, tokens, count, err));
     for (int first = 0; first < count; first += FETCHED_ROWS) {
         const int rows = MIN_OF(FETCHED_ROWS, count - first);
-        TRY(model_logits(job->sequence->model, first, rows, job->rows, err));
+        TRY(stage_logits(job->sequence->stage, first, rows, job->rows, err));
         for (int i = 0; i < rows; i++)
             TRY(deliver_row(job, start + first + i, job->rows + (size_t)i * job->vocab, err));
     }

@@ -4,11 +4,10 @@
 
 #include "base/arith.h"
 #include "base/utf8.h"
-#include "diagnose/synth/synth.h"
 #include "engine/sampler.h"
+#include "models/families/family.h"
 
-/* A whole context is allocated at open, and few conversations fill the million tokens that a file allows. */
-enum { DEFAULT_CONTEXT = 32768, MAX_LABEL_BYTES = 200 };
+enum { MAX_LABEL_BYTES = 200 };
 
 #define DEMO_KEY "sluice.demo" /* written by tools/train_demo.py */
 
@@ -53,25 +52,24 @@ static void read_sampling(sluice_sampling *s, const gguf *file) {
 static void describe_config(sluice_model_info *info, const model_source *source) {
     const model_config *c = &source->config;
     info->layers = c->layers;
-    info->draft_layers = c->mtp_layers;
+    info->draft_layers = c->draft_layers;
     info->hidden = c->hidden;
     info->heads = c->heads;
     info->vocab = c->vocab;
     info->experts = c->experts;
     info->experts_used = c->experts_used;
     info->expert_width = c->expert_width;
-    info->selected_tokens = c->index_top_tokens;
+    info->selected_tokens = c->selected_tokens;
     info->max_context = c->max_context;
     info->default_context = MIN_OF(c->max_context, DEFAULT_CONTEXT);
-    for (int i = 0; i < c->layers; i++) {
-        info->recurrent_layers += c->layer[i].mixer == MIXER_KDA;
-        info->expert_layers += c->layer[i].moe;
+    for (const sublayer *s = c->sublayer; s < c->sublayer + c->head; s++)
+        info->recurrent_layers += s->kind->rollback != NULL;
+    for (int layer = 0; layer < c->layers + c->draft_layers; layer++) {
+        if (!c->has_experts[layer]) continue;
+        const expert_stacks stacks = source_experts(source, layer);
+        for (int part = 0; part < EXPERT_PARTS; part++) info->expert_bytes += stacks.part[part]->bytes;
+        info->expert_layers += layer < c->layers;
     }
-    for (int i = 0; i < c->layers + c->mtp_layers; i++)
-        for (int role = T_EXPERTS_GATE; role <= T_EXPERTS_DOWN; role++) {
-            const gguf_tensor *tensor = source->catalog.layer[i][role];
-            if (tensor) info->expert_bytes += tensor->bytes;
-        }
 }
 
 static sluice_status describe_tensors(sluice_model *m, sluice_error *err) {
@@ -110,7 +108,8 @@ static sluice_status load_text(sluice_model *m, const tokenizer_rules *rules, co
 
 static sluice_status open_tokenizer(sluice_model *m, const char *path, sluice_error *err) {
     sluice_error *cause = &m->tokenizer_error;
-    const sluice_status status = load_text(m, &GLM_TOKENIZER_RULES, &GLM_CHAT_FORMAT, cause);
+    const model_family *family = m->source->config.family;
+    const sluice_status status = load_text(m, family->tokenizer, family->chat, cause);
     if (status == SLUICE_OK) return SLUICE_OK;
     tokenizer_close(m->tok);
     m->tok = NULL;
@@ -125,7 +124,7 @@ static sluice_status read_headers(sluice_model *m, const char *path, sluice_erro
     TRY(read_label(&m->architecture, file, "general.architecture", err));
     m->info.name = buffer_span(&m->name).data;
     m->info.architecture = buffer_span(&m->architecture).data;
-    m->info.synthetic = gguf_find(file, SYNTH_KEY) != NULL;
+    m->info.synthetic = gguf_find(file, SYNTHETIC_KEY) != NULL;
     m->info.demo = gguf_find(file, DEMO_KEY) != NULL;
     read_sampling(&m->sampling, file);
     describe_config(&m->info, m->source);
@@ -182,6 +181,7 @@ sluice_status model_file_need_tokenizer(const sluice_model *file, sluice_error *
 }
 
 sluice_status model_file_context(const sluice_model *file, int asked, int *context, sluice_error *err) {
+    if (asked == SLUICE_CONTEXT_AUTO) asked = 0; /* at least that, where it fits */
     if (asked < 0) return FAIL(err, SLUICE_E_ARGUMENT, "a context cannot have %d tokens", asked);
     if (asked > file->info.max_context)
         return FAIL(err, SLUICE_E_CONTEXT, "a context of %d tokens is more than this model's limit of %d",

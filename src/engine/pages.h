@@ -1,5 +1,5 @@
-/* pages.h - which of a model's cache pages are in use. A page has a count of its holders, and is free
- * when that is 0. Only numbers are kept here: the memory is the model's. Engine thread only. */
+/* pages.h - which of the KV cache's pages are in use. A page has a count of its holders, and is free
+ * when that is 0. Only numbers are kept here: the memory is the stage's. Engine thread only. */
 #ifndef SLUICE_ENGINE_PAGES_H
 #define SLUICE_ENGINE_PAGES_H
 

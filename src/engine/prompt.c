@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "engine/sized.h"
+#include "base/sized.h"
 
 static sluice_status prompt_new(sluice_prompt **out, const sluice_model *file, sluice_error *err) {
     *out = calloc(1, sizeof **out);

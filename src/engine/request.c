@@ -5,8 +5,8 @@
 
 #include "base/arith.h"
 #include "base/clock.h"
+#include "base/sized.h"
 #include "engine/logprobs.h"
-#include "engine/sized.h"
 
 static void end_with_error(request *r, const sluice_error *cause) {
     if (r->ended) return;
@@ -114,7 +114,7 @@ sluice_status request_open(request **out, const sluice_model *file, int context,
     return status;
 }
 
-void request_suspend(request *r) {
+void request_preempt(request *r) {
     prefix_cursor_finish(&r->cursor, r->sequence, r->tokens.ids, !r->faulted);
     sequence_truncate(r->sequence, 0);
     r->sequence = NULL;
@@ -122,7 +122,7 @@ void request_suspend(request *r) {
 
 void request_close(request *r) {
     assert(r->ended);
-    if (r->sequence) request_suspend(r);
+    if (r->sequence) request_preempt(r);
     r->result.reasoning_tokens = reply_result(r->reply)->reasoning_tokens;
     if (r->on_event) r->on_event(r->user, &(sluice_event){.kind = SLUICE_EVENT_DONE, .result = &r->result});
     request_free(r);
@@ -134,7 +134,7 @@ static bool is_replying(const request *r) {
     return r->result.reply_tokens > 0;
 }
 
-/* What is read again after a suspension is no news. */
+/* What is read again after preemption is no news. */
 static void report_position(request *r, int position) {
     if (is_replying(r) || position <= r->reported_position) return;
     r->reported_position = position;
@@ -160,7 +160,7 @@ bool request_is_decoding(const request *r) {
     return r->sequence->length >= r->cursor.end;
 }
 
-/* The tokens that it has and its sequence lacks: in a reply just one, unless it was suspended. */
+/* The tokens that it has and its sequence lacks: in a reply just one, unless it was preempted. */
 static int tokens_ahead(const request *r) {
     return (int)r->tokens.count - r->sequence->length;
 }
@@ -170,10 +170,11 @@ int request_pending(const request *r) {
     return request_is_decoding(r) ? tokens_ahead(r) + s->draft_count : prefix_cursor_next(&r->cursor, s);
 }
 
-bool request_segment(request *r, int count, model_segment *segment) {
+bool request_segment(request *r, int count, batch_segment *segment) {
     sequence *s = r->sequence;
     sluice_error err;
-    if (sequence_segment(s, r->tokens.ids + s->length, count, segment, &err) != SLUICE_OK) {
+    if (sampler_status(s->sampler, &err) != SLUICE_OK ||
+        sequence_segment(s, r->tokens.ids + s->length, count, segment, &err) != SLUICE_OK) {
         request_fail(r, &err);
         return false;
     }
@@ -213,7 +214,7 @@ static void send_token(request *r, int position, int32_t token) {
 }
 
 static sluice_status take_token(request *r, int32_t token, int row, sluice_error *err) {
-    if (r->logits) TRY(model_logits(r->sequence->model, row, 1, r->logits, err));
+    if (r->logits) TRY(stage_logits(r->sequence->stage, row, 1, r->logits, err));
     const double now = clock_seconds();
     if (!is_replying(r)) {
         r->first_token_at = now;
@@ -235,18 +236,19 @@ static sluice_status take_token(request *r, int32_t token, int row, sluice_error
 
 /* Takes each row's token for as long as the drafts hold. Rows were drawn under the penalties and the
  * constraint that held before the step, so once a token has changed those, the rest are drawn again. */
-static sluice_status take_tokens(request *r, model_segment *segment, int first_row, sluice_error *err) {
+static sluice_status take_tokens(request *r, const batch_segment *segment, const segment_result *result,
+                                 int first_row, segment_commit *commit, sluice_error *err) {
     const sequence *s = r->sequence;
     const uint64_t revision = sampler_revision(s->sampler);
     const int first = segment->count - 1 - segment->drafts;
     r->result.drafted_tokens += segment->drafts;
     for (int at = first; !r->ended; at++) {
-        int32_t token = segment->drawn[at - first];
+        int32_t token = result->drawn[at - first];
+        TRY(sampler_status(s->sampler, err));
         if (sampler_revision(s->sampler) != revision)
-            TRY(model_redraw(s->model, first_row + at, &token, err));
+            TRY(stage_redraw(s->stage, first_row + at, &token, err));
         if (token < 0) break; /* the next step meets this again, and reports it */
-        segment->kept = at + 1;
-        segment->next = token;
+        *commit = (segment_commit){at + 1, token};
         const bool held = at + 1 < segment->count && token == segment->tokens[at + 1];
         r->result.accepted_tokens += held;
         TRY(take_token(r, token, first_row + at, err));
@@ -255,27 +257,30 @@ static sluice_status take_tokens(request *r, model_segment *segment, int first_r
     return SLUICE_OK;
 }
 
-void request_take(request *r, model_segment *segment, int first_row) {
+segment_commit request_take(request *r, const batch_segment *segment, const segment_result *result,
+                            int first_row) {
     sluice_error err;
+    segment_commit commit = {.kept = segment->count};
     const int end = segment->start + segment->count;
-    if (segment->status != SLUICE_OK && segment->drafts > 0) {
-        segment->kept = 0; /* the fault may be a draft's, so the step is tried again without them */
-    } else if (segment->status != SLUICE_OK) {
-        model_segment_error(segment, &err);
+    const bool sound = segment_status(segment, result, &err) == SLUICE_OK;
+    if (!sound && segment->drafts > 0) {
+        commit.kept = 0; /* the fault may be a draft's, so the step is tried again without them */
+    } else if (!sound) {
         request_fail(r, &err);
     } else if (!segment->sampling) {
-        segment->next = r->tokens.ids[end];
+        commit.next = r->tokens.ids[end];
     } else {
         report_position(r, end);
-        if (take_tokens(r, segment, first_row, &err) != SLUICE_OK) request_fail(r, &err);
+        if (take_tokens(r, segment, result, first_row, &commit, &err) != SLUICE_OK) request_fail(r, &err);
     }
+    return commit;
 }
 
-void request_settle(request *r, const model_segment *segment) {
+void request_commit(request *r, segment_commit commit) {
     if (r->faulted) return;
     sequence *s = r->sequence;
     const bool prefill = !request_is_decoding(r);
-    s->length += segment->kept;
+    s->length += commit.kept;
     if (!prefill) return;
     sluice_error err;
     if (prefix_cursor_advance(&r->cursor, s, r->tokens.ids, &err) != SLUICE_OK) request_fail(r, &err);

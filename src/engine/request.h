@@ -1,9 +1,9 @@
 /* request.h - one request, from its prompt to its last event. It turns drawn tokens into the caller's
  * events and decides when the reply is over. When it runs is the scheduler's business. Engine thread only.
  *
- *     queued -> reading its prompt -> replying -> ended -> closed, which sends SLUICE_EVENT_DONE
+ *     queued -> prefill -> decode -> ended -> closed, which sends SLUICE_EVENT_DONE
  *
- * It may be suspended, and is then queued again. It can end at any point, and then sends nothing more until
+ * It may be preempted, and is then queued again. It can end at any point, and then sends nothing more until
  * it is closed. */
 #ifndef SLUICE_ENGINE_REQUEST_H
 #define SLUICE_ENGINE_REQUEST_H
@@ -48,7 +48,7 @@ void request_close(request *r);
 void request_start(request *r, sequence *s, const prefixes *shared);
 
 /* Empties its sequence, and gives it up. When it starts again it runs its tokens so far, and goes on. */
-void request_suspend(request *r);
+void request_preempt(request *r);
 
 /* Whether its next step is a decode step: for the prompt's last token, or for the reply's. */
 bool request_is_decoding(const request *r);
@@ -57,13 +57,14 @@ bool request_is_decoding(const request *r);
 int request_pending(const request *r);
 
 /* Describes a step over the first `count` of those. False if that failed, which ends the request. */
-bool request_segment(request *r, int count, model_segment *segment);
+bool request_segment(request *r, int count, batch_segment *segment);
 
-/* Takes the tokens that step drew, and tells the segment, which began at `first_row`, what to keep. */
-void request_take(request *r, model_segment *segment, int first_row);
+/* Takes the tokens that the step drew for its segment, which began at `first_row`, and says what to keep. */
+segment_commit request_take(request *r, const batch_segment *segment, const segment_result *result,
+                            int first_row);
 
-/* Follows model_settle(). */
-void request_settle(request *r, const model_segment *segment);
+/* Follows stage_commit(). */
+void request_commit(request *r, segment_commit commit);
 
 /* These do not change the result of a request that has ended. */
 void request_fail(request *r, const sluice_error *cause);

@@ -15,7 +15,7 @@ typedef struct {
 } token_state;
 
 struct sampler {
-    model *model;
+    stage *stage;
     int sequence, vocab;
     sluice_sampling sampling;
     token_state *token;     /* [vocab] */
@@ -25,6 +25,7 @@ struct sampler {
     int32_t *listed;  /* [vocab] */
     size_t listed_count;
     uint64_t revision;
+    sluice_error failure; /* of sending, since the reply began */
 };
 
 static sluice_status check_range(const char *name, float value, float least, float most, sluice_error *err) {
@@ -51,11 +52,11 @@ sluice_status sampling_check_bias(sluice_logit_bias bias, int vocab, sluice_erro
     return check_range("a logit bias", bias.bias, -100, 100, err);
 }
 
-sluice_status sampler_open(sampler **out, model *m, int sequence, int vocab, const tokenizer *tok,
+sluice_status sampler_open(sampler **out, stage *m, int sequence, int vocab, const tokenizer *tok,
                            sluice_error *err) {
     sampler *s = calloc(1, sizeof *s);
     if (s)
-        *s = (sampler){.model = m,
+        *s = (sampler){.stage = m,
                        .sequence = sequence,
                        .vocab = vocab,
                        .token = calloc(vocab, sizeof *s->token),
@@ -101,13 +102,16 @@ static void send_changes(sampler *s, int32_t first, int32_t end) {
         highest = id;
     }
     if (lowest > highest) return;
-    model_adjust(s->model, s->sequence, lowest, highest - lowest + 1, &s->sent[lowest]);
+    if (stage_adjust(s->stage, s->sequence, lowest, highest - lowest + 1, &s->sent[lowest], &s->failure) !=
+        SLUICE_OK)
+        for (int32_t id = lowest; id <= highest; id++) s->sent[id].bias = NAN; /* which equals nothing */
     s->revision++;
 }
 
 void sampler_begin(sampler *s, const sluice_sampling *sampling, const sluice_logit_bias *biases,
                    size_t bias_count) {
     s->sampling = *sampling;
+    s->failure.status = SLUICE_OK;
     s->only_listed = false;
     s->listed_count = 0;
     for (int32_t id = 0; id < s->vocab; id++) s->token[id] = (token_state){.padding = s->token[id].padding};
@@ -136,6 +140,11 @@ void sampler_constrain(sampler *s, token_constraint constraint) {
         send_changes(s, s->listed[i], s->listed[i] + 1);
     }
     s->listed_count = count;
+}
+
+sluice_status sampler_status(const sampler *s, sluice_error *err) {
+    if (s->failure.status != SLUICE_OK && err) *err = s->failure;
+    return s->failure.status;
 }
 
 uint64_t sampler_revision(const sampler *s) {

@@ -4,7 +4,7 @@
 #ifndef SLUICE_ENGINE_SAMPLER_H
 #define SLUICE_ENGINE_SAMPLER_H
 
-#include "models/model.h"
+#include "runtime/stage.h"
 #include "text/chat/reply.h"
 
 typedef struct sampler sampler;
@@ -14,7 +14,7 @@ sluice_status sampling_check(const sluice_sampling *sampling, sluice_error *err)
 sluice_status sampling_check_bias(sluice_logit_bias bias, int vocab, sluice_error *err);
 
 /* `tok` may be NULL, and then no id is padding. */
-sluice_status sampler_open(sampler **out, model *m, int sequence, int vocab, const tokenizer *tok,
+sluice_status sampler_open(sampler **out, stage *m, int sequence, int vocab, const tokenizer *tok,
                            sluice_error *err);
 void sampler_close(sampler *s);
 
@@ -27,6 +27,9 @@ void sampler_count(sampler *s, int32_t token);
 
 /* Holds until the next call. */
 void sampler_constrain(sampler *s, token_constraint constraint);
+
+/* Whether the device has been told all of that. */
+sluice_status sampler_status(const sampler *s, sluice_error *err);
 
 /* Grows whenever the two calls above change what would be drawn. */
 uint64_t sampler_revision(const sampler *s);

@@ -1,22 +1,23 @@
 /* scheduler.c - requests join and leave.
  *
  * Running requests share the cache's pages, which hold at least one whole context. A request waits in the
- * queue until there are pages for its prompt. If replies then outgrow them, the youngest goes back to the
- * queue, and later runs its tokens again. So the oldest always goes on, and no page is ever lacking.
+ * queue until there are pages for its prompt. If replies then outgrow them, the youngest is preempted: it
+ * goes back to the queue, and later runs its tokens again. So the oldest always goes on, and no page is ever
+ * lacking.
  *
  * Callbacks may submit and cancel. So cancelling only marks a request, submitting only appends to the
  * queue, and a request is taken out of every list before it is closed. */
 #include "base/arith.h"
+#include "base/sized.h"
 #include "engine/engine.h"
-#include "engine/sized.h"
 
 /* A reply's tokens are about this far apart while a prompt is read. */
-#define SHARED_TURN_SECONDS 0.1
+#define SHARED_SLICE_SECONDS 0.1
 /* With no reply waiting, pausing serves only to notice that a request has come or gone. */
-#define LONE_TURN_SECONDS 1.0
+#define LONE_SLICE_SECONDS 1.0
 
-/* Tokens that a request may gain: in one turn, drafts included; and before it would be sent back. */
-enum { TURN_TOKENS = 2 * (1 + MAX_DRAFTS), ADMISSION_TOKENS = 256 };
+/* Tokens that a request may gain: in one slice, drafts included; and before it would be preempted. */
+enum { SLICE_TOKENS = 2 * (1 + MAX_DRAFTS), ADMISSION_TOKENS = 256 };
 
 /* How long a step with nothing else to do waits for the cache directory, and so may delay a new request. */
 enum { IDLE_SAVE_WAIT_MS = 2 };
@@ -25,11 +26,11 @@ void scheduler_open(sluice_engine *e) {
     scheduler *s = &e->scheduler;
     const int asked = e->options.draft;
     s->admission_tokens = ADMISSION_TOKENS;
-    s->shared_turn_seconds = SHARED_TURN_SECONDS;
-    s->lone_turn_seconds = LONE_TURN_SECONDS;
-    s->drafter = (drafter){.most = !model_can_draft(e->model) ? 0
-                                   : asked > 0                ? asked
-                                                              : MAX_DRAFTS,
+    s->shared_slice_seconds = SHARED_SLICE_SECONDS;
+    s->lone_slice_seconds = LONE_SLICE_SECONDS;
+    s->drafter = (drafter){.most = !e->info.drafts ? 0
+                                   : asked > 0     ? asked
+                                                   : MAX_DRAFTS,
                            .automatic = asked == SLUICE_DRAFT_AUTO};
 }
 
@@ -79,6 +80,7 @@ sluice_status sluice_submit(sluice_engine *engine, const sluice_request *options
                             sluice_error *err) {
     scheduler *s = &engine->scheduler;
     if (s->closing) return FAIL(err, SLUICE_E_CANCELLED, "the engine is closing");
+    TRY(stage_outcome(engine->stage, SLUICE_OK, NULL, err));
     request *r;
     TRY(request_open(&r, engine->file, engine->info.context, options, err));
     r->id = ++s->last_id;
@@ -108,7 +110,7 @@ static int pages_left(const sluice_engine *e, int more_tokens) {
 
 static void admit_queued(sluice_engine *e) {
     scheduler *s = &e->scheduler;
-    const int more_tokens = TURN_TOKENS + s->admission_tokens;
+    const int more_tokens = SLICE_TOKENS + s->admission_tokens;
     for (int i = 0; i < e->info.parallel && s->queue.first; i++) {
         if (s->running[i]) continue;
         if (pages_for(s->queue.first, more_tokens) > pages_left(e, more_tokens)) return;
@@ -121,12 +123,12 @@ static void admit_queued(sluice_engine *e) {
  */
 static bool make_room(sluice_engine *e) {
     scheduler *s = &e->scheduler;
-    while (pages_left(e, TURN_TOKENS) < 0) {
+    while (pages_left(e, SLICE_TOKENS) < 0) {
         request **youngest = NULL;
         for (request **r = s->running; r < s->running + e->info.parallel; r++)
             if (*r && (!youngest || (*r)->id > (*youngest)->id)) youngest = r;
-        if (!youngest || s->prompts.batch.paused) return false;
-        request_suspend(*youngest);
+        if (!youngest || s->prompts.paused_at) return false;
+        request_preempt(*youngest);
         queue_push_front(&s->queue, *youngest);
         *youngest = NULL;
     }
@@ -134,25 +136,26 @@ static bool make_room(sluice_engine *e) {
 }
 
 static bool is_in_paused_step(const scheduler *s, const request *r) {
-    for (int i = 0; s->prompts.batch.paused && i < s->prompts.batch.segments; i++)
+    for (int i = 0; s->prompts.paused_at && i < s->prompts.batch.segments; i++)
         if (s->prompts.owner[i] == r) return true;
     return false;
 }
 
 /* A paused step goes on while anyone wants it. Otherwise its sequences, half way through it, are emptied. */
-static void abandon_unwanted_step(scheduler *s) {
-    request_step *paused = &s->prompts;
-    if (!paused->batch.paused) return;
+static void abandon_unwanted_step(sluice_engine *e) {
+    request_step *paused = &e->scheduler.prompts;
+    if (!paused->paused_at) return;
     for (int i = 0; i < paused->batch.segments; i++)
         if (!paused->owner[i]->ended) return;
     for (int i = 0; i < paused->batch.segments; i++) sequence_truncate(paused->owner[i]->sequence, 0);
-    paused->batch.paused = false;
+    paused->paused_at = 0;
+    stage_abandon_prefill(e->stage);
 }
 
 static void close_ended(sluice_engine *e) {
     scheduler *s = &e->scheduler;
     request_queue ended = {0}, waiting = {0};
-    abandon_unwanted_step(s);
+    abandon_unwanted_step(e);
     for (int i = 0; i < e->info.parallel; i++) {
         if (!s->running[i] || !s->running[i]->ended || is_in_paused_step(s, s->running[i])) continue;
         queue_push(&ended, s->running[i]);
@@ -178,10 +181,18 @@ sluice_status scheduler_lend(sluice_engine *e, sequence **out, sluice_error *err
     return SLUICE_OK;
 }
 
+static void fail_all(scheduler *s, int sequences, const sluice_error *cause) {
+    for (int i = 0; i < sequences; i++)
+        if (s->running[i]) request_fail(s->running[i], cause);
+    for (request *r = s->queue.first; r; r = r->next) request_fail(r, cause);
+}
+
 bool sluice_engine_step(sluice_engine *engine) {
     close_ended(engine);
     admit_queued(engine);
-    scheduler_take_turn(engine, make_room(engine));
+    scheduler_run_slice(engine, make_room(engine));
+    if (engine->stage->failure.status != SLUICE_OK)
+        fail_all(&engine->scheduler, engine->info.parallel, &engine->stage->failure);
     close_ended(engine);
     const bool busy = has_requests(engine);
     prefix_disk *disk = engine->prefixes.disk;

@@ -1,4 +1,4 @@
-/* scheduler.h - which requests run (scheduler.c), and which of them share each step (turns.c).
+/* scheduler.h - which requests run (scheduler.c), and which of them share each step (batching.c).
  *
  * A step is of one kind: a prompt's last token and the drawn tokens always go through decode steps, and the
  * rest of it through prefill steps. Within a kind a row's bits do not depend on the other rows, so a reply
@@ -15,9 +15,12 @@ typedef struct {
 } request_queue;
 
 typedef struct {
-    model_batch batch;
-    model_segment segment[DECODE_ROWS];
+    batch batch;
+    batch_segment segment[DECODE_ROWS];
+    segment_result result[DECODE_ROWS];
+    segment_commit commit[DECODE_ROWS];
     request *owner[DECODE_ROWS];
+    int paused_at; /* the layer that it goes on from; 0 unless it has paused */
 } request_step;
 
 typedef struct {
@@ -29,8 +32,8 @@ typedef struct {
 
     request_step prompts; /* the latest prefill step, which may have paused */
     /* How long prompts run before they pause: with replies waiting, and with none. */
-    double shared_turn_seconds, lone_turn_seconds;
-    double owed_seconds; /* to replies, before the prompts' next turn; negative if nothing is */
+    double shared_slice_seconds, lone_slice_seconds;
+    double owed_seconds; /* to replies, before the prompts' next slice; negative if nothing is */
     drafter drafter;
 } scheduler;
 
@@ -44,7 +47,7 @@ void scheduler_close(sluice_engine *e);
  * them. */
 sluice_status scheduler_lend(sluice_engine *e, sequence **out, sluice_error *err);
 
-/* Gives the prompts or the replies a turn. Replies wait if they may not take more pages. */
-void scheduler_take_turn(sluice_engine *e, bool replies_may_grow);
+/* Gives the prompts or the replies a slice of time. Replies wait if they may not take more pages. */
+void scheduler_run_slice(sluice_engine *e, bool replies_may_grow);
 
 #endif

@@ -8,7 +8,7 @@
 sluice_status sequence_open(sequence *s, int vocab, const tokenizer *tok, sluice_error *err) {
     s->pages = calloc(CEIL_DIV(s->context, PAGE_TOKENS), sizeof *s->pages);
     if (!s->pages) return FAIL(err, SLUICE_E_MEMORY, "no memory for a page table of %d tokens", s->context);
-    return sampler_open(&s->sampler, s->model, s->number, vocab, tok, err);
+    return sampler_open(&s->sampler, s->stage, s->number, vocab, tok, err);
 }
 
 void sequence_close(sequence *s) {
@@ -19,7 +19,7 @@ void sequence_close(sequence *s) {
 }
 
 static void add_page(sequence *s, int32_t page) {
-    model_map_page(s->model, s->number, s->page_count, page);
+    stage_map_page(s->stage, s->number, s->page_count, page);
     s->pages[s->page_count++] = page;
 }
 
@@ -43,8 +43,8 @@ sluice_status sequence_resume(sequence *s, const int32_t *pages, int length, slu
     /* Taking a page may drop whatever `pages` belongs to. */
     const int32_t partial = pages[full];
     page_share(s->pool, partial);
-    const sluice_status status = add_fresh_page(s, err);
-    if (status == SLUICE_OK) model_copy_page(s->model, s->pages[full], partial);
+    sluice_status status = add_fresh_page(s, err);
+    if (status == SLUICE_OK) status = stage_copy_page(s->stage, s->pages[full], partial, err);
     page_release(s->pool, partial);
     return status;
 }
@@ -55,21 +55,21 @@ sluice_status sequence_reserve(sequence *s, int count, sluice_error *err) {
     return SLUICE_OK;
 }
 
-sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, model_segment *segment,
+sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, batch_segment *segment,
                                sluice_error *err) {
     TRY(sequence_reserve(s, count, err));
-    *segment = (model_segment){.sequence = s->number, .start = s->length, .count = count, .tokens = tokens};
+    *segment = (batch_segment){.sequence = s->number, .start = s->length, .count = count, .tokens = tokens};
     return SLUICE_OK;
 }
 
-sluice_status sequence_run(sequence *s, model_batch batch, const int32_t *tokens, int count,
-                           sluice_error *err) {
-    model_segment segment;
+sluice_status sequence_run(sequence *s, batch kind, const int32_t *tokens, int count, sluice_error *err) {
+    batch_segment segment;
     TRY(sequence_segment(s, tokens, count, &segment, err));
-    batch.segments = 1;
-    batch.segment = &segment;
-    TRY(model_step(s->model, &batch, err));
-    if (segment.status != SLUICE_OK) return model_segment_error(&segment, err);
+    kind.segments = 1;
+    kind.segment = &segment;
+    segment_result result;
+    TRY(stage_run(s->stage, &kind, &result, err));
+    TRY(segment_status(&segment, &result, err));
     s->length += count;
     return SLUICE_OK;
 }

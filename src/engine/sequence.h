@@ -1,4 +1,4 @@
-/* sequence.h - one of a model's numbered sequences: how many tokens it holds, and in which pages.
+/* sequence.h - one of a stage's numbered sequences: how many tokens it holds, and in which pages.
  * Engine thread only. */
 #ifndef SLUICE_ENGINE_SEQUENCE_H
 #define SLUICE_ENGINE_SEQUENCE_H
@@ -7,14 +7,14 @@
 #include "engine/sampler.h"
 
 typedef struct {
-    model *model;
+    stage *stage;
     page_pool *pool;
     int number, context;
     int length;     /* whoever runs a step advances it */
     int32_t *pages; /* [page_count], with room for a context */
     int page_count;
     sampler *sampler;
-    int32_t drafts[MAX_DRAFTS]; /* guesses at what follows its next token */
+    int32_t drafts[MAX_DRAFTS]; /* of what follows its next token */
     int draft_count;
 } sequence;
 
@@ -30,13 +30,12 @@ sluice_status sequence_resume(sequence *s, const int32_t *pages, int length, slu
 sluice_status sequence_reserve(sequence *s, int count, sluice_error *err);
 
 /* Does that, and describes the segment. */
-sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, model_segment *segment,
+sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, batch_segment *segment,
                                sluice_error *err);
 
-/* Runs the next `count` tokens in a step of their own, for their logits: the step is not settled. `batch`
- * gives its kind. */
-sluice_status sequence_run(sequence *s, model_batch batch, const int32_t *tokens, int count,
-                           sluice_error *err);
+/* Runs the next `count` tokens in a step of their own, for their logits: the step is not committed. `kind`
+ * gives its flags. */
+sluice_status sequence_run(sequence *s, batch kind, const int32_t *tokens, int count, sluice_error *err);
 
 /* Releases the pages past `length`. Recurrent state cannot be cut back, so unless `length` is 0 the caller
  * loads the state that was saved there. */

@@ -1,68 +1,62 @@
-/* config.h - one description of a model, whichever dialect of GGUF it came in.
- * Counts come from the file. Per-head sizes are those of backend/shapes.h, and a file with other
- * ones is refused by name. */
-#ifndef SLUICE_MODEL_CONFIG_H
-#define SLUICE_MODEL_CONFIG_H
-
-#include <stdbool.h>
+/* config.h - a model as a list of sublayers, each of some layer kind, in the order in which they run:
+ *
+ *     embedding | residual, mixer, residual, feed-forward | ... | residual, head | draft layer
+ *               |<------------- layer 0 ----------------->|
+ *
+ * A family (families/) makes the list from a file's keys. Everything else loops over it, and learns about
+ * an entry through layer.h. Immutable once read. */
+#ifndef SLUICE_MODELS_CONFIG_H
+#define SLUICE_MODELS_CONFIG_H
 
 #include "formats/gguf/gguf.h"
-#include "ops/shapes.h"
+#include "models/layers/kinds.h"
 
-enum { MAX_LAYERS = 256 };
+enum {
+    MAX_LAYERS = 256,
+    MAX_SUBLAYERS = 4 * MAX_LAYERS + 5,
+    MAX_KINDS = 8, /* in one model */
+    NO_LAYER = -1
+};
 
-typedef enum { FAMILY_FLASH, FAMILY_DSA } model_family;
+typedef struct model_family model_family;
 
-typedef enum {
-    DIALECT_FLASH,     /* glm5next and glm5-next, as unsloth and llama.cpp write them */
-    DIALECT_FLASH_DS4, /* glm5-next with other keys and tensor names, and raw A_log */
-    DIALECT_DSA        /* glm-dsa */
-} model_dialect;
-
-typedef enum {
-    MIXER_KDA,
-    MIXER_MLA,       /* runs its own indexer */
-    MIXER_MLA_SHARED /* reuses the selection of the nearest MIXER_MLA before it */
-} mixer_kind;
+/* Converters differ in their keys and tensor names. */
+typedef enum { DIALECT_LLAMA_CPP, DIALECT_ANTIREZ } model_dialect;
 
 typedef struct {
-    mixer_kind mixer;
-    bool moe;
-    float routed_clamp, dense_clamp; /* SwiGLU limits, INFINITY for none; dense covers shared experts */
-} layer_config;
-
-typedef struct {
-    model_family family;
+    const model_family *family;
     model_dialect dialect;
-    int layers;     /* the trunk */
-    int mtp_layers; /* 0 or 1: the draft block, described by layer[layers] */
+    int layers;       /* the trunk's */
+    int draft_layers; /* 0 or 1: the MTP head, which is layer number `layers` */
     int hidden, vocab, max_context;
     float norm_eps;
+    int streams;     /* of the trunk's residual: HC_STREAMS with mHC, and otherwise 1 */
+    float rope_base; /* 0 for a model without RoPE */
 
-    int streams; /* HC_STREAMS with mHC; 1 for a plain residual */
-    int sinkhorn_iterations;
-    float hc_eps;
+    /* Layers with routed experts all have as many, of one width. */
+    int experts, experts_used, expert_width;
+    bool has_experts[MAX_LAYERS];
 
-    int kda_heads;
-    float kda_decay_floor; /* log-decay = this * sigmoid(...) */
+    int heads, selected_tokens; /* of attention, for describing the model */
 
-    int heads, q_rank;
-    int rope_dims; /* 0, or ROPE_DIMS: the last channels of a QK_DIM query head */
-    float rope_base;
-
-    int index_heads;
-    int index_top_tokens; /* a multiple of index_pool */
-    int index_pool;       /* INDEX_POOL, or 1 where every token is scored alone */
-    float index_norm_eps;
-
-    int dense_width, expert_width, shared_width;
-    int experts, experts_used;
-    float expert_scale;
-    bool expert_normalize;
-
-    layer_config layer[MAX_LAYERS];
+    int sublayers, kinds;
+    int head; /* the trunk's last sublayer */
+    sublayer sublayer[MAX_SUBLAYERS];
 } model_config;
 
 sluice_status config_read(model_config *config, const gguf *file, sluice_error *err);
+
+/* ---- Making the list, in this order, once the numbers above are set. */
+
+void config_add_embedding(model_config *c);
+void config_add_layer(model_config *c, mhc_config mhc, sublayer mixer, sublayer feed_forward);
+void config_add_head(model_config *c);
+void config_add_draft_layer(model_config *c, sublayer mixer, sublayer feed_forward);
+
+/* What those are made of. */
+void config_add(model_config *c, int layer, sublayer s);
+
+/* The index of a layer's first sublayer. */
+int config_layer_start(const model_config *c, int layer);
 
 #endif

@@ -1,16 +1,45 @@
 /* source.h - a model's files, opened and understood, with no weights read. Immutable once open. */
-#ifndef SLUICE_MODEL_SOURCE_H
-#define SLUICE_MODEL_SOURCE_H
+#ifndef SLUICE_MODELS_SOURCE_H
+#define SLUICE_MODELS_SOURCE_H
 
-#include "models/catalog.h"
+#include "models/layer.h"
+
+/* A boolean key, true in a file of random weights. */
+#define SYNTHETIC_KEY "sluice.synthetic"
 
 typedef struct {
     gguf *file;
     model_config config;
-    model_catalog catalog;
+    /* NULL where a sublayer does not call for one, as for the filler indexers of layers that borrow a
+     * selection. */
+    const gguf_tensor *tensor[MAX_SUBLAYERS][MAX_KIND_TENSORS];
 } model_source;
 
 sluice_status source_open(model_source **out, const char *path, sluice_error *err);
 void source_close(model_source *source);
+
+/* Finds the tensors that `config` calls for in `file`. Fails by name on one that is missing or has another
+ * shape. */
+sluice_status source_bind(model_source *source, sluice_error *err);
+
+static inline const gguf_tensor *const *source_tensors(const model_source *source, const sublayer *s) {
+    return source->tensor[s - source->config.sublayer];
+}
+
+/* A layer's stacks of routed experts; NULLs if it has none. */
+typedef struct {
+    const gguf_tensor *part[EXPERT_PARTS];
+} expert_stacks;
+
+expert_stacks source_experts(const model_source *source, int layer);
+
+/* A tensor as a file of the model's dialect has it. */
+typedef struct {
+    char name[64];
+    int dims;
+    uint64_t ne[GGUF_MAX_DIMS]; /* 1 beyond `dims` */
+} stored_tensor;
+
+stored_tensor tensor_as_stored(const model_config *config, const sublayer *s, const tensor_spec *spec);
 
 #endif

@@ -223,6 +223,10 @@ PORTABLE void expert_set_add(expert_set *set, int32_t expert) {
     set->bits[expert / 32] |= 1u << (expert % 32);
 }
 
+PORTABLE void expert_set_remove(expert_set *set, int32_t expert) {
+    set->bits[expert / 32] &= ~(1u << (expert % 32));
+}
+
 /* Runs each picked expert on the rows that picked it. Leaving some to a later call changes no bit of
  * any result. A pick that is neither deferred nor present raises FAULT_EXPERT_ABSENT. */
 typedef struct {

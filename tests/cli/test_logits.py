@@ -98,14 +98,12 @@ def emulated(sluice, build_dir, monkeypatch, card):
     path = build_dir / "tests" / "sluice-emulated"
     if not path.is_file():
         pytest.skip(f"needs {path}, which `make test` builds")
-    monkeypatch.delenv("SLUICE_TEST_LARGE_GPU", raising=False)
-    if card == "large":
-        monkeypatch.setenv("SLUICE_TEST_LARGE_GPU", "1")
+    monkeypatch.setenv("SLUICE_TEST_GPU", card)
     return lambda *args: sluice(*args, "--device", "cuda", executable=path)
 
 
-# It is in decode that the cards differ: the large one has bulk copies, and room for longer rings.
-@pytest.mark.parametrize(("card", "chunk"), [("small", None), ("small", 3), ("large", 1)])
+# It is in decode that the cards differ: later ones have TMA, and the large one has room for longer rings.
+@pytest.mark.parametrize(("card", "chunk"), [("sm_86", None), ("integrated", 3), ("large", 1)])
 @pytest.mark.parametrize("name", FIXTURES)
 def test_fixture_on_emulated_kernels(emulated, models, tmp_path, name, chunk):
     case, out = models / name, tmp_path / "logits.npy"
@@ -113,7 +111,7 @@ def test_fixture_on_emulated_kernels(emulated, models, tmp_path, name, chunk):
     assert_within(np.load(case / "logits.npy"), np.load(out), "half")
 
 
-@pytest.mark.parametrize(("card", "chunk"), [("small", None), ("large", 5)])
+@pytest.mark.parametrize(("card", "chunk"), [("sm_120", None), ("large", 5)])
 @pytest.mark.parametrize("name", ["flash-iq-shards", "glm52"])
 def test_golden_on_emulated_kernels(emulated, check_golden, name, chunk):
     check_golden(emulated, name, "half", *chunked(chunk))

@@ -1,32 +1,56 @@
 /* runtime.cpp - the emulated device: its memory, streams and graphs, and the limits of a launch. */
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <stdio.h>
 #include <utility>
 #include <vector>
 
+#include "emulator/faults.h"
 #include "grid.h"
 
-typedef std::vector<std::function<void()>> recording;
+typedef std::vector<std::function<void()>> captured_work;
 
 struct CUstream_st {
     bool capturing;
-    recording captured;
+    captured_work captured;
 };
 struct CUevent_st {};
 struct CUgraph_st {
-    recording work;
+    captured_work work;
 };
 struct CUgraphExec_st {
-    recording work;
+    captured_work work;
 };
 
 namespace {
 
 constexpr size_t DEVICE_BYTES = size_t(8) << 30;
 constexpr size_t PLAIN_SHARED_BYTES = 48 << 10;
-const bool LARGE_GPU = getenv("SLUICE_TEST_LARGE_GPU") != nullptr;
-const size_t MOST_SHARED_BYTES = (LARGE_GPU ? 227 : 99) << 10;
+
+struct pose {
+    const char *name;
+    int capability;
+    size_t block_kib;
+    bool integrated;
+};
+
+/* An RTX 3090, an H100, an RTX 5090 and a DGX Spark. The H100 says that it is of the next generation, since
+ * wgmma is not emulated. */
+pose pose_from_environment() {
+    static const pose POSES[] = {{"sm_86", 86, 99, false},
+                                 {"large", 100, 227, false},
+                                 {"sm_120", 120, 99, false},
+                                 {"integrated", 121, 99, true}};
+    const char *name = getenv("SLUICE_TEST_GPU");
+    for (const pose &p : POSES)
+        if (!name || strcmp(name, p.name) == 0) return p;
+    fprintf(stderr, "SLUICE_TEST_GPU must be sm_86, large, sm_120 or integrated\n");
+    abort();
+}
+
+const pose POSE = pose_from_environment();
+const size_t MOST_SHARED_BYTES = POSE.block_kib << 10;
 constexpr int MULTIPROCESSORS = 4;
 
 typedef std::map<uintptr_t, size_t> ranges; /* start -> bytes */
@@ -43,6 +67,27 @@ std::mutex error_lock;
 cudaError_t fail(cudaError_t error) {
     const std::lock_guard<std::mutex> hold(error_lock);
     return last_errors[pthread_self()] = error;
+}
+
+std::atomic<int> calls_until_fault;
+std::atomic<bool> fault_is_sticky, is_lost;
+
+/* A file at $SLUICE_TEST_GPU_FAULT that holds "once" or "lost" sets a fault off in a running program. */
+void look_for_fault_file() {
+    static const char *const path = getenv("SLUICE_TEST_GPU_FAULT");
+    FILE *file = path ? fopen(path, "r") : nullptr;
+    if (!file) return;
+    emulator_fail_call(1, fgetc(file) == 'l');
+    fclose(file);
+    remove(path);
+}
+
+/* Called by all that puts work on a stream, waits for it, or makes a graph. */
+cudaError_t injected_fault() {
+    look_for_fault_file();
+    const bool now = calls_until_fault > 0 && --calls_until_fault == 0;
+    if (now && fault_is_sticky) is_lost = true;
+    return is_lost ? fail(cudaErrorLaunchFailure) : now ? fail(cudaErrorMemoryAllocation) : cudaSuccess;
 }
 
 /* How many bytes from `address` on belong to one of the ranges. */
@@ -65,6 +110,7 @@ bool is_capturing(cudaStream_t stream) {
 }
 
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
+    if (const cudaError_t fault = injected_fault()) return fault;
     if (is_capturing(stream))
         stream->captured.push_back(std::move(work));
     else
@@ -72,9 +118,9 @@ cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
     return cudaSuccess;
 }
 
-/* Waiting cannot be recorded, and nor can events, since no graph here spans two streams. */
+/* Waiting cannot be captured, and nor can events, since no graph here spans two streams. */
 cudaError_t outside_capture(cudaStream_t stream) {
-    return is_capturing(stream) ? fail(cudaErrorStreamCaptureUnsupported) : cudaSuccess;
+    return is_capturing(stream) ? fail(cudaErrorStreamCaptureUnsupported) : injected_fault();
 }
 
 bool can_copy(const void *address, size_t bytes, bool must_be_device, cudaStream_t stream) {
@@ -103,6 +149,12 @@ cudaError_t destroy(T *handle) {
 
 } // namespace
 
+extern "C" int emulator_fail_call(int calls, bool sticky) {
+    is_lost = false;
+    fault_is_sticky = sticky;
+    return calls_until_fault.exchange(calls);
+}
+
 cudaError_t cudaGetLastError() {
     const std::lock_guard<std::mutex> hold(error_lock);
     return std::exchange(last_errors[pthread_self()], cudaSuccess);
@@ -119,6 +171,7 @@ const char *cudaGetErrorString(cudaError_t error) {
     case cudaErrorHostMemoryAlreadyRegistered: return "the memory is already pinned";
     case cudaErrorHostMemoryNotRegistered: return "the memory is not pinned";
     case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
+    case cudaErrorLaunchFailure: return "unspecified launch failure";
     default: return "unknown error";
     }
 }
@@ -137,8 +190,9 @@ cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     *properties = {};
     snprintf(properties->name, sizeof properties->name, "Emulated GPU");
-    properties->major = 8;
-    properties->minor = 6;
+    properties->major = POSE.capability / 10;
+    properties->minor = POSE.capability % 10;
+    properties->integrated = POSE.integrated;
     properties->multiProcessorCount = MULTIPROCESSORS;
     properties->l2CacheSize = 1 << 20;
     properties->totalGlobalMem = DEVICE_BYTES;
@@ -158,7 +212,7 @@ cudaError_t cudaRuntimeGetVersion(int *version) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
-    return cudaSuccess;
+    return is_lost ? fail(cudaErrorLaunchFailure) : cudaSuccess;
 }
 
 /* ---- Streams, events and graphs */
@@ -192,11 +246,12 @@ cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t) {
-    return cudaSuccess;
+    return injected_fault();
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
     if (!stream || stream->capturing) return fail(cudaErrorIllegalState);
+    if (const cudaError_t fault = injected_fault()) return fault;
     stream->capturing = true;
     return cudaSuccess;
 }
@@ -208,12 +263,13 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long) {
+    if (const cudaError_t fault = injected_fault()) return fault;
     return graph ? create(executable, {graph->work}) : fail(cudaErrorInvalidValue);
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     if (!executable) return fail(cudaErrorInvalidValue);
-    if (is_capturing(stream)) return outside_capture(stream);
+    if (const cudaError_t refusal = outside_capture(stream)) return refusal;
     for (const auto &work : executable->work) work();
     return cudaSuccess;
 }
@@ -289,8 +345,8 @@ cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t strea
     return enqueue(stream, [=] { memset(to, byte, bytes); });
 }
 
-bool emulator::is_large_gpu() {
-    return LARGE_GPU;
+bool emulator::has_tma() {
+    return POSE.capability >= 90;
 }
 
 bool emulator::device_can_reach(const void *address, size_t bytes) {
@@ -309,7 +365,7 @@ cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel) {
     *attributes = {};
-    attributes->binaryVersion = attributes->ptxVersion = LARGE_GPU ? 90 : 86;
+    attributes->binaryVersion = attributes->ptxVersion = POSE.capability;
     attributes->maxThreadsPerBlock = emulator::MAX_BLOCK_THREADS;
     attributes->maxDynamicSharedSizeBytes = int(shared_limit(kernel));
     return cudaSuccess;

@@ -53,7 +53,7 @@ static inline rig rig_open_with(test_path path, sluice_engine_options options) {
     ASSERT_OK(sluice_model_open(&r.model, path.text, &err));
     ASSERT_OK(sluice_engine_open(&r.engine, r.model, &options, &err));
     /* Prompts pause only where a test asks for it, however slow the machine. */
-    r.engine->scheduler.shared_turn_seconds = r.engine->scheduler.lone_turn_seconds = 1e6;
+    r.engine->scheduler.shared_slice_seconds = r.engine->scheduler.lone_slice_seconds = 1e6;
     return r;
 }
 

@@ -20,7 +20,7 @@ static inline test_path narrow_model(int family) {
 /* The smallest cap that gives Flash so many snapshots. */
 static inline uint64_t ram_for_snapshots(int count) {
     const rig r = rig_open(narrow_model(FLASH), 1, 1);
-    const uint64_t bytes = count * model_state_bytes(r.engine->model);
+    const uint64_t bytes = count * stage_state_bytes(r.engine->stage);
     rig_close(r);
     return bytes;
 }

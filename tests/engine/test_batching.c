@@ -38,7 +38,7 @@ static void shrink_pages(sluice_engine *e, int count) {
 }
 
 typedef struct {
-    int interludes, shared_checks, suspensions;
+    int drafts_in_pauses, shared_checks, suspensions;
 } events;
 
 static void meddle(sluice_engine *e, user *users, uint64_t *random, events *seen) {
@@ -50,7 +50,7 @@ static void meddle(sluice_engine *e, user *users, uint64_t *random, events *seen
         drafting += (*r)->sequence->draft_count > 0;
     }
     seen->shared_checks += drafting > 1;
-    seen->interludes += drafting > 0 && s->prompts.batch.paused;
+    seen->drafts_in_pauses += drafting > 0 && s->prompts.paused_at;
     seen->suspensions += s->queue.first && s->queue.first->reported_position >= 0;
 }
 
@@ -65,7 +65,7 @@ START_TEST(a_reply_depends_on_nothing_around_it) {
                                            .prefix_cache = _i % 3 == 0};
     const rig r = rig_for_case(index, streamed, options);
     scheduler *s = &r.engine->scheduler;
-    s->shared_turn_seconds = s->lone_turn_seconds = 0;
+    s->shared_slice_seconds = s->lone_slice_seconds = 0;
     if (few_pages) {
         shrink_pages(r.engine, CONTEXT / PAGE_TOKENS + options.prefix_cache);
         s->admission_tokens = 0;
@@ -81,7 +81,7 @@ START_TEST(a_reply_depends_on_nothing_around_it) {
             u->id = submit_scored(r, &u->heard, prompt, u->sampling, u->reply_tokens);
             sluice_prompt_free(prompt);
         }
-        if (s->prompts.batch.paused && leaver->heard.prompt_events > 0) sluice_cancel(r.engine, leaver->id);
+        if (s->prompts.paused_at && leaver->heard.prompt_events > 0) sluice_cancel(r.engine, leaver->id);
         sluice_engine_step(r.engine);
         meddle(r.engine, users, &random, &seen);
     }
@@ -94,7 +94,7 @@ START_TEST(a_reply_depends_on_nothing_around_it) {
                       u->heard.result.error.message);
     }
     ck_assert((seen.suspensions > 0) == few_pages);
-    if (options.draft > 0 && !few_pages) ck_assert(seen.interludes > 0 && seen.shared_checks > 0);
+    if (options.draft > 0 && !few_pages) ck_assert(seen.drafts_in_pauses > 0 && seen.shared_checks > 0);
     if (!options.prefix_cache) ck_assert_int_eq(r.engine->pages.free_count, r.engine->pages.count);
     rig_close(r);
 }
@@ -110,11 +110,11 @@ START_TEST(a_cancelled_prompt_ends_at_the_next_pause) {
     const record expected = answer_scored(fresh, same, greedy, 3);
 
     answer_scored(r, opening, greedy, 1);
-    r.engine->scheduler.lone_turn_seconds = 0;
+    r.engine->scheduler.lone_slice_seconds = 0;
     record cancelled = {0};
     const uint64_t id = submit_scored(r, &cancelled, prompt, greedy, 3);
     for (int i = 0; i < 2; i++) sluice_engine_step(r.engine);
-    ck_assert_int_eq(r.engine->scheduler.prompts.batch.done_layers, 2);
+    ck_assert_int_eq(r.engine->scheduler.prompts.paused_at, 2);
     sluice_cancel(r.engine, id);
     ck_assert(!sluice_engine_step(r.engine) && cancelled.done && cancelled.prompt_read == 29);
 

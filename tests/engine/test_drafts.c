@@ -23,31 +23,29 @@ static void read_rows(int index, const char *name, float *rows, size_t count) {
     ck_assert(fread(rows, sizeof *rows, count, file) == count && fclose(file) == 0);
 }
 
-/* Runs `count` tokens, and then `drafts` wrong ones that it takes back. */
+/* Runs `count` tokens, and then `drafts` wrong ones that it rolls back. */
 static void feed(sequence *s, const int32_t *tokens, int count, int drafts) {
     sluice_error err;
     int32_t rows[MOST_TOKENS] = {0};
     memcpy(rows, tokens + s->length, count * sizeof *rows);
-    model_segment segment;
+    batch_segment segment;
     ASSERT_OK(sequence_segment(s, rows, count + drafts, &segment, &err));
     segment.drafts = drafts;
-    model_batch batch = {.decode = count == 1, .segments = 1, .segment = &segment};
-    ASSERT_OK(model_step(s->model, &batch, &err));
-    segment.kept = count;
-    segment.next = tokens[s->length += count];
-    ASSERT_OK(model_settle(s->model, &batch, &err));
+    const batch b = {.decode = count == 1, .segments = 1, .segment = &segment};
+    ASSERT_OK(stage_run(s->stage, &b, &(segment_result){0}, &err));
+    ASSERT_OK(stage_commit(s->stage, &b, &(segment_commit){count, tokens[s->length += count]}, &err));
 }
 
 static double draft_error(sequence *s, int round, int32_t token, const float *expected, int vocab) {
     sluice_error err;
     float logits[MOST_VOCAB];
-    model_guess guess = {.position = s->length - 1, .token = token, .sampling = {.top_p = 1}};
+    draft_slot draft = {.position = s->length - 1, .token = token, .sampling = {.top_p = 1}};
     ASSERT_OK(sequence_reserve(s, MAX_DRAFTS, &err));
-    ASSERT_OK(model_draft(s->model, &(model_drafts){.round = round, .count = 1, .guess = &guess}, &err));
-    ASSERT_OK(model_logits(s->model, 0, 1, logits, &err));
+    ASSERT_OK(stage_draft(s->stage, round, &draft, 1, &err));
+    ASSERT_OK(stage_logits(s->stage, 0, 1, logits, &err));
     double difference = 0, size = 0;
     for (int id = 0; id < vocab; id++) {
-        ck_assert(logits[id] <= logits[guess.token]);
+        ck_assert(logits[id] <= logits[draft.token]);
         difference += pow(logits[id] - expected[id], 2);
         size += pow(expected[id], 2);
     }
@@ -83,7 +81,7 @@ START_TEST(the_draft_block_agrees_with_pytorch) {
 }
 END_TEST
 
-/* ---- Taking back */
+/* ---- Rolling back */
 
 static record answer_with_planted(rig r, const sluice_prompt *prompt, sluice_sampling sampling,
                                   const record *truth, int plain_steps, int wrong_at) {
@@ -97,7 +95,7 @@ static record answer_with_planted(rig r, const sluice_prompt *prompt, sluice_sam
     return heard;
 }
 
-/* Known fault 14. The replies cross a page's end, and each run of drafts starts at every place in a pool. */
+/* The replies cross a page's end, and each run of drafts starts at every place in a pool. */
 START_TEST(a_draft_may_fail_at_any_position) {
     enum { PROMPT = PAGE_TOKENS - 7, REPLY = 16 };
     const int index = _i / 2;

@@ -328,7 +328,7 @@ START_TEST(every_prompt_is_saved_or_logged_when_memory_is_short) {
     const int family = _i == 2 ? GLM_5_2 : FLASH, snapshots = _i == 0 ? 2 : PARALLEL;
     setting s = setting_for(narrow_model(family), "short", _i, 64);
     const rig plain = rig_open(s.model, 64, 1);
-    s.ram_bytes = prefix_disk_ram_bytes(model_page_bytes(plain.engine->model)) + ram_for_snapshots(snapshots);
+    s.ram_bytes = prefix_disk_ram_bytes(stage_page_bytes(plain.engine->stage)) + ram_for_snapshots(snapshots);
     rig_close(plain);
     s.parallel = PARALLEL;
     const rig r = start(&s);

@@ -7,7 +7,7 @@
 enum { LAYERS = 3, EXPERTS = 12, USED = 8, STEPS = 2 };
 
 static const model_config CONFIG = {
-    .layers = LAYERS, .experts = EXPERTS, .experts_used = USED, .layer = {[1].moe = true, [2].moe = true}};
+    .layers = LAYERS, .experts = EXPERTS, .experts_used = USED, .has_experts = {false, true, true}};
 
 START_TEST(uniform_picks_are_distinct_and_even) {
     enum { ROWS = 1500 };
@@ -31,16 +31,16 @@ START_TEST(uniform_picks_are_distinct_and_even) {
 END_TEST
 
 typedef struct {
-    uint8_t pick[STEPS][TRACE_ROWS][TRACE_LAYERS][TRACE_PICKS];
+    uint8_t pick[STEPS][TRACE_ROWS][TRACE_LAYERS][TRACE_IDS];
 } trace;
 
 /* All that the model above has no use for is invalid. */
 static trace make_trace(void) {
     trace t;
     memset(&t, 0xff, sizeof t);
-    for (int step = 0; step < STEPS; step++)
+    for (int index = 0; index < STEPS; index++)
         for (int layer = 0; layer < 2; layer++)
-            for (int i = 0; i < USED; i++) t.pick[step][0][layer][i] = (uint8_t)(2 * step + layer + i);
+            for (int i = 0; i < USED; i++) t.pick[index][0][layer][i] = (uint8_t)(2 * index + layer + i);
     return t;
 }
 
@@ -75,19 +75,19 @@ START_TEST(drafts_take_the_traces_other_rows) {
     sluice_error err;
     routes r;
     trace t = make_trace();
-    for (int step = 0; step < STEPS; step++)
+    for (int index = 0; index < STEPS; index++)
         for (int at = 0; at < DRAFTS * 2 * USED; at++)
-            t.pick[step][1 + at / (2 * USED)][at / USED % 2][at % USED] = (uint8_t)((step + at) % EXPERTS);
+            t.pick[index][1 + at / (2 * USED)][at / USED % 2][at % USED] = (uint8_t)((index + at) % EXPERTS);
     ASSERT_OK(open_trace(&r, &t, sizeof t, &err));
-    ASSERT_FAILS(routes_check_drafts(&r, DRAFTS + 1, &err), SLUICE_E_FORMAT, "picks expert 255");
+    ASSERT_FAILS(routes_check_drafts(&r, DRAFTS + 1, &err), SLUICE_E_FORMAT, "chooses expert 255");
     ASSERT_OK(routes_check_drafts(&r, DRAFTS, &err));
     int32_t picks[LAYERS][STEPS][1 + DRAFTS][USED];
     routes_next_with_drafts(&r, STEPS, DRAFTS, &picks[0][0][0][0]);
     for (int layer = 1; layer < LAYERS; layer++)
-        for (int step = 0; step < STEPS; step++)
+        for (int index = 0; index < STEPS; index++)
             for (int row = 0; row <= DRAFTS; row++)
                 for (int i = 0; i < USED; i++)
-                    ck_assert_int_eq(picks[layer][step][row][i], t.pick[step][row][layer - 1][i]);
+                    ck_assert_int_eq(picks[layer][index][row][i], t.pick[index][row][layer - 1][i]);
     routes_close(&r);
 }
 END_TEST
@@ -99,7 +99,7 @@ START_TEST(a_bad_trace_is_refused) {
     ASSERT_FAILS(open_trace(&r, &t, sizeof t - 1, &err), SLUICE_E_FORMAT, "4799 bytes");
     ASSERT_FAILS(open_trace(&r, &t, 0, &err), SLUICE_E_FORMAT, "0 bytes");
     t.pick[1][0][1][7] = EXPERTS;
-    ASSERT_FAILS(open_trace(&r, &t, sizeof t, &err), SLUICE_E_FORMAT, "step 1 picks expert 12, and this");
+    ASSERT_FAILS(open_trace(&r, &t, sizeof t, &err), SLUICE_E_FORMAT, "step 1 chooses expert 12, and this");
     t.pick[1][0][1][7] = t.pick[1][0][1][0];
     ASSERT_FAILS(open_trace(&r, &t, sizeof t, &err), SLUICE_E_FORMAT, "twice");
 }

@@ -48,7 +48,7 @@ START_TEST(a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt) {
     sluice_prompt *brief = random_prompt(r, 3, 1), *lengthy = random_prompt(r, LONG, 2);
     const sluice_sampling greedy = sampling_at(0, 0);
     record talking = {0}, slow = {0}, late = {0};
-    r.engine->scheduler.shared_turn_seconds = 0; /* a layer at a time */
+    r.engine->scheduler.shared_slice_seconds = 0; /* a layer at a time */
     submit(r, &talking, brief, greedy, 8);
     while (talking.count == 0) sluice_engine_step(r.engine);
     submit(r, &slow, lengthy, greedy, 2);

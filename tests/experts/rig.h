@@ -1,5 +1,5 @@
-/* rig.h - a store over a file of very small experts, on a lazy device. In place of multiplying, the experts
- * operation checks that it was given the file's bytes. One rig at a time. */
+/* rig.h - a store and a dispatcher over a file of very small experts, on a lazy device. In place of
+ * multiplying, the experts operation checks that it was given the file's bytes. One rig at a time. */
 #ifndef SLUICE_TESTS_EXPERTS_RIG_H
 #define SLUICE_TESTS_EXPERTS_RIG_H
 
@@ -9,28 +9,40 @@
 #include "base/arith.h"
 #include "base/random.h"
 #include "gguf/files.h"
-#include "runtime/experts/store.h"
+#include "runtime/experts/dispatch.h"
 #include "support/lazy_backend.h"
 
-enum { MOST_PICKS = 8192, BORROWED_BYTE = 0xb0 };
+enum { MOST_PICKS = 8192, WORKSPACE_BYTE = 0xb0 };
 
 typedef struct {
     int layers, experts, used;
     bool mixed; /* every fourth layer has no experts, and the others are of three sizes */
 } rig_shape;
 
+typedef struct {
+    store_sizes store;
+    uint64_t chunk_bytes;
+} rig_plan;
+
+typedef sluice_status rig_inspector(step_hook *hook, int layer, const step *s, const experts_op *op,
+                                    sluice_error *e);
+
 static struct {
     test_path path;
     uint8_t *file_bytes;
     gguf *file;
     expert_layout layout;
-    store_sizes sizes;
+    rig_plan sizes;
     backend *be;
+    gguf_watch *watch;
+    void *device_memory; /* the store's, and then the dispatcher's */
     expert_store *store;
+    expert_dispatch dispatch;
+    step_hook inspector;
     int32_t *device_picks; /* [layers][MOST_PICKS] */
     uint8_t *runs;         /* the same shape: how often each pick was run */
     uint64_t random;
-    bool cpu_lane; /* of the next store */
+    bool cpu_offload; /* of the next store */
 } rig;
 
 static sluice_error err;
@@ -91,24 +103,24 @@ static inline void check_experts(backend *cpu, const step *s, const experts_op *
     }
 }
 
-/* So many percent of each class, or as few as work. The pool has no room but its slots, unless a loan of
- * `lendable_bytes` and two waves needs more. */
-static inline store_sizes rig_sizes(int device_percent, int ram_percent, int wave_records,
-                                    uint64_t lendable_bytes) {
-    store_sizes sizes = {.wave_bytes = wave_records * rig.layout.largest_record_bytes};
+/* So many percent of each class, or as few as work. The region has no room but its slots, unless reserving
+ * `reservable_bytes` and two chunks needs more. */
+static inline rig_plan rig_sizes(int device_percent, int ram_percent, int chunk_records,
+                                 uint64_t reservable_bytes) {
+    rig_plan sizes = {.chunk_bytes = chunk_records * rig.layout.largest_record_bytes};
     for (int c = 0; c < rig.layout.classes; c++) {
         const int all = rig.layout.class_of[c].experts;
-        sizes.slots[TIER_DEVICE].of[c] = MAX_OF(all * device_percent / 100, rig.layout.used);
-        sizes.slots[TIER_RAM].of[c] = all * ram_percent / 100;
+        sizes.store.slots[TIER_DEVICE].of[c] = MAX_OF(all * device_percent / 100, rig.layout.used);
+        sizes.store.slots[TIER_RAM].of[c] = all * ram_percent / 100;
     }
     const slot_counts fewest = slots_fewest(&rig.layout);
-    const uint64_t least_bytes =
-        slots_bytes(&rig.layout, &fewest) + 2 * sizes.wave_bytes + ROUND_UP(lendable_bytes, ARENA_ALIGNMENT);
-    sizes.pool_bytes = MAX_OF(slots_bytes(&rig.layout, &sizes.slots[TIER_DEVICE]), least_bytes);
+    const uint64_t least_bytes = slots_bytes(&rig.layout, &fewest) + 2 * sizes.chunk_bytes +
+                                 ROUND_UP(reservable_bytes, ARENA_ALIGNMENT);
+    sizes.store.region_bytes = MAX_OF(slots_bytes(&rig.layout, &sizes.store.slots[TIER_DEVICE]), least_bytes);
     return sizes;
 }
 
-static inline void rig_open(store_sizes sizes, int eager, store_inspector *inspect) {
+static inline void rig_open(rig_plan sizes, int eager, rig_inspector *inspect) {
     void *picks;
     const size_t entries = (size_t)rig.layout.layers * MOST_PICKS;
     rig.sizes = sizes;
@@ -118,21 +130,44 @@ static inline void rig_open(store_sizes sizes, int eager, store_inspector *inspe
     rig.device_picks = picks;
     rig.runs = malloc(entries);
     ck_assert_ptr_nonnull(rig.runs);
+    const uint64_t store_bytes = sizes.store.region_bytes + store_table_bytes(&rig.layout);
+    ASSERT_OK(device_allocate(rig.be->device, store_bytes + dispatch_device_bytes(&rig.layout),
+                              &rig.device_memory, &err));
+    ASSERT_OK(gguf_watch_open(&rig.watch, rig.file, false, &err));
+    rig.inspector = (step_hook){.inspect_experts = inspect};
+    const dispatch_options dispatching = {.layout = &rig.layout,
+                                          .be = rig.be,
+                                          .device_memory = (uint8_t *)rig.device_memory + store_bytes,
+                                          .chunk_bytes = sizes.chunk_bytes,
+                                          .cpu_offload = rig.cpu_offload,
+                                          .even_split = inspect != NULL,
+                                          .threads = 1};
+    ASSERT_OK(dispatch_open(&rig.dispatch, &dispatching, &err));
     const store_options options = {.file = rig.file,
+                                   .watch = rig.watch,
                                    .layout = &rig.layout,
-                                   .sizes = &rig.sizes,
-                                   .be = rig.be,
+                                   .sizes = &rig.sizes.store,
+                                   .device = rig.be->device,
+                                   .region = rig.device_memory,
                                    .threads = 1,
-                                   .cpu_lane = rig.cpu_lane,
-                                   .inspect = inspect};
+                                   .poison = inspect != NULL};
     ASSERT_OK(store_open(&rig.store, &options, &err));
 }
 
 static inline void rig_close(void) {
     store_close(rig.store);
+    dispatch_close(&rig.dispatch);
+    gguf_watch_close(rig.watch);
+    device_release(rig.be->device, rig.device_memory);
     device_release(rig.be->device, rig.device_picks);
     backend_close(rig.be);
     free(rig.runs);
+}
+
+static inline sluice_status rig_begin(const dispatch_step *next) {
+    dispatch_step inspected = *next;
+    if (rig.inspector.inspect_experts) inspected.hooks = &rig.inspector;
+    return dispatch_begin(&rig.dispatch, rig.store, &inspected, &err);
 }
 
 static inline int32_t *rig_picks(int layer) {
@@ -158,7 +193,7 @@ static inline void rig_pick_the_last(void) {
         for (int i = 0; i < rig.layout.used; i++) rig_picks(layer)[i] = rig.layout.experts - 1 - i;
 }
 
-static inline sluice_status rig_layers(const store_step *next) {
+static inline sluice_status rig_layers(const dispatch_step *next) {
     const int rows = next->rows;
     for (int layer = next->first_layer; layer < next->end_layer; layer++) {
         if (!layout_has_experts(&rig.layout, layer)) continue;
@@ -167,43 +202,43 @@ static inline sluice_status rig_layers(const store_step *next) {
                                .used = rig.layout.used,
                                .picks = rig_picks(layer)};
         memset(rig.runs + (size_t)layer * MOST_PICKS, 0, (size_t)rows * op.used);
-        store_send_picks(rig.store, op.picks);
-        store_fence_picks(rig.store);
-        TRY(store_run_layer(rig.store, layer, &(step){.rows = rows}, &op, &err));
+        dispatch_copy_ids(&rig.dispatch, op.picks);
+        dispatch_record_ids(&rig.dispatch);
+        TRY(dispatch_layer(&rig.dispatch, layer, &(step){.rows = rows}, &op, &err));
     }
     return device_synchronize(rig.be->device, STREAM_COMPUTE, &err);
 }
 
-/* Runs the picks that were made. Each must run once, and the first `borrowed_bytes` of the device's memory be
- * left alone: a step that begins a loan fills them. */
-static inline sluice_status rig_run(store_step next, uint64_t borrowed_bytes) {
-    void *borrowed;
-    sluice_status status = store_begin_step(rig.store, &next, &borrowed, &err);
+/* Runs the picks that were made. Each must run once, and the first `workspace_bytes` of the device's memory
+ * be left alone: a step that reserves them fills them. */
+static inline sluice_status rig_run(dispatch_step next, uint64_t workspace_bytes) {
+    sluice_status status = rig_begin(&next);
     if (status == SLUICE_OK) {
-        if (!next.keeps_loan && !next.continues)
-            device_fill(rig.be->device, STREAM_COMPUTE, borrowed, BORROWED_BYTE, borrowed_bytes);
+        if (!next.keeps_reserved && !next.continues)
+            device_fill(rig.be->device, STREAM_COMPUTE, rig.device_memory, WORKSPACE_BYTE, workspace_bytes);
         status = rig_layers(&next);
     }
-    store_end_step(rig.store, status);
+    dispatch_end(&rig.dispatch, status);
     TRY(status);
     for (int layer = next.first_layer; layer < next.end_layer; layer++)
         for (int i = 0; i < next.rows * rig.layout.used && layout_has_experts(&rig.layout, layer); i++)
             if (rig.runs[layer * MOST_PICKS + i] != 1)
                 ck_abort_msg("a pick of layer %d did not run once", layer);
-    for (uint64_t i = 0; i < borrowed_bytes; i++)
-        if (((const uint8_t *)borrowed)[i] != BORROWED_BYTE) ck_abort_msg("borrowed memory was overwritten");
+    for (uint64_t i = 0; i < workspace_bytes; i++)
+        if (((const uint8_t *)rig.device_memory)[i] != WORKSPACE_BYTE)
+            ck_abort_msg("the workspace was overwritten");
     return SLUICE_OK;
 }
 
-static inline sluice_status rig_step(bool decode, int rows, uint64_t borrowed_bytes) {
-    const store_step next = {
-        .decode = decode, .rows = rows, .end_layer = rig.layout.layers, .borrowed_bytes = borrowed_bytes};
-    return rig_run(next, borrowed_bytes);
+static inline sluice_status rig_step(bool decode, int rows, uint64_t workspace_bytes) {
+    const dispatch_step next = {
+        .decode = decode, .rows = rows, .end_layer = rig.layout.layers, .workspace_bytes = workspace_bytes};
+    return rig_run(next, workspace_bytes);
 }
 
-static inline int rig_pass_rows(void) {
+static inline int rig_prefetch_rows(void) {
     int rows = 1;
-    while (!store_is_pass(&rig.layout, rows)) rows++;
+    while (!dispatch_prefetches(&rig.layout, rows)) rows++;
     return rows;
 }
 

@@ -63,11 +63,11 @@ static void open_full(int ram_percent) {
     ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
 }
 
-static sluice_status decode_and_pass(void) {
+static sluice_status decode_and_prefetch(void) {
     rig.random = 1;
-    rig_pick_randomly(rig_pass_rows(), SHAPE.experts);
+    rig_pick_randomly(rig_prefetch_rows(), SHAPE.experts);
     TRY(rig_step(true, 2, 0));
-    return rig_step(false, rig_pass_rows(), 0);
+    return rig_step(false, rig_prefetch_rows(), 0);
 }
 
 START_TEST(reads_fall_back_and_are_continued) {
@@ -75,10 +75,10 @@ START_TEST(reads_fall_back_and_are_continued) {
     refuses_direct = _i & 2;
     open_full(30);
     stutters = true;
-    const char *method = store_disk_method(rig.store);
+    const char *method = disk_method(rig.store->disk);
     if (denies_ring || refuses_direct) ck_assert_ptr_nonnull(strstr(method, "on threads"));
     if (refuses_direct) ck_assert_ptr_nonnull(strstr(method, "buffered"));
-    ASSERT_OK(decode_and_pass());
+    ASSERT_OK(decode_and_prefetch());
     ck_assert_uint_gt(rig_traffic(false).disk_reads, 0);
     rig_close();
 }
@@ -88,7 +88,7 @@ START_TEST(buffered_reads_leave_the_page_cache) {
     refuses_direct = true;
     open_full(0);
     dropped_bytes = 0;
-    ASSERT_OK(decode_and_pass());
+    ASSERT_OK(decode_and_prefetch());
     ck_assert_uint_gt(rig_traffic(false).disk_bytes, 0);
     ck_assert_uint_ge(dropped_bytes, rig_traffic(true).disk_bytes + rig_traffic(false).disk_bytes);
     rig_close();
@@ -131,7 +131,7 @@ START_TEST(any_read_may_fail) {
     for (int n = 1;; n++) {
         rig_open(rig_sizes(0, 40, 3, 0), n % LAZY_SETTINGS, NULL);
         failing_read = reads + n;
-        const sluice_status status = decode_and_pass();
+        const sluice_status status = decode_and_prefetch();
         const bool reached = reads >= failing_read;
         failing_read = 0;
         if (status != SLUICE_OK) {
@@ -140,7 +140,7 @@ START_TEST(any_read_may_fail) {
                       strstr(err.message, "Input/output"));
             failures++;
         }
-        ASSERT_OK(decode_and_pass());
+        ASSERT_OK(decode_and_prefetch());
         rig_close();
         if (!reached) break;
     }
@@ -149,14 +149,14 @@ START_TEST(any_read_may_fail) {
 END_TEST
 
 /* This one reaches io_uring too, where the machine allows it. */
-START_TEST(a_file_that_shrinks_gives_an_error_until_it_is_whole_again) {
+START_TEST(a_file_that_shrinks_is_not_read_again_even_once_it_is_whole) {
     denies_ring = _i;
     open_full(30);
     const uint64_t bytes = file_size(rig.path.text), kept = bytes / 2 + 5;
     resize_file(rig.path.text, kept);
-    ASSERT_FAILS(decode_and_pass(), SLUICE_E_IO, "it has shrunk");
+    ASSERT_FAILS(decode_and_prefetch(), SLUICE_E_IO, "experts.gguf has changed");
     patch_file(rig.path.text, kept, rig.file_bytes + kept, bytes - kept);
-    ASSERT_OK(decode_and_pass());
+    ASSERT_FAILS(decode_and_prefetch(), SLUICE_E_IO, "experts.gguf has changed");
     rig_close();
 }
 END_TEST
@@ -170,7 +170,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, a_layers_reads_are_all_in_flight_at_once);
     tcase_add_test(cases, the_disks_time_counts_reads_that_overlap_once);
     tcase_add_test(cases, any_read_may_fail);
-    tcase_add_loop_test(cases, a_file_that_shrinks_gives_an_error_until_it_is_whole_again, 0, 2);
+    tcase_add_loop_test(cases, a_file_that_shrinks_is_not_read_again_even_once_it_is_whole, 0, 2);
     suite_add_tcase(suite, cases);
     return suite;
 }

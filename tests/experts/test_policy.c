@@ -67,13 +67,13 @@ START_TEST(misses_agree_with_a_simulation) {
     static const int percents[] = {0, 4, 20, 50, 80};
     rig_write((rig_shape){LAYERS, EXPERTS, USED, false});
     rig_open(rig_sizes(percents[_i / 2], _i % 2 ? 100 : 0, 1, 0), 0, NULL);
-    simulation s = {.slots = rig.sizes.slots[TIER_DEVICE].of[0]};
+    simulation s = {.slots = rig.sizes.store.slots[TIER_DEVICE].of[0]};
     rig_pick_randomly(1, EXPERTS);
     for (int token = 0; token < 200; token++) {
         int32_t picks[LAYERS * USED];
         pick_next_token();
         for (int i = 0; i < LAYERS * USED; i++) picks[i] = rig_picks(i / USED)[i % USED];
-        store_note_picks(rig.store, picks);
+        store_note_ids(rig.store, picks);
         simulate_token(&s, false);
     }
     ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));

@@ -37,9 +37,9 @@ static split_layer random_layer(split_miss *misses, int count, int most_rows) {
 /* Gives the layer's time. Each reader speeds up once the other has ended. */
 static double simulate(const machine *m, const split_layer *layer, split choice, split_times *times) {
     const double cut = (double)choice.cut / CUT_STEPS;
-    double link = choice.linked * EXPERT_BYTES, cpu = cut * EXPERT_BYTES * 2 / 3;
+    double link = choice.uploaded * EXPERT_BYTES, cpu = cut * EXPERT_BYTES * 2 / 3;
     if (choice.cut) link += EXPERT_BYTES - cut * GATE_AND_UP_BYTES;
-    for (int i = choice.linked + (choice.cut > 0); i < layer->count; i++)
+    for (int i = choice.uploaded + (choice.cut > 0); i < layer->count; i++)
         cpu += EXPERT_BYTES * (1 + m->further_row * (layer->miss[i].rows - 1));
     link /= m->link;
     cpu *= (0.9 + 0.2 * fraction()) / m->cpu;
@@ -47,11 +47,11 @@ static double simulate(const machine *m, const split_layer *layer, split choice,
     link += delay;
     if (cpu > 0) cpu += delay + 15e-6 + (fraction() < m->stall_chance) * 4e-3;
     const double cpu_end = cpu + (m->unpinned ? link : 0), end = fmax(link, cpu_end);
-    *times = (split_times){cpu, choice.times_link ? end : cpu_end, choice.times_link && link > cpu_end};
+    *times = (split_times){cpu, choice.times_pcie ? end : cpu_end, choice.times_pcie && link > cpu_end};
     return end + 25e-6;
 }
 
-/* How many times faster than the link alone so many layers run. */
+/* How many times faster than PCIe alone so many layers run. */
 static double speedup(splitter *s, const machine *m, int layers) {
     double shared = 0, alone = 0;
     for (int i = 0; i < layers; i++) {
@@ -60,7 +60,7 @@ static double speedup(splitter *s, const machine *m, int layers) {
         const int count = (5 + (int)random_below(&seed, 4)) * MIN_OF(m->most_rows, MOST_MISSES / 8);
         const split_layer layer = random_layer(misses, count, m->most_rows);
         const split choice = splitter_choose(s, &layer);
-        alone += simulate(m, &layer, (split){.linked = count}, &times);
+        alone += simulate(m, &layer, (split){.uploaded = count}, &times);
         shared += simulate(m, &layer, choice, &times);
         splitter_learn(s, &layer, choice, &times);
     }
@@ -80,19 +80,19 @@ START_TEST(a_choice_is_the_quickest_that_is_allowed) {
                                 1e-4 * fraction(),
                                 1e-4 * fraction()};
         const split choice = splitter_choose(&s, &layer);
-        ck_assert(choice.linked >= 0 && choice.linked <= layer.count && choice.cut <= CUT_STEPS);
-        ck_assert(!choice.cut || (choice.linked < layer.count && misses[choice.linked].rows == 1));
+        ck_assert(choice.uploaded >= 0 && choice.uploaded <= layer.count && choice.cut <= CUT_STEPS);
+        ck_assert(!choice.cut || (choice.uploaded < layer.count && misses[choice.uploaded].rows == 1));
         double least = INFINITY;
-        for (split other = {0}; other.linked <= layer.count; other.linked++) {
-            const int cuts = other.linked < layer.count && misses[other.linked].rows == 1 ? CUT_STEPS : 0;
+        for (split other = {0}; other.uploaded <= layer.count; other.uploaded++) {
+            const int cuts = other.uploaded < layer.count && misses[other.uploaded].rows == 1 ? CUT_STEPS : 0;
             for (other.cut = 0; other.cut <= cuts; other.cut++)
                 least = fmin(least, split_seconds(&s.costs, &layer, other));
         }
         ck_assert_double_eq_tol(split_seconds(&s.costs, &layer, choice), least, 1e-12);
 
-        /* The hope of reuse can only move experts to the link. */
+        /* The hope of reuse can only move experts to PCIe. */
         for (int i = 0; i < layer.count; i++) misses[i].reuse = fraction();
-        ck_assert_int_ge(splitter_choose(&s, &layer).linked, choice.linked);
+        ck_assert_int_ge(splitter_choose(&s, &layer).uploaded, choice.uploaded);
     }
 }
 END_TEST
@@ -102,7 +102,7 @@ START_TEST(seven_experts_are_cut_in_the_fourth) {
     const splitter s = splitter_even();
     const split_layer layer = random_layer(misses, 7, 1);
     const split choice = splitter_choose(&s, &layer);
-    ck_assert_int_eq(choice.linked, 3);
+    ck_assert_int_eq(choice.uploaded, 3);
     ck_assert_double_eq_tol(split_seconds(&s.costs, &layer, choice) / EXPERT_BYTES, 3.5, 0.06);
 }
 END_TEST
@@ -127,7 +127,7 @@ START_TEST(the_cost_of_further_rows_is_learnt) {
 }
 END_TEST
 
-/* Slow CPUs, busy ones, unpinned RAM, and RAM that is slower for two readers than for the link alone. */
+/* Slow CPUs, busy ones, unpinned RAM, and RAM that is slower for two readers than for PCIe alone. */
 START_TEST(no_machine_is_slower_for_it) {
     seed = (uint64_t)_i;
     const machine m = {.link = 48e9,
@@ -175,14 +175,14 @@ END_TEST
 
 START_TEST(the_cpu_joins_a_layer_that_reads_only_if_the_link_would_end_last) {
     splitter s = splitter_measuring();
-    s.costs.link_seconds_per_byte = 1 / 50e9;
+    s.costs.pcie_seconds_per_byte = 1 / 50e9;
     ck_assert(!splitter_waits_for_disk(&s, 1, 0, INFINITY));
     ck_assert(splitter_waits_for_disk(&s, 100, 1, INFINITY)); /* not yet timed */
     ck_assert(splitter_waits_for_disk(&s, 7, 1, 1 / 2e9));
     ck_assert(!splitter_waits_for_disk(&s, 26, 1, 1 / 2e9));
     ck_assert(splitter_waits_for_disk(&s, 0, 1, 0));
 
-    s.costs.link_seconds_per_byte = 1 / 25e9;
+    s.costs.pcie_seconds_per_byte = 1 / 25e9;
     ck_assert(!splitter_waits_for_disk(&s, 7, 1, 1 / 7e9));
     ck_assert(splitter_waits_for_disk(&s, 6, 2, 1 / 7e9));
 

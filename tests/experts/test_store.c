@@ -1,8 +1,8 @@
-/* The store's promises, whatever its sizes and whichever queue runs first. */
+/* The store's promises, whatever its sizes and whichever stream runs first. */
 #include "experts/rig.h"
 
 static const rig_shape MIXED = {.layers = 8, .experts = 24, .used = 3, .mixed = true};
-enum { MIXED_EXPERTS = 6 * 24, LENDABLE_BYTES = 200000 };
+enum { MIXED_EXPERTS = 6 * 24, RESERVABLE_BYTES = 200000 };
 
 static void write_mixed(void) {
     rig_write(MIXED);
@@ -16,14 +16,15 @@ static void random_step(void) {
     const int kind = below(6);
     const bool decode = kind < 4;
     const int rows = decode      ? 1 + (kind == 0) * below(DECODE_ROWS)
-                     : kind == 4 ? 1 + below(rig_pass_rows() - 1)
-                                 : rig_pass_rows();
+                     : kind == 4 ? 1 + below(rig_prefetch_rows() - 1)
+                                 : rig_prefetch_rows();
     rig_pick_randomly(rows, MIXED.experts);
-    ASSERT_OK(rig_step(decode, rows, decode ? 0 : below(LENDABLE_BYTES)));
+    ASSERT_OK(rig_step(decode, rows, decode ? 0 : below(RESERVABLE_BYTES)));
 }
 
-static sluice_status accept_all(void *user, int layer, const step *s, const experts_op *op, sluice_error *e) {
-    (void)user, (void)layer, (void)s, (void)op, (void)e;
+static sluice_status accept_all(step_hook *hook, int layer, const step *s, const experts_op *op,
+                                sluice_error *e) {
+    (void)hook, (void)layer, (void)s, (void)op, (void)e;
     return SLUICE_OK;
 }
 
@@ -32,8 +33,8 @@ START_TEST(every_pick_runs_once_on_the_files_bytes) {
     static const int percents[] = {0, 10, 30, 60, 100};
     rig.random = (uint64_t)_i;
     const int ram_percent = percents[below(5)];
-    rig_open(rig_sizes(percents[_i / 6 % 5], ram_percent, 1 + below(12), LENDABLE_BYTES), _i % LAZY_SETTINGS,
-             _i / 3 % 2 ? accept_all : NULL);
+    rig_open(rig_sizes(percents[_i / 6 % 5], ram_percent, 1 + below(12), RESERVABLE_BYTES),
+             _i % LAZY_SETTINGS, _i / 3 % 2 ? accept_all : NULL);
     for (int i = 0; i < 20; i++) {
         if (below(12) == 0) ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
         random_step();
@@ -46,7 +47,7 @@ START_TEST(every_pick_runs_once_on_the_files_bytes) {
 END_TEST
 
 START_TEST(ram_that_holds_everything_is_never_written_from_the_device) {
-    rig_open(rig_sizes(20, 100, 4, LENDABLE_BYTES), 0, NULL);
+    rig_open(rig_sizes(20, 100, 4, RESERVABLE_BYTES), 0, NULL);
     for (int i = 0; i < 60; i++) random_step();
     const sluice_traffic decode = rig_traffic(true), prefill = rig_traffic(false);
     ck_assert_uint_gt(decode.ram_hits, 0);
@@ -59,17 +60,17 @@ END_TEST
 /* Neither tier holds all the experts, so they must hold different ones. */
 START_TEST(tiers_that_together_hold_everything_spare_the_disk) {
     rig.random = (uint64_t)_i;
-    store_sizes sizes = rig_sizes(85, 0, 1, 0);
-    const uint64_t borrowed_bytes = 30000;
-    sizes.slots[TIER_RAM] =
-        store_ram_to_spare_disk(&rig.layout, &sizes, borrowed_bytes + 2 * sizes.wave_bytes);
-    ck_assert_int_lt(sizes.slots[TIER_RAM].of[0], rig.layout.class_of[0].experts);
+    rig_plan sizes = rig_sizes(85, 0, 1, 0);
+    const uint64_t workspace_bytes = 30000;
+    sizes.store.slots[TIER_RAM] =
+        store_ram_to_spare_disk(&rig.layout, &sizes.store, workspace_bytes + 2 * sizes.chunk_bytes);
+    ck_assert_int_lt(sizes.store.slots[TIER_RAM].of[0], rig.layout.class_of[0].experts);
     rig_open(sizes, _i % LAZY_SETTINGS, NULL);
     ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
     for (int i = 0; i < 200; i++) {
-        const int rows = i % 10 ? 1 : 1 + below(2 * rig_pass_rows());
+        const int rows = i % 10 ? 1 : 1 + below(2 * rig_prefetch_rows());
         rig_pick_randomly(rows, MIXED.experts);
-        ASSERT_OK(rig_step(rows == 1, rows, rows == 1 ? 0 : borrowed_bytes));
+        ASSERT_OK(rig_step(rows == 1, rows, rows == 1 ? 0 : workspace_bytes));
     }
     ck_assert_uint_gt(rig_traffic(true).demoted_bytes + rig_traffic(false).demoted_bytes, 0);
     ck_assert_uint_eq(rig_traffic(true).disk_reads + rig_traffic(false).disk_reads, 0);
@@ -83,9 +84,9 @@ START_TEST(a_prompt_does_not_flush_the_hot_set) {
     ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
     rig_pick_the_last();
     for (int i = 0; i < 10; i++) ASSERT_OK(rig_step(true, 1, 0));
-    const int rows = rig_pass_rows() - _i;
+    const int rows = rig_prefetch_rows() - _i;
     rig_pick_randomly(rows, MIXED.experts);
-    ASSERT_OK(rig_step(false, rows, rig.sizes.pool_bytes / 4));
+    ASSERT_OK(rig_step(false, rows, rig.sizes.store.region_bytes / 4));
     ck_assert_uint_gt(rig_traffic(false).disk_reads, MIXED_EXPERTS / 4);
 
     const uint64_t reads = rig_traffic(true).disk_reads;
@@ -96,15 +97,15 @@ START_TEST(a_prompt_does_not_flush_the_hot_set) {
 }
 END_TEST
 
-START_TEST(a_pass_takes_each_expert_once_and_a_short_prompt_only_its_picks) {
+START_TEST(prefetching_takes_each_expert_once_and_a_short_prompt_only_its_picks) {
     rig_open(rig_sizes(0, 0, 5, 0), 0, NULL);
     rig_pick_randomly(20, MIXED.used);
     ASSERT_OK(rig_step(false, 20, 0));
     const sluice_traffic picked = rig_traffic(false);
     ck_assert_uint_eq(picked.device_hits + picked.disk_reads, (uint64_t)6 * MIXED.used);
 
-    rig_pick_randomly(rig_pass_rows(), MIXED.experts);
-    ASSERT_OK(rig_step(false, rig_pass_rows(), 0));
+    rig_pick_randomly(rig_prefetch_rows(), MIXED.experts);
+    ASSERT_OK(rig_step(false, rig_prefetch_rows(), 0));
     const sluice_traffic all = rig_traffic(false);
     ck_assert_uint_eq(all.device_hits + all.disk_reads,
                       picked.device_hits + picked.disk_reads + MIXED_EXPERTS);
@@ -113,23 +114,26 @@ START_TEST(a_pass_takes_each_expert_once_and_a_short_prompt_only_its_picks) {
 END_TEST
 
 /* As when other users decode during a long prompt. With an inspector, a vacated slot is overwritten. */
-START_TEST(a_pass_in_pieces_keeps_its_loan_through_the_decode_steps_between) {
+START_TEST(a_prompt_in_chunks_keeps_its_workspace_through_the_decode_steps_between) {
     rig.random = (uint64_t)_i;
-    rig_open(rig_sizes(_i / 6 % 2 ? 60 : 0, 50 * below(3), 1 + below(12), LENDABLE_BYTES), _i % LAZY_SETTINGS,
-             _i / 3 % 2 ? accept_all : NULL);
+    rig_open(rig_sizes(_i / 6 % 2 ? 60 : 0, 50 * below(3), 1 + below(12), RESERVABLE_BYTES),
+             _i % LAZY_SETTINGS, _i / 3 % 2 ? accept_all : NULL);
     if (below(2)) ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
-    store_step piece = {.rows = rig_pass_rows(), .borrowed_bytes = LENDABLE_BYTES};
-    for (; piece.first_layer < MIXED.layers; piece.first_layer = piece.end_layer) {
-        piece.end_layer += 1 + below(MIN_OF(3, MIXED.layers - piece.first_layer));
-        piece.continues = piece.first_layer > 0;
-        piece.keeps_loan = piece.continues && below(2); /* asking for the same loan again does as well */
-        rig_pick_randomly(piece.rows, MIXED.experts);
-        ASSERT_OK(rig_run(piece, LENDABLE_BYTES));
+    dispatch_step chunk = {.rows = rig_prefetch_rows(), .workspace_bytes = RESERVABLE_BYTES};
+    for (; chunk.first_layer < MIXED.layers; chunk.first_layer = chunk.end_layer) {
+        chunk.end_layer += 1 + below(MIN_OF(3, MIXED.layers - chunk.first_layer));
+        chunk.continues = chunk.first_layer > 0;
+        chunk.keeps_reserved =
+            chunk.continues && below(2); /* asking for the same memory again does as well */
+        rig_pick_randomly(chunk.rows, MIXED.experts);
+        ASSERT_OK(rig_run(chunk, RESERVABLE_BYTES));
 
-        const store_step between = {
-            .decode = true, .rows = 1 + below(DECODE_ROWS), .end_layer = MIXED.layers, .keeps_loan = true};
+        const dispatch_step between = {.decode = true,
+                                       .rows = 1 + below(DECODE_ROWS),
+                                       .end_layer = MIXED.layers,
+                                       .keeps_reserved = true};
         rig_pick_randomly(between.rows, MIXED.experts);
-        ASSERT_OK(rig_run(between, LENDABLE_BYTES));
+        ASSERT_OK(rig_run(between, RESERVABLE_BYTES));
     }
     const sluice_traffic pass = rig_traffic(false);
     ck_assert_uint_eq(pass.device_hits + pass.ram_hits + pass.disk_reads, MIXED_EXPERTS);
@@ -148,13 +152,13 @@ static uint64_t written_bytes(const uint8_t *from, uint64_t bytes, uint8_t *snap
 
 /* The device's memory starts as 0xff, and is watched from outside: calling the store would keep it busy. */
 START_TEST(an_idle_store_fills_itself) {
-    void *pool;
     rig_open(rig_sizes(100, 0, 1, 0), 0, NULL);
-    ASSERT_OK(store_begin_step(rig.store, &(store_step){.decode = true, .rows = 1}, &pool, &err));
-    store_end_step(rig.store, device_synchronize(rig.be->device, STREAM_COMPUTE, &err));
-    uint8_t *snapshot = malloc(rig.sizes.pool_bytes);
+    ASSERT_OK(rig_begin(&(dispatch_step){.decode = true, .rows = 1}));
+    dispatch_end(&rig.dispatch, device_synchronize(rig.be->device, STREAM_COMPUTE, &err));
+    uint8_t *snapshot = malloc(rig.sizes.store.region_bytes);
     ck_assert_ptr_nonnull(snapshot);
-    while (written_bytes(pool, rig.sizes.pool_bytes, snapshot) < rig.sizes.pool_bytes / 100 * 95)
+    while (written_bytes(rig.device_memory, rig.sizes.store.region_bytes, snapshot) <
+           rig.sizes.store.region_bytes / 100 * 95)
         usleep(10000);
     free(snapshot);
 
@@ -174,7 +178,7 @@ START_TEST(a_device_failure_at_any_wait_leaves_no_slot_trusted) {
         ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
         lazy_state_of(rig.be)->waits_left = n;
         for (int i = 0; i < 4; i++) {
-            const int rows = i == 1 ? rig_pass_rows() : 2;
+            const int rows = i == 1 ? rig_prefetch_rows() : 2;
             rig_pick_randomly(rows, MIXED.experts);
             failures += rig_step(rows == 2, rows, 0) == SLUICE_E_DEVICE;
         }
@@ -184,8 +188,8 @@ START_TEST(a_device_failure_at_any_wait_leaves_no_slot_trusted) {
 }
 END_TEST
 
-/* Beside one copy for each miss: the picks, their fence and the wait; the hits; then a table, its fence, the
- * queue's wait and the misses. */
+/* Beside one copy for each miss: the picks, their event and the wait; the hits; then a table, its event, the
+ * stream's wait and the misses. */
 START_TEST(a_decoded_layer_makes_few_calls) {
     rig_open(rig_sizes(30, 100, 1, 0), 0, NULL);
     ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
@@ -206,8 +210,9 @@ Suite *test_suite(void) {
     tcase_add_test(cases, ram_that_holds_everything_is_never_written_from_the_device);
     tcase_add_loop_test(cases, tiers_that_together_hold_everything_spare_the_disk, 0, 6);
     tcase_add_loop_test(cases, a_prompt_does_not_flush_the_hot_set, 0, 2);
-    tcase_add_test(cases, a_pass_takes_each_expert_once_and_a_short_prompt_only_its_picks);
-    tcase_add_loop_test(cases, a_pass_in_pieces_keeps_its_loan_through_the_decode_steps_between, 0, 24);
+    tcase_add_test(cases, prefetching_takes_each_expert_once_and_a_short_prompt_only_its_picks);
+    tcase_add_loop_test(cases, a_prompt_in_chunks_keeps_its_workspace_through_the_decode_steps_between, 0,
+                        24);
     tcase_add_test(cases, an_idle_store_fills_itself);
     tcase_add_test(cases, a_device_failure_at_any_wait_leaves_no_slot_trusted);
     tcase_add_test(cases, a_decoded_layer_makes_few_calls);

@@ -12,7 +12,7 @@
 #include "formats/gguf/writer.h"
 #include "fuzz/fuzz.h"
 #include "model/dialects.h"
-#include "models/catalog.h"
+#include "model/sublayers.h"
 
 #define SHARD_BREAK "\n-SHARD-\n"
 #define SPARSE_BYTES (1024 * GIB)
@@ -96,7 +96,7 @@ void fuzz_seeds(seed_sink *add) {
                   FIVE_BLOCKS "attention.head_count_kv=[0,1,0,1,1 swiglu_clamp_exp=10. "
                               "swiglu_clamp_shexp=[0.,1.,2.,3. attention.indexer.kpool_select_tail=true",
                   options[i]);
-        add_model(add, ds4_keys, FIVE_BLOCKS "trunk_block_count=4 layer_types=[0,0,0,1", options[i]);
+        add_model(add, antirez_keys, FIVE_BLOCKS "trunk_block_count=4 layer_types=[0,0,0,1", options[i]);
         add_model(add, dsa_keys,
                   i ? FIVE_BLOCKS "attention.indexer.types=[1,0,0,1 rope.scaling.factor=1."
                     : FIVE_BLOCKS "rope.scaling.type='none",
@@ -132,12 +132,11 @@ static sluice_engine_options take_options(span *input) {
 
 /* The first of four choices serves the dense matrices, and the others the experts of one layer after another.
  */
-static quant_type type_for(const tensor_spec *spec, int layer, int role, uint32_t choices) {
+static quant_type type_for(const stored_tensor *spec, int layer, int part, uint32_t choices) {
 #define TYPE_OF(name, id, weights, bytes) QUANT_##name,
     static const quant_type types[] = {QUANT_TYPES(TYPE_OF)};
-    const bool routed = role >= T_EXPERTS_GATE && role <= T_EXPERTS_DOWN;
     const uint32_t choice =
-        routed ? (choices >> 8 * (1 + role % 3) & 0xff) + layer * (choices >> 30) : choices & 0xff;
+        part >= 0 ? (choices >> 8 * (1 + part) & 0xff) + layer * (choices >> 30) : choices & 0xff;
     const quant_type type = types[choice % COUNT_OF(types)];
     return spec->dims > 1 && spec->ne[0] % (uint64_t)quant_block_weights(type) == 0 ? type : QUANT_F32;
 }
@@ -156,18 +155,23 @@ static void fit_tensors(const char *path, span header, uint32_t type_choices) {
     gguf_close(file);
     if (!described) return;
 
-    /* The draft block is found by its tensors, so it has been left out. */
-    config.mtp_layers = config.layers < MAX_LAYERS;
-    config.layer[config.layers % MAX_LAYERS] = config.layer[config.mtp_layers ? config.layers - 1 : 0];
-    if (config.mtp_layers) config.layer[config.layers].mixer = MIXER_MLA;
+    /* The draft layer is found by its tensors, so it has been left out. */
+    sublayer attention = {0};
+    for (int i = 0; i < config.head; i++)
+        if (config.sublayer[i].kind == &MLA_KIND && !config.sublayer[i].borrows)
+            attention = config.sublayer[i];
+    if (attention.kind && config.layers < MAX_LAYERS)
+        config_add_draft_layer(&config, attention, *feed_forward_of(&config, config.layers - 1));
     gguf_writer w = {0};
-    for (int layer = 0; layer < config.layers + config.mtp_layers; layer++)
-        for (int role = layer ? FIRST_LAYER_ROLE : 0; role < TENSOR_ROLES; role++) {
-            tensor_spec spec;
-            if (!catalog_describe(&config, layer, (tensor_role)role, &spec)) continue;
-            gguf_put_tensor_at(&w, spec.name, type_for(&spec, layer, role, type_choices), spec.dims, spec.ne,
-                               0);
+    for (const sublayer *s = config.sublayer; s < config.sublayer + config.sublayers; s++) {
+        const tensor_specs specs = sublayer_tensors(&config, s);
+        for (int i = 0; i < MAX_KIND_TENSORS; i++) {
+            if (!specs.of[i].name || specs.of[i].refusal) continue;
+            const stored_tensor t = tensor_as_stored(&config, s, &specs.of[i]);
+            const int part = specs.of[i].form == WEIGHT_EXPERTS ? i % EXPERT_PARTS : -1;
+            gguf_put_tensor_at(&w, t.name, type_for(&t, s->layer, part, type_choices), t.dims, t.ne, 0);
         }
+    }
     buffer whole = {0};
     buffer_append(&whole, header);
     buffer_append(&whole, buffer_span(&w.tensors));

@@ -229,7 +229,7 @@ static void check_loaded(const trial *t, prefix_match match, bool forged) {
     char *page = malloc(t->page_bytes);
     REQUIRE(page);
     for (int i = 0; i < CEIL_DIV(match.length, PAGE_TOKENS); i++) {
-        REQUIRE_OK(model_save_page(t->cache->model, match.entry->pages[i], page, &err));
+        REQUIRE_OK(stage_save_page(t->cache->stage, match.entry->pages[i], page, &err));
         REQUIRE(is_filled(page, t->page_bytes, page_filling(i)));
     }
     free(page);
@@ -245,7 +245,7 @@ static void check_log(void *user, const char *line) {
 void fuzz_one(span input) {
     const uint32_t flags = take_number(&input, 1);
     sluice_engine *e = engines[flags % 2];
-    trial t = {.page_bytes = model_page_bytes(e->model), .asked_length = take_length(&input)};
+    trial t = {.page_bytes = stage_page_bytes(e->stage), .asked_length = take_length(&input)};
     const int departure = take_length(&input);
     t.common = MIN_OF(departure, t.asked_length);
     for (int i = 0; i < MOST_TOKENS; i++) {
@@ -257,7 +257,7 @@ void fuzz_one(span input) {
     prefix_disk *disk;
     const fuzz_path folder = fuzz_scratch_path("cache");
     const sluice_engine_options options = {.cache_dir = folder.text, .on_log = check_log};
-    REQUIRE_OK(prefix_cache_open(&t.cache, e->model, e->backend, &e->pages, ENTRIES, &err));
+    REQUIRE_OK(prefix_cache_open(&t.cache, e->stage, &e->pages, ENTRIES, &err));
     REQUIRE_OK(prefix_disk_open(&disk, &options, &err));
     REQUIRE_OK(prefix_disk_attach(disk, t.cache, model_key, &err));
     bool forged = false; /* a file may then vouch for any tokens */

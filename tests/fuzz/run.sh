@@ -25,12 +25,12 @@ shift
 # For a target: the longest input, the number of inputs in CI, and the sources under src/ that it is for.
 describe() {
     case $1 in
-    gguf) bytes=16384 runs=3000 sources="gguf/gguf.c gguf/shard.c gguf/value.c model/config.c model/catalog.c
-        model/plan.c engine/model_file.c text/bpe.c" ;;
+    gguf) bytes=16384 runs=3000 sources="formats/gguf/gguf.c formats/gguf/shard.c formats/gguf/value.c
+        models/families/glm.c models/families/metadata.c models/source.c runtime/plan.c engine/model_file.c text/bpe.c" ;;
     tokenizer) bytes=512 runs=20000 sources="text/tokenizer.c text/bpe.c text/pretokenizer.c base/utf8.c" ;;
     request) bytes=4096 runs=5000 sources="server/api/chat_completions.c server/api/completions.c server/api/messages.c
         server/api/responses.c server/api/openai.c server/conversation.c server/fields.c server/task.c server/answer.c
-        server/emit.c text/chat/chat.c text/chat/glm_render.c base/json.c" ;;
+        base/emit.c text/chat/chat.c text/chat/glm_render.c base/json.c" ;;
     reply) bytes=2048 runs=15000 sources="text/chat/reply.c text/chat/glm_parse.c text/chat/glm_constraint.c
         text/chat/lookahead.c text/chat/arguments.c text/chat/tools.c text/stop.c" ;;
     prefix) bytes=128 runs=1000 sources="engine/prefix/file.c engine/prefix/folder.c engine/prefix/index.c engine/prefix/disk.c" ;;

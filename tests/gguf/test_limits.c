@@ -7,7 +7,7 @@
 #include "base/arith.h"
 #include "formats/gguf/shard.h"
 #include "model/dialects.h"
-#include "models/catalog.h"
+#include "models/source.h"
 
 #define SPARSE_BYTES (1024 * GIB)
 
@@ -101,12 +101,14 @@ static void put_model(gguf_writer *w, const char *edits) {
     ASSERT_OK(config_read(&config, file, &err));
     gguf_close(file);
     config.vocab = MAX_VOCAB;
-    for (int layer = 0; layer < config.layers; layer++)
-        for (int role = layer ? FIRST_LAYER_ROLE : 0; role < TENSOR_ROLES; role++) {
-            tensor_spec spec;
-            if (catalog_describe(&config, layer, (tensor_role)role, &spec))
-                gguf_put_tensor_at(w, spec.name, QUANT_F16, spec.dims, spec.ne, 0);
+    for (const sublayer *s = config.sublayer; s < config.sublayer + config.sublayers; s++) {
+        const tensor_specs specs = sublayer_tensors(&config, s);
+        for (const tensor_spec *spec = specs.of; spec < specs.of + MAX_KIND_TENSORS; spec++) {
+            if (!spec->name) continue;
+            const stored_tensor t = tensor_as_stored(&config, s, spec);
+            gguf_put_tensor_at(w, t.name, QUANT_F16, t.dims, t.ne, 0);
         }
+    }
     put_keys(w, dsa_keys, edits, GGUF_U64);
 }
 

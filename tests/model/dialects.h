@@ -37,7 +37,7 @@ static const dialect_keys flash_keys = {
     "swiglu_clamp_exp=[" TIMES_11("10.,10.,10.,10.,") "10.,10. swiglu_clamp_shexp=[" TIMES_11(
         "10.,10.,10.,10.,") "10.,10."};
 
-static const dialect_keys ds4_keys = {
+static const dialect_keys antirez_keys = {
     "glm5-next", KEYS_OF_ALL KEYS_OF_FLASH
     "trunk_block_count=45 layer_types=" FLASH_TRUNK ",1 attention.key_length=256 attention.value_length=256 "
     "attention.rope_dimension_count=0 attention.indexer.pool_size=4 linear_attention.head_count=64 "

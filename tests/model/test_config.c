@@ -4,7 +4,8 @@
 #include "base/arith.h"
 #include "base/random.h"
 #include "model/dialects.h"
-#include "models/config.h"
+#include "model/sublayers.h"
+#include "models/families/family.h"
 
 enum { NO_DRAFT = -1 };
 
@@ -32,29 +33,43 @@ static sluice_status read_edited(dialect_keys dialect, const char *edits) {
 static const char *schedule(void) {
     static char letters[MAX_LAYERS + 1];
     memset(letters, 0, sizeof letters);
-    for (int i = 0; i < config.layers + config.mtp_layers; i++)
-        letters[i] = (config.layer[i].moe ? "KFS" : "kfs")[config.layer[i].mixer];
+    for (int i = 0; i < config.layers + config.draft_layers; i++)
+        letters[i] =
+            (config.has_experts[i]
+                 ? "KFS"
+                 : "kfs")[mixer_of(&config, i)->kind == &KDA_KIND ? 0 : 1 + mixer_of(&config, i)->borrows];
     return letters;
+}
+
+static mla_config mla(void) {
+    return mixer_of(&config, 3)->mla;
+}
+
+static feed_forward_config ffn(int layer) {
+    return feed_forward_of(&config, layer)->feed_forward;
 }
 
 static void assert_published_common(void) {
     const model_config *c = &config;
-    ck_assert(c->mtp_layers == 1 && c->vocab == 154880 && c->max_context == 1048576 && c->norm_eps == 1e-5f);
-    ck_assert(c->heads == 64 && c->index_heads == 32 && c->index_top_tokens == 2048 &&
-              c->index_norm_eps == 1e-6f);
-    ck_assert(c->dense_width == 12288 && c->expert_width == 2048 && c->shared_width == 2048);
-    ck_assert(c->experts_used == 8 && c->expert_scale == 2.5f && c->expert_normalize);
+    ck_assert(c->draft_layers == 1 && c->vocab == 154880 && c->max_context == 1048576 &&
+              c->norm_eps == 1e-5f);
+    ck_assert(c->heads == 64 && mla().index_heads == 32 && mla().top_tokens == 2048 &&
+              mla().index_norm_eps == 1e-6f);
+    ck_assert(ffn(0).width == 12288 && c->expert_width == 2048 && ffn(3).width == 2048);
+    ck_assert(c->experts_used == 8 && ffn(3).expert_scale == 2.5f && ffn(3).normalize);
 }
 
 static void assert_published_flash(model_dialect dialect) {
     const model_config *c = &config;
     assert_published_common();
-    ck_assert(c->family == FAMILY_FLASH && c->dialect == dialect && c->layers == 45 && c->hidden == 4096);
-    ck_assert(c->streams == 4 && c->sinkhorn_iterations == 20 && c->hc_eps == 1e-6f);
-    ck_assert(c->kda_heads == 64 && c->kda_decay_floor == -5);
-    ck_assert(c->q_rank == 1536 && c->rope_dims == 0 && c->index_pool == 4 && c->experts == 288);
+    ck_assert(c->family == &GLM5_NEXT_FAMILY && c->dialect == dialect && c->layers == 45 &&
+              c->hidden == 4096);
+    ck_assert(c->streams == 4 && c->sublayer[1].residual.mhc.sinkhorn_iterations == 20 &&
+              c->sublayer[1].residual.mhc.eps == 1e-6f);
+    ck_assert(mixer_of(c, 0)->kda.heads == 64 && mixer_of(c, 0)->kda.decay_floor == -5);
+    ck_assert(mla().q_rank == 1536 && mla().rope_dims == 0 && mla().index_pool == 4 && c->experts == 288);
     ck_assert_str_eq(schedule(), "kkkFKKKFKKKFKKKFKKKFKKKFKKKFKKKFKKKFKKKFKKKFKF");
-    for (int i = 0; i < 46; i++) ck_assert(c->layer[i].routed_clamp == 10 && c->layer[i].dense_clamp == 10);
+    for (int i = 0; i < 46; i++) ck_assert(ffn(i).expert_clamp == 10 && ffn(i).clamp == 10);
 }
 
 START_TEST(every_flash_dialect_gives_the_same_model) {
@@ -69,14 +84,14 @@ START_TEST(every_flash_dialect_gives_the_same_model) {
     };
     for (size_t i = 0; i < COUNT_OF(variants); i++) {
         ASSERT_OK(read_edited(flash_keys, variants[i]));
-        assert_published_flash(DIALECT_FLASH);
+        assert_published_flash(DIALECT_LLAMA_CPP);
     }
     static const gguf_kind widths[] = {GGUF_U32, GGUF_I32, GGUF_U64, GGUF_I64};
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
         ASSERT_OK(read_file((dialect_keys){"glm5next", flash_keys.keys}, "", widths[i], 45));
-        assert_published_flash(DIALECT_FLASH);
-        ASSERT_OK(read_file(ds4_keys, "", widths[i], 45));
-        assert_published_flash(DIALECT_FLASH_DS4);
+        assert_published_flash(DIALECT_LLAMA_CPP);
+        ASSERT_OK(read_file(antirez_keys, "", widths[i], 45));
+        assert_published_flash(DIALECT_ANTIREZ);
     }
 }
 END_TEST
@@ -85,9 +100,9 @@ START_TEST(glm_dsa_shares_selections_on_its_schedule) {
     const model_config *c = &config;
     ASSERT_OK(read_edited(dsa_keys, "rope.scaling.type='none"));
     assert_published_common();
-    ck_assert(c->family == FAMILY_DSA && c->layers == 78 && c->hidden == 6144 && c->streams == 1);
-    ck_assert(c->q_rank == 2048 && c->rope_dims == 64 && c->rope_base == 8e6f && c->index_pool == 1);
-    ck_assert(c->experts == 256 && isinf(c->layer[0].dense_clamp) && isinf(c->layer[78].routed_clamp));
+    ck_assert(c->family == &GLM_DSA_FAMILY && c->layers == 78 && c->hidden == 6144 && c->streams == 1);
+    ck_assert(mla().q_rank == 2048 && mla().rope_dims == 64 && c->rope_base == 8e6f && mla().index_pool == 1);
+    ck_assert(c->experts == 256 && isinf(ffn(0).clamp) && isinf(ffn(78).expert_clamp));
     ck_assert_str_eq(schedule(), "fffSSSF" TIMES_11("SSSF") "SSSFSSSFSSSFSSSFSSSFSSSFSSSF");
 
     ASSERT_OK(read_file(dsa_keys, "block_count=7 context_length=202752", GGUF_U32, 6));
@@ -104,28 +119,28 @@ START_TEST(flash_may_share_selections_and_clamp_by_layer) {
                   "swiglu_clamp_exp=[1,2,3,0,5 swiglu_clamp_shexp=[7,7,7,7,7,9",
                   GGUF_U32, 5));
     ck_assert_str_eq(schedule(), "kfkSFF");
-    ck_assert(config.layer[2].routed_clamp == 3 && isinf(config.layer[3].routed_clamp));
-    ck_assert(config.layer[5].routed_clamp == 5 && config.layer[5].dense_clamp == 9);
+    ck_assert(ffn(2).expert_clamp == 3 && isinf(ffn(3).expert_clamp));
+    ck_assert(ffn(5).expert_clamp == 5 && ffn(5).clamp == 9);
 }
 END_TEST
 
 START_TEST(the_draft_block_may_be_absent) {
     ASSERT_OK(read_file(flash_keys, "block_count=45 nextn_predict_layers=", GGUF_U32, NO_DRAFT));
-    ck_assert(config.layers == 45 && config.mtp_layers == 0);
+    ck_assert(config.layers == 45 && config.draft_layers == 0);
     ASSERT_OK(read_file(flash_keys, "", GGUF_U32, NO_DRAFT));
-    ck_assert(config.layers == 45 && config.mtp_layers == 0);
+    ck_assert(config.layers == 45 && config.draft_layers == 0);
 }
 END_TEST
 
 START_TEST(experts_may_be_absent) {
     ASSERT_OK(read_edited(flash_keys, "expert_shared_count=0"));
-    ck_assert(config.shared_width == 0 && config.experts == 288);
+    ck_assert(ffn(3).width == 0 && config.experts == 288);
     ASSERT_OK(
         read_edited(dsa_keys, "expert_shared_count=2 leading_dense_block_count=0 feed_forward_length="));
-    ck_assert(config.shared_width == 4096 && config.dense_width == 0 && config.layer[0].moe);
+    ck_assert(ffn(0).width == 4096 && config.has_experts[0]);
     ASSERT_OK(read_file(dsa_keys, "block_count=3 nextn_predict_layers=0 expert_count=", GGUF_U32, NO_DRAFT));
     ck_assert_str_eq(schedule(), "fff");
-    ck_assert(config.experts == 0 && config.experts_used == 0 && config.shared_width == 0);
+    ck_assert(config.experts == 0 && config.experts_used == 0);
 }
 END_TEST
 
@@ -168,9 +183,9 @@ static const struct {
     {&flash_keys, "swiglu_clamp_exp=nan.", SLUICE_E_FORMAT, "swiglu_clamp_exp is nan"},
     {&flash_keys, "kda.gate_lower_bound=5.", SLUICE_E_FORMAT, "is 5, but must be finite and negative"},
     {&flash_keys, "attention.layer_norm_epsilon=0.", SLUICE_E_FORMAT, "layer_norm_epsilon is 0"},
-    {&ds4_keys, "attention.key_length=512", SLUICE_E_UNSUPPORTED, "attention.key_length is 512"},
-    {&ds4_keys, "linear_attention.head_dimension=256", SLUICE_E_UNSUPPORTED, "head_dimension is 256"},
-    {&ds4_keys, "trunk_block_count=44", SLUICE_E_FORMAT, "trunk_block_count is 44"},
+    {&antirez_keys, "attention.key_length=512", SLUICE_E_UNSUPPORTED, "attention.key_length is 512"},
+    {&antirez_keys, "linear_attention.head_dimension=256", SLUICE_E_UNSUPPORTED, "head_dimension is 256"},
+    {&antirez_keys, "trunk_block_count=44", SLUICE_E_FORMAT, "trunk_block_count is 44"},
     {&dsa_keys, "rope.dimension_count=32", SLUICE_E_UNSUPPORTED, "rope.dimension_count is 32"},
     {&dsa_keys, "rope.scaling.type='yarn", SLUICE_E_UNSUPPORTED, "rope.scaling.type is \"yarn\""},
     {&dsa_keys, "rope.scaling.factor=4.", SLUICE_E_UNSUPPORTED, "rope.scaling.factor is 4"},
@@ -199,30 +214,33 @@ static bool is_width(int width, int most) {
     return width > 0 && width <= most && width % WIDTH_STEP == 0;
 }
 
+static bool can_run(const model_config *c, const sublayer *s) {
+    const mla_config *a = &s->mla;
+    const feed_forward_config *f = &s->feed_forward;
+    if (s->kind == &KDA_KIND) return is_width(s->kda.heads * KDA_DIM, MAX_WIDTH);
+    if (s->kind == &MLA_KIND)
+        return is_width(a->q_rank, MAX_WIDTH) && is_width(a->heads * QK_DIM, MAX_WIDTH) &&
+               is_width(a->index_heads * INDEX_DIM, MAX_WIDTH) && a->top_tokens >= 1 &&
+               a->top_tokens <= MAX_TOP_TOKENS && a->top_tokens % a->index_pool == 0;
+    if (s->kind == &DENSE_KIND) return is_width(f->width, MAX_WIDTH) && f->clamp > 0;
+    if (s->kind != &MOE_KIND) return true;
+    return is_width(c->expert_width, MAX_WIDTH) && c->experts_used >= 1 &&
+           c->experts_used <= MIN_OF(c->experts, MAX_EXPERTS_USED) && c->experts <= MAX_EXPERTS &&
+           (f->width == 0 || is_width(f->width, MAX_WIDTH)) && f->expert_clamp > 0 && f->clamp > 0;
+}
+
 static void assert_within_limits(const model_config *c) {
-    ck_assert(c->layers >= 1 && c->layers + c->mtp_layers <= MAX_LAYERS);
-    ck_assert(is_width(c->hidden, MAX_HIDDEN) && is_width(c->q_rank, MAX_WIDTH));
+    ck_assert(c->layers >= 1 && c->layers + c->draft_layers <= MAX_LAYERS && is_width(c->hidden, MAX_HIDDEN));
     ck_assert(c->vocab >= 1 && c->vocab <= MAX_VOCAB && c->max_context >= 1 && c->max_context <= MAX_CONTEXT);
-    ck_assert(is_width(c->heads * QK_DIM, MAX_WIDTH) && is_width(c->index_heads * INDEX_DIM, MAX_WIDTH));
-    ck_assert(c->index_top_tokens >= 1 && c->index_top_tokens <= MAX_TOP_TOKENS);
-    ck_assert(c->index_top_tokens % c->index_pool == 0 && c->norm_eps > 0 && isfinite(c->norm_eps));
-    for (int i = 0; i < c->layers + c->mtp_layers; i++) {
-        const layer_config *l = &c->layer[i];
-        const bool routed = is_width(c->expert_width, MAX_WIDTH) && c->experts_used >= 1 &&
-                            c->experts_used <= MIN_OF(c->experts, MAX_EXPERTS_USED) &&
-                            c->experts <= MAX_EXPERTS &&
-                            (c->shared_width == 0 || is_width(c->shared_width, MAX_WIDTH));
-        if (!(l->moe ? routed : is_width(c->dense_width, MAX_WIDTH)) ||
-            !(l->routed_clamp > 0 && l->dense_clamp > 0) ||
-            (l->mixer == MIXER_KDA && !is_width(c->kda_heads * KDA_DIM, MAX_WIDTH)))
-            ck_abort_msg("layer %d cannot be run", i);
-    }
+    ck_assert(c->norm_eps > 0 && isfinite(c->norm_eps));
+    for (const sublayer *s = c->sublayer; s < c->sublayer + c->sublayers; s++)
+        if (!can_run(c, s)) ck_abort_msg("the %s of layer %d cannot be run", s->kind->name, s->layer);
 }
 
 START_TEST(any_value_of_any_key_is_refused_or_within_the_limits) {
     static const char *const values[] = {"",     "0",      "1",          "2",   "-1",   "33", "256",  "257",
                                          "1024", "131072", "2147483647", "0.5", "nan.", "'x", "[1,2", "true"};
-    const dialect_keys dialects[] = {flash_keys, ds4_keys, dsa_keys};
+    const dialect_keys dialects[] = {flash_keys, antirez_keys, dsa_keys};
     uint64_t state = 1;
     int accepted = 0;
     for (int round = 0; round < 3000; round++) {

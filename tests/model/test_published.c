@@ -1,12 +1,14 @@
-/* The catalog and the synthetic models against the tensor tables of the published files, row by row. */
+/* The layers' tensors and the synthetic models against the tensor tables of the published files, row by row.
+ */
 #include "base/arith.h"
-#include "diagnose/synth/plan.h"
+#include "diagnose/synth/presets.h"
 #include "model/dialects.h"
+#include "model/sublayers.h"
 
 #define TABLES "../shared/formats/tensors/"
 
 typedef struct {
-    tensor_spec spec;
+    stored_tensor spec;
     quant_type type;
 } table_row;
 
@@ -45,7 +47,9 @@ START_TEST(a_synthetic_model_has_the_published_rows_in_order) {
     synth_plan plan;
     table_row row;
     size_t count = 0;
-    ASSERT_OK(synth_plan_make(&plan, &(synth_options){.like = imitations[_i].like}, &err));
+    ASSERT_OK(synth_plan_make(
+        &plan, &(sluice_synth_options){.size = sizeof(sluice_synth_options), .like = imitations[_i].like},
+        &err));
     FILE *table = open_table(imitations[_i].table);
     for (; next_row(table, &row); count++) {
         ck_assert_uint_lt(count, plan.tensor_count);
@@ -67,13 +71,12 @@ static const struct {
     int used_tensors;
 } files[] = {
     {&flash_keys, TABLES "GLM-5.3-Flash-UD-Q2_K_XL.tsv", 1412},
-    {&ds4_keys, TABLES "GLM-5.3-Flash-Q2.antirez.tsv", 1412},
+    {&antirez_keys, TABLES "GLM-5.3-Flash-Q2.antirez.tsv", 1412},
     {&dsa_keys, TABLES "GLM-5.2-UD-Q4_K_RoutedQ4K.tsv", 1809 - 57 * 5}, /* less the filler indexers */
 };
 
 START_TEST(a_published_table_binds) {
-    static model_config config;
-    static model_catalog catalog;
+    static model_source source;
     sluice_error err;
     gguf_writer w = {0};
     gguf *file;
@@ -83,12 +86,10 @@ START_TEST(a_published_table_binds) {
     while (next_row(table, &row)) gguf_put_tensor(&w, row.spec.name, row.type, row.spec.dims, row.spec.ne);
     fclose(table);
     ASSERT_OK(gguf_open(&file, save_gguf(&w, "model.gguf").text, &err));
-    ASSERT_OK(config_read(&config, file, &err));
-    ASSERT_OK(catalog_bind(&catalog, &config, file, &err));
-    int bound = FIRST_LAYER_ROLE;
-    for (int layer = 0; layer < MAX_LAYERS; layer++)
-        for (int role = 0; role < TENSOR_ROLES; role++) bound += catalog.layer[layer][role] != NULL;
-    ck_assert_int_eq(bound, files[_i].used_tensors);
+    source.file = file;
+    ASSERT_OK(config_read(&source.config, file, &err));
+    ASSERT_OK(source_bind(&source, &err));
+    ck_assert_int_eq(count_bound(&source), files[_i].used_tensors);
     gguf_close(file);
 }
 END_TEST

@@ -9,8 +9,9 @@
 
 #include "base/arith.h"
 #include "base/random.h"
-#include "diagnose/synth/plan.h"
+#include "diagnose/synth/presets.h"
 #include "gguf/files.h"
+#include "model/sublayers.h"
 #include "text/chat/chat.h"
 
 #define FLASH "GLM-5.3-Flash-UD-Q2_K_XL"
@@ -18,8 +19,7 @@
 
 static const char *const tiny[] = {"tiny-flash", "tiny-glm52"};
 static gguf *file;
-static model_config config;
-static model_catalog catalog;
+static model_source source;
 static sluice_error err;
 
 static void release(void) {
@@ -30,19 +30,20 @@ static void release(void) {
 static void open_model(const char *path) {
     release();
     ASSERT_OK(gguf_open(&file, path, &err));
-    ASSERT_OK(config_read(&config, file, &err));
-    ASSERT_OK(catalog_bind(&catalog, &config, file, &err));
+    source.file = file;
+    ASSERT_OK(config_read(&source.config, file, &err));
+    ASSERT_OK(source_bind(&source, &err));
 }
 
-static void open_header(synth_options options) {
+static void open_header(sluice_synth_options options) {
     synth_plan plan;
     ASSERT_OK(synth_plan_make(&plan, &options, &err));
     open_model(save_gguf(&plan.header, "header.gguf").text);
     synth_plan_free(&plan);
 }
 
-static void open_written(synth_options options, const char *path) {
-    ASSERT_OK(synth_write(&options, path, &err));
+static void open_written(sluice_synth_options options, const char *path) {
+    ASSERT_OK(sluice_synth(path, &options, &err));
     open_model(path);
 }
 
@@ -72,13 +73,13 @@ START_TEST(full_size_models_have_the_published_totals) {
         size_t tensors;
         uint64_t bytes;
     } published[] = {{1412, 108710550904}, {1809, 211066315776}, {1809, 262027109376}};
-    open_header((synth_options){.like = synth_name(_i)});
+    open_header((sluice_synth_options){.size = sizeof(sluice_synth_options), .like = sluice_synth_name(_i)});
     uint64_t bytes = 0;
     for (size_t i = 0; i < gguf_tensor_count(file); i++) bytes += gguf_tensor_at(file, i)->bytes;
     ck_assert_uint_eq(gguf_tensor_count(file), published[_i].tensors);
     ck_assert_uint_eq(bytes, published[_i].bytes);
     int64_t marked;
-    ck_assert(gguf_integer(gguf_find(file, SYNTH_KEY), 0, &marked) && marked);
+    ck_assert(gguf_integer(gguf_find(file, SYNTHETIC_KEY), 0, &marked) && marked);
 }
 END_TEST
 
@@ -89,12 +90,13 @@ START_TEST(the_vocabulary_ends_as_glms_does) {
         size_t merges;
     } cases[] = {{FLASH, 154820, 321649}, {"tiny-glm52", 964, 714}};
     const int first = cases[_i].first_added;
-    open_header((synth_options){.like = cases[_i].like, .layers = 1});
+    open_header(
+        (sluice_synth_options){.size = sizeof(sluice_synth_options), .like = cases[_i].like, .layers = 1});
     ck_assert_uint_eq(gguf_length(gguf_find(file, "tokenizer.ggml.merges")), cases[_i].merges);
 
     tokenizer *tok;
     ASSERT_OK(tokenizer_open(&tok, file, &GLM_TOKENIZER_RULES, &err));
-    ck_assert(tokenizer_size(tok) == config.vocab && config.vocab == first + 60);
+    ck_assert(tokenizer_size(tok) == source.config.vocab && source.config.vocab == first + 60);
     chat_template chat;
     ASSERT_OK(chat_template_load(&chat, &GLM_CHAT_FORMAT, tok, file, &err));
     ck_assert(chat_is_stop(&chat, first) && chat_is_stop(&chat, first + 7) && chat_is_stop(&chat, first + 9));
@@ -119,39 +121,45 @@ START_TEST(a_cut_model_keeps_its_schedule_and_its_draft_block) {
     static const int cuts[] = {1, 3, 4, 13, 44};
     const int layers = cuts[_i];
     for (int like = 0; like < 2; like++) {
-        open_header((synth_options){.like = synth_name(like)});
-        const model_config whole = config;
-        open_header((synth_options){.like = synth_name(like), .layers = layers});
-        ck_assert(config.layers == layers && config.mtp_layers == 1);
+        open_header(
+            (sluice_synth_options){.size = sizeof(sluice_synth_options), .like = sluice_synth_name(like)});
+        const model_config whole = source.config;
+        open_header((sluice_synth_options){
+            .size = sizeof(sluice_synth_options), .like = sluice_synth_name(like), .layers = layers});
+        ck_assert(source.config.layers == layers && source.config.draft_layers == 1);
         for (int i = 0; i < layers; i++)
-            ck_assert(config.layer[i].mixer == whole.layer[i].mixer &&
-                      config.layer[i].moe == whole.layer[i].moe);
-        ck_assert(config.layer[layers].mixer == MIXER_MLA &&
-                  catalog.layer[layers][T_EXPERTS_UP]->type == QUANT_Q2_K);
+            ck_assert(mixer_of(&source.config, i)->kind == mixer_of(&whole, i)->kind &&
+                      mixer_of(&source.config, i)->borrows == mixer_of(&whole, i)->borrows &&
+                      source.config.has_experts[i] == whole.has_experts[i]);
+        ck_assert(mixer_of(&source.config, layers)->kind == &MLA_KIND &&
+                  source_experts(&source, layers).part[EXPERT_UP]->type == QUANT_Q2_K);
     }
 }
 END_TEST
 
-static int distinct_experts(tensor_role role) {
+static int distinct_experts(int part) {
     int distinct = 0;
-    for (int layer = 3; layer <= config.layers; layer++) {
-        const gguf_tensor *t = catalog.layer[layer][role];
+    for (int layer = 3; layer <= source.config.layers; layer++) {
+        const gguf_tensor *t = source_experts(&source, layer).part[part];
         int first = 3;
-        while (catalog.layer[first][role]->offset != t->offset) first++;
-        ck_assert_int_eq(catalog.layer[first][role]->type, t->type);
+        while (source_experts(&source, first).part[part]->offset != t->offset) first++;
+        ck_assert_int_eq(source_experts(&source, first).part[part]->type, t->type);
         distinct += first == layer;
     }
     return distinct;
 }
 
 START_TEST(folded_layers_share_experts_of_the_same_type) {
-    open_header((synth_options){.like = "GLM-5.2-Q2_K", .fold = 5});
-    ck_assert(distinct_experts(T_EXPERTS_GATE) == 5 && distinct_experts(T_EXPERTS_DOWN) == 5);
-    ck_assert_uint_eq(catalog.layer[74][T_EXPERTS_UP]->offset, catalog.layer[4][T_EXPERTS_UP]->offset);
-    ck_assert_uint_lt(gguf_shard_bytes(file, 0), 36 * GIB);
     open_header(
-        (synth_options){.like = FLASH, .fold = 2}); /* layer 11 and the draft block have other types */
-    ck_assert(distinct_experts(T_EXPERTS_UP) == 4 && distinct_experts(T_EXPERTS_DOWN) == 4);
+        (sluice_synth_options){.size = sizeof(sluice_synth_options), .like = "GLM-5.2-Q2_K", .fold = 5});
+    ck_assert(distinct_experts(EXPERT_GATE) == 5 && distinct_experts(EXPERT_DOWN) == 5);
+    ck_assert_uint_eq(source_experts(&source, 74).part[EXPERT_UP]->offset,
+                      source_experts(&source, 4).part[EXPERT_UP]->offset);
+    ck_assert_uint_lt(gguf_shard_bytes(file, 0), 36 * GIB);
+    open_header((sluice_synth_options){.size = sizeof(sluice_synth_options),
+                                       .like = FLASH,
+                                       .fold = 2}); /* layer 11 and the draft block have other types */
+    ck_assert(distinct_experts(EXPERT_UP) == 4 && distinct_experts(EXPERT_DOWN) == 4);
 }
 END_TEST
 
@@ -175,18 +183,21 @@ static statistics measure(const gguf_tensor *t) {
 }
 
 START_TEST(weights_are_finite_and_of_a_sane_size) {
-    open_written((synth_options){.like = tiny[_i], .fold = 1}, scratch_path("tiny.gguf").text);
+    open_written((sluice_synth_options){.size = sizeof(sluice_synth_options), .like = tiny[_i], .fold = 1},
+                 scratch_path("tiny.gguf").text);
     for (size_t i = 0; i < gguf_tensor_count(file); i++) {
         const double rms = measure(gguf_tensor_at(file, i)).rms;
         ck_assert_msg(rms > 1e-3 && rms < 5, "%s has size %g", gguf_tensor_at(file, i)->name, rms);
     }
-    ck_assert_double_eq_tol(measure(catalog.global[T_EMBEDDING]).rms, 1, 0.05);
-    ck_assert_double_eq_tol(measure(catalog.global[T_OUTPUT_NORM]).mean, 1, 0.02);
-    ck_assert_double_eq_tol(measure(catalog.layer[3][T_EXPERTS_UP]).rms * sqrt(config.hidden), 1, 0.05);
-    ck_assert_double_eq_tol(measure(catalog.layer[3][T_EXPERTS_DOWN]).rms * sqrt(config.expert_width), 0.25,
-                            0.02);
-    if (config.family == FAMILY_FLASH)
-        ck_assert_double_lt(measure(catalog.layer[0][T_KDA_DECAY_RATE]).most, 0);
+    ck_assert_double_eq_tol(measure(gguf_find_tensor(file, "token_embd.weight")).rms, 1, 0.05);
+    ck_assert_double_eq_tol(measure(gguf_find_tensor(file, "output_norm.weight")).mean, 1, 0.02);
+    ck_assert_double_eq_tol(
+        measure(source_experts(&source, 3).part[EXPERT_UP]).rms * sqrt(source.config.hidden), 1, 0.05);
+    ck_assert_double_eq_tol(measure(source_experts(&source, 3).part[EXPERT_DOWN]).rms *
+                                sqrt(source.config.expert_width),
+                            0.25, 0.02);
+    if (mixer_of(&source.config, 0)->kind == &KDA_KIND)
+        ck_assert_double_lt(measure(gguf_find_tensor(file, "blk.0.ssm_a")).most, 0);
 }
 END_TEST
 
@@ -206,12 +217,12 @@ static bool check_output_rows(void *user, uint64_t done, uint64_t total) {
     ck_assert_int_eq(glob(scratch_path("rows.gguf.*").text, 0, NULL, &partial), 0);
     open_model(partial.gl_pathv[0]);
     globfree(&partial);
-    ASSERT_OK(gguf_read(file, catalog.global[T_OUTPUT], 0, rows, sizeof rows, &err));
+    ASSERT_OK(gguf_read(file, gguf_find_tensor(file, "output.weight"), 0, rows, sizeof rows, &err));
     for (int i = 0; i < ROWS; i++) hashes[i] = hash_bytes(rows[i], ROW_BYTES);
     qsort(hashes, ROWS, sizeof *hashes, compare_hashes);
     for (int i = 1; i < ROWS; i++)
         if (hashes[i] == hashes[i - 1]) ck_abort_msg("two rows are alike");
-    gguf_tensor head = *catalog.global[T_OUTPUT];
+    gguf_tensor head = *gguf_find_tensor(file, "output.weight");
     head.ne[1] = 256;
     head.bytes = head.ne[1] * ROW_BYTES;
     *(statistics *)user = measure(&head);
@@ -221,9 +232,13 @@ static bool check_output_rows(void *user, uint64_t done, uint64_t total) {
 /* Cancelled after 36 MiB, though it asks for 3.6 GiB of free space. */
 START_TEST(the_rows_of_a_large_tensor_all_differ) {
     statistics s = {0};
-    const synth_options options = {
-        .like = FLASH, .layers = 1, .threads = 1, .progress = check_output_rows, .user = &s};
-    ASSERT_FAILS(synth_write(&options, scratch_path("rows.gguf").text, &err), SLUICE_E_CANCELLED,
+    const sluice_synth_options options = {.size = sizeof options,
+                                          .like = FLASH,
+                                          .layers = 1,
+                                          .threads = 1,
+                                          .on_progress = check_output_rows,
+                                          .user = &s};
+    ASSERT_FAILS(sluice_synth(scratch_path("rows.gguf").text, &options, &err), SLUICE_E_CANCELLED,
                  "cancelled");
     ck_assert_double_eq_tol(s.rms * 64, 1, 0.05);
 }
@@ -231,13 +246,22 @@ END_TEST
 
 START_TEST(the_bytes_depend_on_the_seed_alone) {
     const test_path path = scratch_path("tiny.gguf");
-    open_written((synth_options){.like = tiny[0], .threads = 1, .seed = 7}, path.text);
+    open_written(
+        (sluice_synth_options){
+            .size = sizeof(sluice_synth_options), .like = tiny[0], .threads = 1, .seed = 7},
+        path.text);
     const uint64_t whole = hash_tensors(SIZE_MAX), first_layer = hash_tensors(29);
-    open_written((synth_options){.like = tiny[0], .threads = 5, .seed = 7}, path.text);
+    open_written(
+        (sluice_synth_options){
+            .size = sizeof(sluice_synth_options), .like = tiny[0], .threads = 5, .seed = 7},
+        path.text);
     ck_assert_uint_eq(hash_tensors(SIZE_MAX), whole);
-    open_written((synth_options){.like = tiny[0], .layers = 1, .seed = 7}, path.text);
+    open_written(
+        (sluice_synth_options){.size = sizeof(sluice_synth_options), .like = tiny[0], .layers = 1, .seed = 7},
+        path.text);
     ck_assert_uint_eq(hash_tensors(29), first_layer);
-    open_written((synth_options){.like = tiny[0], .seed = 8}, path.text);
+    open_written((sluice_synth_options){.size = sizeof(sluice_synth_options), .like = tiny[0], .seed = 8},
+                 path.text);
     ck_assert_uint_ne(hash_tensors(29), first_layer);
 }
 END_TEST
@@ -245,10 +269,12 @@ END_TEST
 START_TEST(writing_through_a_mapping_gives_the_same_bytes) {
     char path[64];
     snprintf(path, sizeof path, MEMORY_FOLDER "/sluice-test-%ld.gguf", (long)getpid());
-    open_written((synth_options){.like = tiny[1], .threads = 8}, path);
+    open_written((sluice_synth_options){.size = sizeof(sluice_synth_options), .like = tiny[1], .threads = 8},
+                 path);
     unlink(path);
     const uint64_t mapped = hash_tensors(SIZE_MAX);
-    open_written((synth_options){.like = tiny[1], .threads = 1}, scratch_path("tiny.gguf").text);
+    open_written((sluice_synth_options){.size = sizeof(sluice_synth_options), .like = tiny[1], .threads = 1},
+                 scratch_path("tiny.gguf").text);
     ck_assert_uint_eq(hash_tensors(SIZE_MAX), mapped);
 }
 END_TEST
@@ -269,7 +295,11 @@ static bool watch(void *user, uint64_t done, uint64_t total) {
 
 START_TEST(progress_rises_to_the_total_on_the_calling_thread) {
     watcher w = {.caller = pthread_self()};
-    open_written((synth_options){.like = tiny[0], .threads = 4, .progress = watch, .user = &w},
+    open_written((sluice_synth_options){.size = sizeof(sluice_synth_options),
+                                        .like = tiny[0],
+                                        .threads = 4,
+                                        .on_progress = watch,
+                                        .user = &w},
                  scratch_path("tiny.gguf").text);
     ck_assert(w.done == w.total && w.total > gguf_shard_bytes(file, 0) * 9 / 10);
 }
@@ -279,14 +309,17 @@ START_TEST(a_failure_leaves_the_old_file_and_nothing_else) {
     const test_path path = scratch_path("kept.gguf");
     patch_file(path.text, 0, "old", 3);
     watcher w = {.caller = pthread_self(), .cancel_at_end = true};
-    const synth_options cancelled = {.like = tiny[0], .progress = watch, .user = &w},
-                        plain = {.like = tiny[0]};
-    ASSERT_FAILS(synth_write(&cancelled, path.text, &err), SLUICE_E_CANCELLED, "kept.gguf");
+    const sluice_synth_options cancelled = {.size = sizeof cancelled,
+                                            .like = tiny[0],
+                                            .on_progress = watch,
+                                            .user = &w},
+                               plain = {.size = sizeof plain, .like = tiny[0]};
+    ASSERT_FAILS(sluice_synth(path.text, &cancelled, &err), SLUICE_E_CANCELLED, "kept.gguf");
 
     struct rlimit before;
     ck_assert_int_eq(getrlimit(RLIMIT_FSIZE, &before), 0);
     ck_assert_int_eq(setrlimit(RLIMIT_FSIZE, &(struct rlimit){MIB, before.rlim_max}), 0);
-    const sluice_status status = synth_write(&plain, path.text, &err);
+    const sluice_status status = sluice_synth(path.text, &plain, &err);
     setrlimit(RLIMIT_FSIZE, &before);
     ASSERT_FAILS(status, SLUICE_E_IO, "allows only 1048576");
 
@@ -298,17 +331,19 @@ END_TEST
 
 START_TEST(bad_options_and_paths_are_named) {
     const test_path path = scratch_path("never.gguf");
-    const synth_options unknown = {.like = "llama"}, deep = {.like = FLASH, .layers = 46};
-    const synth_options negative = {.like = FLASH, .fold = -1}, good = {.like = tiny[0]};
-    ASSERT_FAILS(synth_write(&unknown, path.text, &err), SLUICE_E_ARGUMENT,
+    const sluice_synth_options unknown = {.size = sizeof unknown, .like = "llama"},
+                               deep = {.size = sizeof deep, .like = FLASH, .layers = 46};
+    const sluice_synth_options negative = {.size = sizeof negative, .like = FLASH, .fold = -1},
+                               good = {.size = sizeof good, .like = tiny[0]};
+    ASSERT_FAILS(sluice_synth(path.text, &unknown, &err), SLUICE_E_ARGUMENT,
                  "GLM-5.2-Q2_K, tiny-flash, tiny-glm52");
-    ASSERT_FAILS(synth_write(&deep, path.text, &err), SLUICE_E_ARGUMENT,
+    ASSERT_FAILS(sluice_synth(path.text, &deep, &err), SLUICE_E_ARGUMENT,
                  "46 layers of " FLASH ", which has 45");
-    ASSERT_FAILS(synth_write(&negative, path.text, &err), SLUICE_E_ARGUMENT, "-1 layers");
-    ASSERT_FAILS(synth_write(&good, "", &err), SLUICE_E_ARGUMENT, "empty");
-    ASSERT_FAILS(synth_write(&good, scratch_path("").text, &err), SLUICE_E_IO, "not a regular file");
-    ASSERT_FAILS(synth_write(&good, scratch_path("absent/m.gguf").text, &err), SLUICE_E_IO, "No such file");
-    ck_assert(access(path.text, F_OK) != 0 && !synth_name(5) && !synth_name(-1));
+    ASSERT_FAILS(sluice_synth(path.text, &negative, &err), SLUICE_E_ARGUMENT, "-1 layers");
+    ASSERT_FAILS(sluice_synth("", &good, &err), SLUICE_E_ARGUMENT, "empty");
+    ASSERT_FAILS(sluice_synth(scratch_path("").text, &good, &err), SLUICE_E_IO, "not a regular file");
+    ASSERT_FAILS(sluice_synth(scratch_path("absent/m.gguf").text, &good, &err), SLUICE_E_IO, "No such file");
+    ck_assert(access(path.text, F_OK) != 0 && !sluice_synth_name(5) && !sluice_synth_name(-1));
 }
 END_TEST
 

@@ -207,6 +207,11 @@ static void lazy_run_graph(device_context *dev, uint64_t key, graph_body *body, 
     leave(z);
 }
 
+static void lazy_drop_graphs(device_context *dev) {
+    lazy *z = (lazy *)dev;
+    for (; z->state.graphs > 0; z->state.graphs--) z->graphs[z->state.graphs - 1].count = 0;
+}
+
 /* ---- Memory */
 
 static range *find_range(lazy *z, const void *start) {
@@ -316,6 +321,7 @@ static const device_calls LAZY_CALLS = {.memory = lazy_memory,
                                         .stream_wait = lazy_stream_wait,
                                         .event_synchronize = lazy_event_synchronize,
                                         .run_graph = lazy_run_graph,
+                                        .drop_graphs = lazy_drop_graphs,
                                         .timestamp = lazy_timestamp,
                                         .recover = lazy_recover};
 

@@ -177,17 +177,22 @@ static void cuda_run_graph(device_context *dev, uint64_t key, graph_body *body, 
     gpu->primary_shared_bytes = 0;
 }
 
+static void cuda_drop_graphs(device_context *dev) {
+    cuda_device *gpu = gpu_of(dev);
+    while (cuda_graph *graph = gpu->graphs) {
+        cudaGraphExecDestroy(graph->executable);
+        gpu->graphs = graph->next;
+        delete graph;
+    }
+}
+
 /* ---- Opening and closing */
 
 static void cuda_close(device_context *dev) {
     cuda_device *gpu = gpu_of(dev);
     for (cudaStream_t stream : gpu->stream)
         if (stream) cudaStreamSynchronize(stream), cudaStreamDestroy(stream);
-    while (cuda_graph *graph = gpu->graphs) {
-        cudaGraphExecDestroy(graph->executable);
-        gpu->graphs = graph->next;
-        delete graph;
-    }
+    cuda_drop_graphs(dev);
     delete gpu;
 }
 
@@ -207,6 +212,7 @@ static const device_calls CUDA_CALLS = {
     .stream_wait = cuda_stream_wait,
     .event_synchronize = cuda_event_synchronize,
     .run_graph = cuda_run_graph,
+    .drop_graphs = cuda_drop_graphs,
     .timestamp = cuda_timestamp,
     .recover = cuda_recover,
 };

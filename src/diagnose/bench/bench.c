@@ -1,12 +1,14 @@
 /* bench.c - measures prefill and decode at given depths: the warm-ups, the repeats and the profile.
  *
- * An expert cache is measured as a long session would find it: warmed on picks that are not timed, and full.
- * Decode goes on through a trace from there, so it meets no picks that it has seen before the trace ends. */
+ * An expert cache is measured as a long session would find it: warmed on tokens that are not timed, and full.
+ * Decode goes on through a trace from there, so it meets no routing that it has seen before the trace ends.
+ */
 #include <stdlib.h>
 
 #include "base/arith.h"
+#include "base/sized.h"
+#include "diagnose/bench/profile.h"
 #include "diagnose/bench/steps.h"
-#include "engine/sized.h"
 
 enum { DEFAULT_REPEATS = 3, MAX_REPEATS = 1000, WARM_UP_DECODE_TOKENS = 4, UNIFORM_WARM_STEPS = 256 };
 
@@ -18,6 +20,7 @@ typedef struct {
     sluice_engine *engine;
     expert_store *store; /* NULL if the experts are resident */
     bench_steps steps;
+    profiler profiler;
     uint64_t done_tokens, total_tokens;
 } bench;
 
@@ -54,7 +57,7 @@ static sluice_status read_options(bench *b, const sluice_model *file, const slui
     TRY(largest_count(&o->decode_tokens, 1, &longest, err));
     if (o->depth_count == 0 || longest == 0)
         return FAIL(err, SLUICE_E_ARGUMENT, "there is nothing to measure");
-    if (o->drafts) /* room for the last cycle's guesses */
+    if (o->drafts) /* room for the last cycle's drafts */
         longest = MAX_OF(longest, MIN_OF(o->decode_tokens, file->info.max_context) + 1 + MAX_DRAFTS);
     if (deepest > file->info.max_context - longest)
         return FAIL(err, SLUICE_E_CONTEXT, "%d tokens at a depth of %d are past this model's context of %d",
@@ -101,16 +104,16 @@ static uint64_t total_tokens(const sluice_bench_options *o, bool prefill_once) {
 
 /* ---- The expert cache */
 
-/* Only the picks are replayed: fill_cache() then fetches what they would have left. */
+/* Only the expert ids are counted: fill_cache() then fetches what they would have left. */
 static void warm_cache(bench *b) {
     if (!b->store || !b->steps.routes) return;
     const model_config *c = b->routes.config;
-    int32_t *picks = b->steps.picks;
+    int32_t *ids = b->steps.forcing.ids;
     for (int i = 0; i < b->options.warm_steps; i++) {
-        routes_next(&b->routes, 1, picks);
+        routes_next(&b->routes, 1, ids);
         if (b->engine->info.drafts)
-            routes_for_drafts(&b->routes, 1, picks + (size_t)c->layers * c->experts_used);
-        store_note_picks(b->store, picks);
+            routes_for_drafts(&b->routes, 1, ids + (size_t)c->layers * c->experts_used);
+        store_note_ids(b->store, ids);
     }
     b->routes.restart_step = b->routes.next_step;
 }
@@ -154,18 +157,17 @@ static sluice_status run_once(bench *b, const sluice_measurement *m, int tokens,
 }
 
 typedef struct {
-    sluice_stage stage[MODEL_STAGES]; /* in a mean step */
-    int count;
+    cost_table mean; /* of a step */
     double bytes_per_token;
 } profile;
 
 static void end_profile(bench *b, int steps, int64_t tokens, profile *out) {
-    model_stage totals[MODEL_STAGES];
-    *out = (profile){.count = steps > 0 ? model_stages(b->engine->model, totals) : 0};
-    model_profile(b->engine->model, false);
-    for (int i = 0; i < out->count; i++) {
-        const model_stage *t = &totals[i];
-        out->stage[i] = (sluice_stage){t->name, t->seconds / steps, t->bytes / steps, t->flops / steps};
+    profiler_turn(&b->profiler, false);
+    *out = (profile){0};
+    for (int i = 0; i < b->profiler.total.count && steps > 0; i++) {
+        const sluice_stage *t = &b->profiler.total.of[i];
+        *cost_of(&out->mean, t->name) =
+            (sluice_stage){t->name, t->seconds / steps, t->bytes / steps, t->flops / steps};
         out->bytes_per_token += t->bytes / (double)tokens;
     }
 }
@@ -173,7 +175,7 @@ static void end_profile(bench *b, int steps, int64_t tokens, profile *out) {
 static sluice_status run_profiled(bench *b, const sluice_measurement *m, int tokens, profile *out,
                                   sluice_error *err) {
     timing time;
-    model_profile(b->engine->model, true);
+    profiler_turn(&b->profiler, true);
     const sluice_status status = run_once(b, m, tokens, &time, err);
     end_profile(b, time.steps, (int64_t)tokens * m->users, out);
     return status;
@@ -215,7 +217,7 @@ static sluice_status time_repeats(bench *b, sluice_measurement *m, sluice_traffi
     return SLUICE_OK;
 }
 
-/* The warm-up is profiled, to count its bytes. A GPU records a decode step apart for each setting of the
+/* The warm-up is profiled, to count its bytes. A GPU captures a decode graph for each setting of the
  * profiler, so decode warms up both ways. */
 static sluice_status time_warm(bench *b, sluice_measurement *m, sluice_traffic *traffic, profile *profiled,
                                sluice_error *err) {
@@ -234,7 +236,7 @@ static sluice_status time_warm(bench *b, sluice_measurement *m, sluice_traffic *
 static sluice_status time_cold(bench *b, sluice_measurement *m, sluice_traffic *traffic, profile *profiled,
                                sluice_error *err) {
     int steps = 0;
-    model_profile(b->engine->model, true);
+    profiler_turn(&b->profiler, true);
     const sluice_status status = time_repeats(b, m, traffic, &steps, err);
     end_profile(b, steps, (int64_t)m->tokens * b->options.repeats, profiled);
     m->bytes_per_token = profiled->bytes_per_token;
@@ -254,11 +256,11 @@ static sluice_status measure(bench *b, bench_run run, int tokens, sluice_error *
     profile profiled;
     TRY((!decode && b->engine->plan.needs_disk ? time_cold : time_warm)(b, &m, &traffic, &profiled, err));
 
-    const sluice_stage *stages[MODEL_STAGES];
+    const sluice_stage *stages[MAX_LABELS];
     if (b->options.profile) {
-        for (int i = 0; i < profiled.count; i++) stages[i] = &profiled.stage[i];
+        for (int i = 0; i < profiled.mean.count; i++) stages[i] = &profiled.mean.of[i];
         m.stages = stages;
-        m.stage_count = profiled.count;
+        m.stage_count = profiled.mean.count;
     }
     if (b->options.on_measurement) b->options.on_measurement(b->options.user, &m);
     return SLUICE_OK;
@@ -279,7 +281,7 @@ static sluice_status check_engine(const bench *b, sluice_error *err) {
                     "%d users need %d tokens of cache each, and %d fit in all; use fewer users or less depth",
                     users, b->context, e->pages.count * PAGE_TOKENS);
     if (b->options.drafts && !e->info.drafts)
-        return FAIL(err, SLUICE_E_ARGUMENT, "there are no drafts to time: the draft block is not loaded");
+        return FAIL(err, SLUICE_E_ARGUMENT, "there are no drafts to time: the draft layer is not loaded");
     return routes_check_drafts(&b->routes, b->options.drafts ? e->scheduler.drafter.most : 0, err);
 }
 
@@ -295,6 +297,7 @@ static sluice_status run_bench(bench *b, const sluice_bench_options *options, sl
                              .user = b};
     TRY(bench_steps_open(&b->steps, err));
     b->total_tokens = total_tokens(o, b->engine->plan.needs_disk);
+    TRY(profiler_open(&b->profiler, b->engine->stage, err));
     warm_cache(b);
     for (size_t i = 0; i < o->depth_count; i++) {
         TRY(bench_move_to_depth(&b->steps, o->depths[i], err));
@@ -306,8 +309,9 @@ static sluice_status run_bench(bench *b, const sluice_bench_options *options, sl
 }
 
 sluice_status sluice_bench(sluice_engine *engine, const sluice_bench_options *options, sluice_error *err) {
-    bench b = {.engine = engine, .store = model_store(engine->model)};
+    bench b = {.engine = engine, .store = engine->info.streamed ? engine->stage->store : NULL};
     const sluice_status status = run_bench(&b, options, err);
+    profiler_close(&b.profiler);
     bench_steps_close(&b.steps);
     routes_close(&b.routes);
     return status;

@@ -9,10 +9,10 @@
 #include "base/arith.h"
 #include "base/random.h"
 
-enum { TRACE_STEP_BYTES = TRACE_ROWS * TRACE_LAYERS * TRACE_PICKS };
+enum { TRACE_STEP_BYTES = TRACE_ROWS * TRACE_LAYERS * TRACE_IDS };
 
-static const uint8_t *trace_picks(const routes *r, size_t step, int row, int trace_layer) {
-    return r->trace + ((step * TRACE_ROWS + row) * TRACE_LAYERS + trace_layer) * TRACE_PICKS;
+static const uint8_t *trace_ids(const routes *r, size_t index, int row, int trace_layer) {
+    return r->trace + ((index * TRACE_ROWS + row) * TRACE_LAYERS + trace_layer) * TRACE_IDS;
 }
 
 static sluice_status read_trace(routes *r, FILE *file, sluice_error *err) {
@@ -32,15 +32,15 @@ static sluice_status read_trace(routes *r, FILE *file, sluice_error *err) {
     return SLUICE_OK;
 }
 
-static sluice_status check_picks(const routes *r, size_t step, int row, int layer, sluice_error *err) {
+static sluice_status check_ids(const routes *r, size_t index, int row, int layer, sluice_error *err) {
     const model_config *c = r->config;
-    const uint8_t *picks = trace_picks(r, step, row, layer);
+    const uint8_t *ids = trace_ids(r, index, row, layer);
     for (int i = 0; i < c->experts_used; i++) {
-        if (picks[i] >= c->experts)
-            return FAIL(err, SLUICE_E_FORMAT, "step %zu picks expert %d, and this model has %d experts", step,
-                        picks[i], c->experts);
-        if (memchr(picks, picks[i], i))
-            return FAIL(err, SLUICE_E_FORMAT, "step %zu picks expert %d twice in layer %d", step, picks[i],
+        if (ids[i] >= c->experts)
+            return FAIL(err, SLUICE_E_FORMAT, "step %zu chooses expert %d, and this model has %d experts",
+                        index, ids[i], c->experts);
+        if (memchr(ids, ids[i], i))
+            return FAIL(err, SLUICE_E_FORMAT, "step %zu chooses expert %d twice in layer %d", index, ids[i],
                         layer);
     }
     return SLUICE_OK;
@@ -49,14 +49,14 @@ static sluice_status check_picks(const routes *r, size_t step, int row, int laye
 static sluice_status check_trace(const routes *r, int rows, sluice_error *err) {
     const model_config *c = r->config;
     int layers = 0;
-    for (int i = 0; i < c->layers; i++) layers += c->layer[i].moe;
-    if (layers > TRACE_LAYERS || c->experts_used > TRACE_PICKS)
+    for (int i = 0; i < c->layers; i++) layers += c->has_experts[i];
+    if (layers > TRACE_LAYERS || c->experts_used > TRACE_IDS)
         return FAIL(err, SLUICE_E_ARGUMENT,
-                    "a trace has %d picks in %d layers, and this model needs %d in %d", TRACE_PICKS,
+                    "a trace has %d experts in %d layers, and this model needs %d in %d", TRACE_IDS,
                     TRACE_LAYERS, c->experts_used, layers);
-    for (size_t step = 0; step < r->trace_steps; step++)
+    for (size_t index = 0; index < r->trace_steps; index++)
         for (int row = 0; row < rows; row++)
-            for (int layer = 0; layer < layers; layer++) TRY(check_picks(r, step, row, layer, err));
+            for (int layer = 0; layer < layers; layer++) TRY(check_ids(r, index, row, layer, err));
     return SLUICE_OK;
 }
 
@@ -82,42 +82,80 @@ void routes_close(routes *r) {
     *r = (routes){0};
 }
 
-static void pick_uniformly(routes *r, int32_t *picks) {
+static void choose_uniformly(routes *r, int32_t *ids) {
     for (int count = 0; count < r->config->experts_used;) {
-        picks[count] = (int32_t)random_below(&r->random, (uint32_t)r->config->experts);
+        ids[count] = (int32_t)random_below(&r->random, (uint32_t)r->config->experts);
         int first = 0;
-        while (picks[first] != picks[count]) first++;
+        while (ids[first] != ids[count]) first++;
         if (first == count) count++;
     }
 }
 
-static void pick_for_row(routes *r, int draft, size_t layer_stride, int32_t *picks) {
+static void choose_for_row(routes *r, int draft, size_t layer_stride, int32_t *ids) {
     const model_config *c = r->config;
-    for (int layer = 0, trace_layer = 0; layer < c->layers; layer++, picks += layer_stride) {
-        if (!c->layer[layer].moe) continue;
+    for (int layer = 0, trace_layer = 0; layer < c->layers; layer++, ids += layer_stride) {
+        if (!c->has_experts[layer]) continue;
         if (r->trace && draft < TRACE_ROWS) {
-            const uint8_t *traced = trace_picks(r, r->next_step, draft, trace_layer++);
-            for (int i = 0; i < c->experts_used; i++) picks[i] = traced[i];
+            const uint8_t *traced = trace_ids(r, r->next_step, draft, trace_layer++);
+            for (int i = 0; i < c->experts_used; i++) ids[i] = traced[i];
         } else {
-            pick_uniformly(r, picks);
+            choose_uniformly(r, ids);
         }
     }
 }
 
-void routes_next_with_drafts(routes *r, int tokens, int drafts, int32_t *picks) {
+void routes_next_with_drafts(routes *r, int tokens, int drafts, int32_t *ids) {
     const size_t used = (size_t)r->config->experts_used;
     for (int token = 0; token < tokens; token++) {
-        for (int draft = 0; draft <= drafts; draft++, picks += used)
-            pick_for_row(r, draft, used * tokens * (1 + drafts), picks);
+        for (int draft = 0; draft <= drafts; draft++, ids += used)
+            choose_for_row(r, draft, used * tokens * (1 + drafts), ids);
         if (++r->next_step == r->trace_steps) r->next_step = r->restart_step;
     }
 }
 
-void routes_next(routes *r, int rows, int32_t *picks) {
-    routes_next_with_drafts(r, rows, 0, picks);
+void routes_next(routes *r, int rows, int32_t *ids) {
+    routes_next_with_drafts(r, rows, 0, ids);
 }
 
-const int32_t *routes_for_drafts(routes *r, int rows, int32_t *picks) {
-    for (size_t row = 0; row < (size_t)rows; row++) pick_uniformly(r, picks + row * r->config->experts_used);
-    return picks;
+void routes_for_drafts(routes *r, int rows, int32_t *ids) {
+    for (size_t row = 0; row < (size_t)rows; row++) choose_uniformly(r, ids + row * r->config->experts_used);
+}
+
+/* ---- The hook */
+
+static void send_ids(step_hook *hook, const step_view *view) {
+    forced_routing *f = (forced_routing *)hook;
+    const model_config *c = f->stage->config;
+    if (view->kind == STEP_COMMIT) return;
+    const bool draft = view->kind == STEP_DRAFT;
+    if (draft) routes_for_drafts(f->routes, view->load.rows, f->ids);
+    f->first_layer = draft ? c->layers : 0;
+    const uint64_t count = (uint64_t)(draft ? 1 : c->layers) * view->load.rows * c->experts_used;
+    device_copy(f->stage->device, STREAM_COMPUTE, f->device_ids, f->ids, count * sizeof *f->ids);
+}
+
+static void force_router(step_hook *hook, op_node *node) {
+    const forced_routing *f = (forced_routing *)hook;
+    if (node->op.kind != OP_ROUTE) return;
+    const int64_t layer = node->sublayer->layer - f->first_layer;
+    node->op.route.forced = f->device_ids + layer * node->step.rows * node->op.route.used;
+}
+
+sluice_status forced_routing_open(forced_routing *f, stage *s, routes *r, sluice_error *err) {
+    const uint64_t rows = MAX_OF(s->plan.limits.step_rows, DECODE_ROWS);
+    const uint64_t bytes =
+        rows * (s->config->layers + 1) * MAX_OF(s->config->experts_used, 1) * sizeof *f->ids;
+    *f = (forced_routing){{.begin = send_ids, .before = force_router}, .stage = s, .routes = r};
+    stage_add_hook(s, &f->hook);
+    TRY(host_buffer_open(&f->host, s->device, bytes, err));
+    f->ids = (int32_t *)f->host.data;
+    return device_allocate(s->device, bytes, (void **)&f->device_ids, err);
+}
+
+void forced_routing_close(forced_routing *f) {
+    if (!f->stage) return;
+    stage_remove_hook(f->stage, &f->hook);
+    host_buffer_close(&f->host, f->stage->device);
+    device_release(f->stage->device, f->device_ids);
+    *f = (forced_routing){0};
 }

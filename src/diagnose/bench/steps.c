@@ -8,26 +8,23 @@
 
 sluice_status bench_steps_open(bench_steps *b, sluice_error *err) {
     sluice_engine *e = b->engine;
-    const model_config *c = &e->file->source->config;
     const size_t rows = (size_t)MAX_OF(e->plan.limits.step_rows, DECODE_ROWS);
     TRY(scheduler_lend(e, &b->sequences, err));
-    b->drafter = (drafter){
-        .most = e->scheduler.drafter.most, .automatic = e->scheduler.drafter.automatic, .routes = b->routes};
+    b->drafter = (drafter){.most = e->scheduler.drafter.most, .automatic = e->scheduler.drafter.automatic};
     b->random = 1;
     b->tokens = calloc(rows, sizeof *b->tokens);
-    b->picks = calloc(rows * (c->layers + 1) * MAX_OF(c->experts_used, 1), sizeof *b->picks);
-    b->states = malloc(b->users * model_state_bytes(e->model) + 1);
-    if (!b->tokens || !b->picks || !b->states)
-        return FAIL(err, SLUICE_E_MEMORY, "no memory for a benchmark's picks and saved states");
+    b->states = malloc(b->users * stage_state_bytes(e->stage) + 1);
+    if (!b->tokens || !b->states)
+        return FAIL(err, SLUICE_E_MEMORY, "no memory for a benchmark's tokens and saved states");
     for (int user = 0; user < b->users; user++)
         sampler_begin(b->sequences[user].sampler, &e->file->sampling, NULL, 0);
-    return SLUICE_OK;
+    return b->routes ? forced_routing_open(&b->forcing, e->stage, b->routes, err) : SLUICE_OK;
 }
 
 void bench_steps_close(bench_steps *b) {
     for (int user = 0; b->sequences && user < b->users; user++) sequence_truncate(&b->sequences[user], 0);
     free(b->tokens);
-    free(b->picks);
+    forced_routing_close(&b->forcing);
     free(b->states);
 }
 
@@ -37,16 +34,17 @@ static const int32_t *make_up_tokens(bench_steps *b, int first, int count) {
     return b->tokens + first;
 }
 
-static sluice_status run_batch(const bench_steps *b, model_batch *batch, bool settles, sluice_error *err) {
-    batch->forced_picks = b->routes ? b->picks : NULL;
-    TRY(model_step(b->engine->model, batch, err));
-    for (model_segment *s = batch->segment; s < batch->segment + batch->segments; s++) {
-        TRY(model_segment_error(s, err));
-        s->kept -= s->drafts;
-        s->next = s->drawn[0];
-        b->sequences[s->sequence].length += s->kept;
+static sluice_status run_batch(const bench_steps *b, const batch *work, bool with_commit,
+                               segment_commit *commits, sluice_error *err) {
+    segment_result results[DECODE_ROWS];
+    TRY(stage_run(b->engine->stage, work, results, err));
+    for (int i = 0; i < work->segments; i++) {
+        const batch_segment *g = &work->segment[i];
+        TRY(segment_status(g, &results[i], err));
+        commits[i] = (segment_commit){g->count - g->drafts, results[i].drawn[0]};
+        b->sequences[g->sequence].length += commits[i].kept;
     }
-    return settles ? model_settle(b->engine->model, batch, err) : SLUICE_OK;
+    return with_commit ? stage_commit(b->engine->stage, work, commits, err) : SLUICE_OK;
 }
 
 static sluice_status count_step(const bench_steps *b, double start, int tokens, timing *time,
@@ -64,24 +62,24 @@ static sluice_status prefill(bench_steps *b, sequence *s, int tokens, timing *ti
         tokens -= rows;
         if (b->routes) {
             const size_t trace_step = b->routes->next_step;
-            routes_next(b->routes, rows, b->picks);
-            if (b->engine->plan.streamed) b->routes->next_step = trace_step;
+            routes_next(b->routes, rows, b->forcing.ids);
+            if (b->engine->info.streamed) b->routes->next_step = trace_step;
         }
-        model_segment segment;
+        batch_segment segment;
         TRY(sequence_segment(s, make_up_tokens(b, 0, rows), rows, &segment, err));
         const sample_request sampling = sampler_draw(s->sampler, s->length + rows);
         if (tokens == 0) segment.sampling = &sampling;
 
         const double start = clock_seconds();
-        TRY(run_batch(b, &(model_batch){.segments = 1, .segment = &segment}, true, err));
+        TRY(run_batch(b, &(batch){.segments = 1, .segment = &segment}, true, &(segment_commit){0}, err));
         TRY(count_step(b, start, rows, time, err));
     }
     return SLUICE_OK;
 }
 
-/* Checks as many drafts as were guessed, though not those tokens. */
+/* Checks as many drafts as were drafted, though not those tokens. */
 static sluice_status decode(bench_steps *b, bool cycle, timing *time, sluice_error *err) {
-    model_segment segments[DECODE_ROWS];
+    batch_segment segments[DECODE_ROWS];
     sample_request sampling[DECODE_ROWS];
     const int drafts = b->sequences->draft_count, rows = 1 + drafts;
     for (int user = 0, row = 0; user < b->users; user++, row += rows) {
@@ -92,30 +90,31 @@ static sluice_status decode(bench_steps *b, bool cycle, timing *time, sluice_err
         segments[user].drafts = drafts;
         s->draft_count = 0;
     }
-    if (b->routes) routes_next_with_drafts(b->routes, b->users, drafts, b->picks);
+    if (b->routes) routes_next_with_drafts(b->routes, b->users, drafts, b->forcing.ids);
 
     const double start = clock_seconds();
-    model_batch batch = {.decode = true, .segments = b->users, .segment = segments};
-    TRY(run_batch(b, &batch, cycle, err));
+    segment_commit commits[DECODE_ROWS];
+    const batch work = {.decode = true, .segments = b->users, .segment = segments};
+    TRY(run_batch(b, &work, cycle, commits, err));
     if (cycle) {
         draft_candidate candidates[DECODE_ROWS];
         for (int user = 0; user < b->users; user++)
             candidates[user] =
-                (draft_candidate){&b->sequences[user], user * rows, segments[user].next, MAX_DRAFTS};
-        drafter_learn(&b->drafter, &batch, clock_seconds() - start);
-        drafter_guess(&b->drafter, candidates, b->users);
+                (draft_candidate){&b->sequences[user], user * rows, commits[user].next, MAX_DRAFTS};
+        drafter_learn(&b->drafter, &work, commits, clock_seconds() - start);
+        drafter_draft(&b->drafter, candidates, b->users);
     }
     return count_step(b, start, b->users, time, err);
 }
 
 static uint8_t *saved_state(const bench_steps *b, int user) {
-    return b->states + user * model_state_bytes(b->engine->model);
+    return b->states + user * stage_state_bytes(b->engine->stage);
 }
 
 static sluice_status return_to_depth(const bench_steps *b, sluice_error *err) {
     for (int user = 0; user < b->users; user++) {
         sequence_truncate(&b->sequences[user], b->depth);
-        if (b->depth > 0) TRY(model_load_state(b->engine->model, user, saved_state(b, user), err));
+        if (b->depth > 0) TRY(stage_load_state(b->engine->stage, user, saved_state(b, user), err));
     }
     return SLUICE_OK;
 }
@@ -126,7 +125,7 @@ sluice_status bench_move_to_depth(bench_steps *b, int depth, sluice_error *err) 
     TRY(return_to_depth(b, err));
     for (int user = 0; user < b->users && depth > 0; user++) {
         TRY(prefill(b, &b->sequences[user], depth - b->depth, &unused, err));
-        TRY(model_save_state(b->engine->model, user, saved_state(b, user), err));
+        TRY(stage_save_state(b->engine->stage, user, saved_state(b, user), err));
     }
     b->depth = depth;
     return SLUICE_OK;

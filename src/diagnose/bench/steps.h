@@ -1,24 +1,25 @@
 /* steps.h - the steps that a benchmark times.
  *
- * Tokens are random and picks are forced, so the figures do not depend on what the weights say. A depth
+ * Tokens are random and routing is forced, so the figures do not depend on what the weights say. A depth
  * is really prefilled, once for each user; every run then starts from the saved states. What is timed is
- * whole steps, with sampling and the host's wait. Making up tokens and picks is not timed. */
-#ifndef SLUICE_ENGINE_BENCH_STEPS_H
-#define SLUICE_ENGINE_BENCH_STEPS_H
+ * whole steps, with sampling and the host's wait. Making up tokens and expert ids is not timed. */
+#ifndef SLUICE_DIAGNOSE_BENCH_STEPS_H
+#define SLUICE_DIAGNOSE_BENCH_STEPS_H
 
+#include "diagnose/bench/routes.h"
 #include "engine/engine.h"
 
 typedef enum {
     RUN_PREFILL, /* of the first user */
     RUN_DECODE,
-    RUN_CYCLES /* draft, check and take back: no draft is kept, as random weights would keep none */
+    RUN_CYCLES /* draft, check and roll back: no draft is kept, as random weights would keep none */
 } bench_run;
 
 /* Starts with its first five fields set. */
 typedef struct {
     sluice_engine *engine;
     int users;
-    routes *routes;                          /* NULL for the router's own picks */
+    routes *routes;                          /* NULL for the router's own choice */
     bool (*on_step)(void *user, int tokens); /* returning false cancels */
     void *user;
 
@@ -26,7 +27,7 @@ typedef struct {
     drafter drafter;
     uint64_t random;
     int32_t *tokens; /* [step rows] */
-    int32_t *picks;  /* [layers, and a draft block][step rows][experts used] */
+    forced_routing forcing;
     int depth;
     uint8_t *states; /* [users], at `depth` */
 } bench_steps;

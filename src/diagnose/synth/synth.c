@@ -1,11 +1,9 @@
 /* synth.c - fills in the weights of a planned model, as fast as the file system takes them.
  *
  * Drawing 100 GiB of random blocks would take minutes. So each combination of type and scale gets a stock of
- * blocks that fits a core's cache, and every row of a large tensor is put together from a few pieces of the
- * stock, cut at random places. No two rows come out alike. The work is split into runs of rows, each with
- * its own seed. */
-#include "diagnose/synth/synth.h"
-
+ * blocks that fits a core's cache, and every row of a large tensor is put together from a few stretches of
+ * the stock, cut at random places. No two rows come out alike. The work is split into runs of rows, each with
+ * its own seed, so the same options give the same bytes with any number of threads. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -22,8 +20,9 @@
 
 #include "base/arith.h"
 #include "base/random.h"
+#include "base/sized.h"
 #include "base/thread_pool.h"
-#include "diagnose/synth/plan.h"
+#include "diagnose/synth/presets.h"
 #include "formats/gguf/io.h"
 #include "formats/quant/half.h"
 
@@ -31,7 +30,7 @@
 #define MADV_POPULATE_WRITE 23 /* since Linux 5.14; older kernels refuse it, and plain writes are used */
 #endif
 
-enum { STOCK_BYTES = 1 << 20, RUN_BYTES = 4 << 20, PIECES_PER_ROW = 4 };
+enum { STOCK_BYTES = 1 << 20, RUN_BYTES = 4 << 20, STRETCHES_PER_ROW = 4 };
 
 typedef struct {
     quant_type type;
@@ -46,7 +45,7 @@ typedef struct {
 } row_run;
 
 typedef struct {
-    const synth_options *options;
+    const sluice_synth_options *options;
     const char *path;
     synth_plan plan;
     stock *stocks;
@@ -97,25 +96,22 @@ static void draw_rows(const row_run *run, uint8_t *out, uint64_t *state) {
     }
 }
 
-static void piece_rows_together(const row_run *run, uint8_t *out, uint64_t *state) {
+static void join_rows(const row_run *run, uint8_t *out, uint64_t *state) {
     const quant_type type = run->tensor->type;
     const uint64_t block_bytes = (uint64_t)quant_block_bytes(type), bytes = row_bytes(run->tensor);
-    const uint64_t piece_blocks = CEIL_DIV(bytes / block_bytes, PIECES_PER_ROW);
-    const uint64_t piece_bytes = piece_blocks * block_bytes;
-    const uint32_t starts = stock_blocks(type) - (uint32_t)piece_blocks + 1;
+    const uint64_t stretch_blocks = CEIL_DIV(bytes / block_bytes, STRETCHES_PER_ROW);
+    const uint64_t stretch_bytes = stretch_blocks * block_bytes;
+    const uint32_t starts = stock_blocks(type) - (uint32_t)stretch_blocks + 1;
     for (uint64_t row = 0; row < run->rows; row++, out += bytes)
-        for (uint64_t at = 0; at < bytes; at += piece_bytes)
+        for (uint64_t at = 0; at < bytes; at += stretch_bytes)
             memcpy(out + at, run->source->blocks + random_below(state, starts) * block_bytes,
-                   MIN_OF(piece_bytes, bytes - at));
+                   MIN_OF(stretch_bytes, bytes - at));
 }
 
-/* A layer's weights depend on its number and not on its neighbours, so a cut model begins as the whole one.
- */
 static void make_rows(const job *j, const row_run *run, uint8_t *out) {
-    const uint64_t tensor_id = (uint64_t)run->tensor->layer * TENSOR_ROLES + run->tensor->role;
-    uint64_t state = random_at(random_at(j->options->seed, tensor_id), run->first_row);
+    uint64_t state = random_at(random_at(j->options->seed, run->tensor->seed), run->first_row);
     if (run->source)
-        piece_rows_together(run, out, &state);
+        join_rows(run, out, &state);
     else
         draw_rows(run, out, &state);
 }
@@ -127,9 +123,9 @@ static void stop(job *j, const sluice_error *error) {
 }
 
 static void report_progress(job *j) {
-    const synth_options *o = j->options;
-    if (atomic_load(&j->stopped) || !o->progress ||
-        o->progress(o->user, atomic_load(&j->done_bytes), j->total_bytes))
+    const sluice_synth_options *o = j->options;
+    if (atomic_load(&j->stopped) || !o->on_progress ||
+        o->on_progress(o->user, atomic_load(&j->done_bytes), j->total_bytes))
         return;
     sluice_error error;
     error_set(&error, SLUICE_E_CANCELLED, "writing %s was cancelled", j->path);
@@ -189,11 +185,11 @@ static sluice_status list_runs(job *j, sluice_error *err) {
     for (size_t i = 0; i < j->plan.tensor_count; i++) {
         const synth_tensor *t = &j->plan.tensors[i];
         if (t->folded) continue;
-        const uint64_t rows = row_count(t), bytes = rows * row_bytes(t), step = RUN_BYTES / row_bytes(t);
+        const uint64_t rows = row_count(t), bytes = rows * row_bytes(t), run_rows = RUN_BYTES / row_bytes(t);
         const stock *source = bytes > STOCK_BYTES ? stock_for(j, t) : NULL;
         if (bytes > STOCK_BYTES && !source) return out_of_memory(j, err);
-        for (uint64_t row = 0; row < rows; row += step)
-            j->runs[j->run_count++] = (row_run){t, source, row, MIN_OF(step, rows - row)};
+        for (uint64_t row = 0; row < rows; row += run_rows)
+            j->runs[j->run_count++] = (row_run){t, source, row, MIN_OF(run_rows, rows - row)};
         j->total_bytes += bytes;
     }
     return SLUICE_OK;
@@ -259,7 +255,11 @@ static sluice_status write_and_rename(job *j, thread_pool *workers, sluice_error
     return status;
 }
 
-sluice_status synth_write(const synth_options *options, const char *path, sluice_error *err) {
+sluice_status sluice_synth(const char *path, const sluice_synth_options *options, sluice_error *err) {
+    sluice_synth_options ours;
+    TRY(READ_SIZED(sluice_synth_options, &ours, options, err));
+    if (!path || !ours.like) return FAIL(err, SLUICE_E_ARGUMENT, "a path and a model to imitate are needed");
+    options = &ours;
     job j = {.options = options, .path = path};
     thread_pool *workers = NULL;
     sluice_status status = synth_plan_make(&j.plan, options, err);

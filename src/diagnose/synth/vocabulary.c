@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "base/arith.h"
-#include "diagnose/synth/plan.h"
+#include "diagnose/synth/presets.h"
 
 enum { BYTES = 256, LETTERS = 26, PADDING = 24, MAX_MERGES = 321649, MAX_WORD_LETTERS = 8 };
 enum { TYPE_NORMAL = 1, TYPE_CONTROL = 3, TYPE_USER_DEFINED = 4, TYPE_UNUSED = 5 };
@@ -86,7 +86,7 @@ static int token_type(int id, int first_added) {
     return id < first_added + ADDED ? TYPE_USER_DEFINED : TYPE_UNUSED;
 }
 
-void synth_put_vocabulary(gguf_writer *w, int vocab, model_family family) {
+void synth_put_vocabulary(gguf_writer *w, int vocab, bool pads_with_mask) {
     const int first_added = vocab - PADDING - ADDED, words = first_added - BYTES;
     assert(words >= 0 && words <= MAX_MERGES);
     gguf_put_text(w, "tokenizer.ggml.model", "gpt2");
@@ -112,5 +112,5 @@ void synth_put_vocabulary(gguf_writer *w, int vocab, model_family family) {
     gguf_put_number(w, "tokenizer.ggml.eom_token_id", GGUF_U32, first_added + OBSERVATION);
     gguf_put_number(w, "tokenizer.ggml.unknown_token_id", GGUF_U32, first_added + END_OF_TEXT);
     gguf_put_number(w, "tokenizer.ggml.padding_token_id", GGUF_U32,
-                    first_added + (family == FAMILY_DSA ? MASK : END_OF_TEXT));
+                    first_added + (pads_with_mask ? MASK : END_OF_TEXT));
 }

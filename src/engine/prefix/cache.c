@@ -142,20 +142,19 @@ static bool give_up_page(void *context) {
 
 /* ---- Opening and closing */
 
-sluice_status prefix_cache_open(prefix_cache **out, model *m, backend *be, page_pool *pool, int capacity,
+sluice_status prefix_cache_open(prefix_cache **out, stage *m, page_pool *pool, int capacity,
                                 sluice_error *err) {
     assert(capacity > 0 && capacity <= MAX_PREFIXES);
     prefix_cache *c = *out = calloc(1, sizeof *c);
     if (!c) return FAIL(err, SLUICE_E_MEMORY, "no memory for the prefix cache");
-    *c = (prefix_cache){.model = m,
-                        .backend = be,
+    *c = (prefix_cache){.stage = m,
                         .pool = pool,
-                        .state_bytes = model_state_bytes(m),
+                        .state_bytes = stage_state_bytes(m),
                         .lent_snapshot = SNAPSHOT_NONE,
                         .capacity = capacity};
     pool->reclaim = give_up_page;
     pool->reclaim_context = c;
-    return c->state_bytes ? host_buffer_open(&c->states, be->device, capacity * c->state_bytes, err)
+    return c->state_bytes ? host_buffer_open(&c->states, m->device, capacity * c->state_bytes, err)
                           : SLUICE_OK;
 }
 
@@ -163,7 +162,7 @@ void prefix_cache_close(prefix_cache *c) {
     if (!c) return;
     while (c->count > 0) drop(c, c->entry);
     c->pool->reclaim = NULL;
-    host_buffer_close(&c->states, c->backend->device);
+    host_buffer_close(&c->states, c->stage->device);
     free(c);
 }
 
@@ -189,7 +188,7 @@ sluice_status prefix_cache_restore(prefix_cache *c, prefix_match match, sequence
     c->clock++;
     if (!match.entry) return SLUICE_OK;
     /* The state first: copying a page may cost the entry its place. */
-    if (c->state_bytes) TRY(model_load_state(c->model, s->number, prefix_entry_state(c, match.entry), err));
+    if (c->state_bytes) TRY(stage_load_state(c->stage, s->number, prefix_entry_state(c, match.entry), err));
     return sequence_resume(s, match.entry->pages, match.length, err);
 }
 
@@ -254,7 +253,7 @@ sluice_status prefix_cache_keep(prefix_cache *c, const sequence *s, const int32_
     e.unsaved = unsaved;
     for (int i = 0; i < page_count(e.length); i++) page_share(c->pool, e.pages[i] = s->pages[i]);
     const sluice_status status =
-        c->state_bytes ? model_save_state(c->model, s->number, prefix_entry_state(c, &e), err) : SLUICE_OK;
+        c->state_bytes ? stage_save_state(c->stage, s->number, prefix_entry_state(c, &e), err) : SLUICE_OK;
     if (status == SLUICE_OK)
         prefix_entry_add(c, &e);
     else

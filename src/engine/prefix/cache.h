@@ -37,8 +37,7 @@ typedef struct {
 } prefix_entry;
 
 typedef struct {
-    model *model;
-    backend *backend;
+    stage *stage;
     page_pool *pool;
 
     uint64_t state_bytes; /* 0 if entries need no snapshots */
@@ -57,7 +56,7 @@ typedef struct {
 } prefix_cache;
 
 /* `capacity` is at most MAX_PREFIXES. Closing is safe after a failure. */
-sluice_status prefix_cache_open(prefix_cache **out, model *m, backend *be, page_pool *pool, int capacity,
+sluice_status prefix_cache_open(prefix_cache **out, stage *m, page_pool *pool, int capacity,
                                 sluice_error *err);
 void prefix_cache_close(prefix_cache *c);
 

@@ -152,7 +152,7 @@ static sluice_status begin_pass(prefix_disk *d, const prefix_entry *e, sluice_er
 static sluice_status send_node(prefix_disk *d, const prefix_entry *e, sluice_error *err) {
     prefix_node *p = &d->node;
     for (int i = 0; i < page_count(p->count); i++)
-        TRY(model_save_page(d->cache->model, e->pages[p->start / PAGE_TOKENS + i],
+        TRY(stage_save_page(d->cache->stage, e->pages[p->start / PAGE_TOKENS + i],
                             d->staging.data + i * d->page_bytes, err));
     if (p->state_bytes) {
         p->state = prefix_entry_state(d->cache, e);
@@ -322,7 +322,7 @@ static sluice_status load_node(prefix_disk *d, const node_name *name, int start,
     }
     TRY(read_node(d, name, prefix_entry_state(d->cache, e), err));
     for (int i = 0; i < count; i++)
-        TRY(model_load_page(d->cache->model, pages[i], d->staging.data + i * d->page_bytes, err));
+        TRY(stage_load_page(d->cache->stage, pages[i], d->staging.data + i * d->page_bytes, err));
     return SLUICE_OK;
 }
 
@@ -398,8 +398,8 @@ sluice_status prefix_disk_attach(prefix_disk *d, prefix_cache *cache, node_key f
                                  sluice_error *err) {
     d->cache = cache;
     d->fingerprint = fingerprint;
-    d->page_bytes = model_page_bytes(cache->model);
-    TRY(host_buffer_open(&d->staging, cache->backend->device, prefix_disk_ram_bytes(d->page_bytes), err));
+    d->page_bytes = stage_page_bytes(cache->stage);
+    TRY(host_buffer_open(&d->staging, cache->stage->device, prefix_disk_ram_bytes(d->page_bytes), err));
     TRY(worker_thread_open(&d->thread, write_node, d, err));
     cache->save = save_before_eviction;
     cache->save_context = d;
@@ -411,7 +411,7 @@ void prefix_disk_close(prefix_disk *d) {
     while (d->thread && prefix_disk_save(d, WORKER_THREAD_FOREVER)) continue;
     worker_thread_close(d->thread);
     if (d->cache) d->cache->save = NULL;
-    if (d->cache) host_buffer_close(&d->staging, d->cache->backend->device);
+    if (d->cache) host_buffer_close(&d->staging, d->cache->stage->device);
     prefix_folder_close(d->folder);
     free(d);
 }

@@ -1,8 +1,6 @@
 #include "engine/prefix/fingerprint.h"
 
-#include <errno.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #include "base/arith.h"
 
@@ -14,15 +12,12 @@ static void mix(node_key *key, const void *data, size_t size) {
         *key = node_key_after(*key, (const char *)data + done, MIN_OF(SAMPLE_BYTES, size - done));
 }
 
-static sluice_status mix_files(node_key *key, const gguf *file, sluice_error *err) {
+static void mix_files(node_key *key, const gguf *file) {
     for (int i = 0; i < gguf_shard_count(file); i++) {
-        struct stat shard;
-        if (stat(gguf_shard_path(file, i), &shard) != 0)
-            return FAIL(err, SLUICE_E_IO, "cannot examine %s: %s", gguf_shard_path(file, i), strerror(errno));
-        const int64_t facts[] = {shard.st_size, shard.st_mtim.tv_sec, shard.st_mtim.tv_nsec};
+        const struct timespec modified = gguf_shard_modified(file, i);
+        const int64_t facts[] = {(int64_t)gguf_shard_bytes(file, i), modified.tv_sec, modified.tv_nsec};
         mix(key, facts, sizeof facts);
     }
-    return SLUICE_OK;
 }
 
 static sluice_status mix_tensors(node_key *key, const gguf *file, sluice_error *err) {
@@ -42,23 +37,23 @@ static sluice_status mix_probe(node_key *key, sequence *s, int vocab, sluice_err
     const int count = MIN_OF(PROBE_TOKENS, MIN_OF(s->context, vocab - 1));
     float *logits = calloc(vocab, sizeof *logits);
     if (!logits) return FAIL(err, SLUICE_E_MEMORY, "no memory for a row of logits");
-    sluice_status status = sequence_run(s, (model_batch){.device_only = true}, tokens, count, err);
-    if (status == SLUICE_OK) status = model_logits(s->model, count - 1, 1, logits, err);
+    sluice_status status = sequence_run(s, (batch){.reproducible = true}, tokens, count, err);
+    if (status == SLUICE_OK) status = stage_logits(s->stage, count - 1, 1, logits, err);
     mix(key, logits, vocab * sizeof *logits);
     sequence_truncate(s, 0);
     free(logits);
     return status;
 }
 
-sluice_status fingerprint(node_key *out, const sluice_model *file, const backend *be, sequence *s,
-                          sluice_error *err) {
+sluice_status fingerprint(node_key *out, sequence *s, sluice_error *err) {
     *out = (node_key){0};
-    const uint64_t layout[] = {NODE_FORMAT, PAGE_TOKENS, model_page_bytes(s->model),
-                               model_state_bytes(s->model)};
+    const uint64_t layout[] = {NODE_FORMAT, PAGE_TOKENS, stage_page_bytes(s->stage),
+                               stage_state_bytes(s->stage)};
     mix(out, layout, sizeof layout);
     /* The CPU's name gives its threads, which change no bit. */
-    if (be->device->is_gpu) mix(out, be->device->name, strlen(be->device->name));
-    TRY(mix_files(out, file->source->file, err));
-    TRY(mix_tensors(out, file->source->file, err));
-    return mix_probe(out, s, file->info.vocab, err);
+    if (s->stage->device->is_gpu) mix(out, s->stage->device->name, strlen(s->stage->device->name));
+    mix_files(out, s->stage->source->file);
+    TRY(mix_tensors(out, s->stage->source->file, err));
+    TRY(gguf_watch_check(s->stage->watch, err)); /* so those bytes are of the weights that were loaded */
+    return mix_probe(out, s, s->stage->config->vocab, err);
 }

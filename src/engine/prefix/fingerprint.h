@@ -13,7 +13,6 @@
 #include "engine/sequence.h"
 
 /* Runs a step on `s`, which is empty before and after. */
-sluice_status fingerprint(node_key *out, const sluice_model *file, const backend *be, sequence *s,
-                          sluice_error *err);
+sluice_status fingerprint(node_key *out, sequence *s, sluice_error *err);
 
 #endif

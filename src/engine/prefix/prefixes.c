@@ -2,7 +2,7 @@
 
 #include "base/arith.h"
 #include "engine/prefix/fingerprint.h"
-#include "models/memory.h"
+#include "runtime/memory.h"
 
 enum {
     LEAST_SNAPSHOTS = 2, /* or a short request would displace the long conversation */
@@ -23,17 +23,10 @@ static uint64_t usable_ram_bytes(const sluice_engine_options *options) {
 sluice_status prefixes_prepare(prefixes *p, const sluice_model *file, const sluice_engine_options *options,
                                sluice_error *err) {
     if (!options->prefix_cache && !options->cache_dir) return SLUICE_OK;
-    model_memory memory;
-    arena pages = {0}, states = {0};
-    const model_limits one = {.context = PAGE_TOKENS,
-                              .sequences = 1,
-                              .pages = 1,
-                              .exact = options->exact,
-                              .drafts = options->draft != SLUICE_DRAFT_OFF};
-    memory_lay_out(&memory, &file->source->config, &one, &pages, &states);
-    p->page_bytes = pages.used_bytes;
-
-    const uint64_t state_bytes = (uint64_t)memory.state_bytes;
+    const plan_limits limits = {.exact = options->exact, .drafts = options->draft != SLUICE_DRAFT_OFF};
+    const cache_sizes sizes = cache_sizes_of(&file->source->config, &limits);
+    const uint64_t state_bytes = sizes.state_bytes;
+    p->page_bytes = sizes.page_bytes;
     const uint64_t staging_bytes = options->cache_dir ? prefix_disk_ram_bytes(p->page_bytes) : 0;
     const uint64_t least = staging_bytes + LEAST_SNAPSHOTS * state_bytes;
     uint64_t cap = options->cache_ram_bytes;
@@ -53,7 +46,7 @@ sluice_status prefixes_open_directory(prefixes *p, const sluice_engine_options *
     return options->cache_dir ? prefix_disk_open(&p->disk, options, err) : SLUICE_OK;
 }
 
-void prefixes_add_limits(const prefixes *p, model_limits *limits, const plan_machine *machine) {
+void prefixes_add_limits(const prefixes *p, plan_limits *limits, const plan_machine *machine) {
     if (p->capacity == 0) return;
     uint64_t device_bytes =
         machine->shares_host_memory ? machine->ram.total_bytes : machine->vram_total_bytes;
@@ -64,18 +57,19 @@ void prefixes_add_limits(const prefixes *p, model_limits *limits, const plan_mac
     /* To resume inside a page, a sequence holds it and its copy for a moment. */
     limits->pages++;
     limits->spare_pages += MAX_OF((int)MIN_OF(affordable, (uint64_t)SPARE_CONTEXTS * context_pages) - 1, 0);
-    limits->host_reserve_bytes = p->ram_bytes;
+    /* Each entry also lists its tokens and its pages. */
+    limits->host_reserve_bytes +=
+        p->ram_bytes + (uint64_t)p->capacity * (limits->context + context_pages) * sizeof(int32_t);
 }
 
-sluice_status prefixes_open(prefixes *p, const sluice_model *file, const model_plan *plan, backend *be,
-                            sequence *s, sluice_error *err) {
+sluice_status prefixes_open(prefixes *p, sequence *s, sluice_error *err) {
     if (p->capacity == 0) return SLUICE_OK;
-    p->interval = plan->limits.step_rows;
-    p->least_gap = CEIL_DIV(plan->limits.step_rows, 4);
-    TRY(prefix_cache_open(&p->cache, s->model, be, s->pool, p->capacity, err));
+    p->interval = s->stage->plan.limits.step_rows;
+    p->least_gap = CEIL_DIV(s->stage->plan.limits.step_rows, 4);
+    TRY(prefix_cache_open(&p->cache, s->stage, s->pool, p->capacity, err));
     if (!p->disk) return SLUICE_OK;
     node_key key;
-    TRY(fingerprint(&key, file, be, s, err));
+    TRY(fingerprint(&key, s, err));
     return prefix_disk_attach(p->disk, p->cache, key, err);
 }
 

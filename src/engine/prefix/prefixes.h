@@ -29,11 +29,10 @@ sluice_status prefixes_prepare(prefixes *p, const sluice_model *file, const slui
 sluice_status prefixes_open_directory(prefixes *p, const sluice_engine_options *options, sluice_error *err);
 
 /* Has the plan count that memory, and spare pages for the conversations that are not running. */
-void prefixes_add_limits(const prefixes *p, model_limits *limits, const plan_machine *machine);
+void prefixes_add_limits(const prefixes *p, plan_limits *limits, const plan_machine *machine);
 
 /* After the model is loaded. `s` is any of its sequences. */
-sluice_status prefixes_open(prefixes *p, const sluice_model *file, const model_plan *plan, backend *be,
-                            sequence *s, sluice_error *err);
+sluice_status prefixes_open(prefixes *p, sequence *s, sluice_error *err);
 
 /* Before the model is closed. Safe after any failure. */
 void prefixes_close(prefixes *p);

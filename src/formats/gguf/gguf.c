@@ -2,11 +2,13 @@
  * they belong, in the split.* keys, and each must agree with its own name and with the rest. */
 #include "formats/gguf/gguf.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "formats/gguf/io.h"
 #include "formats/gguf/shard.h"
@@ -191,6 +193,27 @@ const char *gguf_shard_path(const gguf *file, int shard) {
 
 uint64_t gguf_shard_bytes(const gguf *file, int shard) {
     return file->shards[shard].file_bytes;
+}
+
+struct timespec gguf_shard_modified(const gguf *file, int shard) {
+    return file->shards[shard].modified;
+}
+
+int gguf_shard_descriptor(const gguf *file, int shard) {
+    return file->shards[shard].fd;
+}
+
+gguf_link gguf_shard_link(const gguf *file, int shard) {
+    gguf_link link;
+    snprintf(link.text, sizeof link.text, "/proc/self/fd/%d", file->shards[shard].fd);
+    return link;
+}
+
+void gguf_drop_page_cache(const gguf *file) {
+    for (const gguf_shard *shard = file->shards; shard < file->shards + file->shard_count; shard++) {
+        fdatasync(shard->fd);
+        posix_fadvise(shard->fd, 0, (off_t)shard->file_bytes, POSIX_FADV_DONTNEED);
+    }
 }
 
 size_t gguf_tensor_count(const gguf *file) {

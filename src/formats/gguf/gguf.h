@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <time.h>
 
 #include "base/error.h"
 #include "formats/quant/quant.h"
@@ -38,7 +39,22 @@ void gguf_close(gguf *file);
 
 int gguf_shard_count(const gguf *file);
 const char *gguf_shard_path(const gguf *file, int shard);
+
+/* As they were at open. */
 uint64_t gguf_shard_bytes(const gguf *file, int shard);
+struct timespec gguf_shard_modified(const gguf *file, int shard);
+
+/* The file whose header was read, whatever has become of its name: as a descriptor, and as a path to open it
+ * again. */
+typedef struct {
+    char text[32];
+} gguf_link;
+
+int gguf_shard_descriptor(const gguf *file, int shard);
+gguf_link gguf_shard_link(const gguf *file, int shard);
+
+/* Drops the files from the page cache, after writing out what a download has left there. */
+void gguf_drop_page_cache(const gguf *file);
 
 size_t gguf_tensor_count(const gguf *file);
 const gguf_tensor *gguf_tensor_at(const gguf *file, size_t index);

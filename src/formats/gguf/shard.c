@@ -302,6 +302,7 @@ static sluice_status open_file(gguf_shard *shard, sluice_error *err) {
                     S_ISFIFO(info.st_mode) ? "pipe" : "device");
     if (info.st_size == 0) return FAIL(err, SLUICE_E_FORMAT, "%s is empty; download it again", path);
     shard->file_bytes = (uint64_t)info.st_size;
+    shard->modified = info.st_mtim;
     return SLUICE_OK;
 }
 

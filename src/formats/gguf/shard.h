@@ -1,4 +1,4 @@
-/* shard.h - one GGUF file: its descriptor and its parsed header. Private to src/gguf.
+/* shard.h - one GGUF file: its descriptor and its parsed header. Private to this folder.
  * Nothing in a file is trusted: a count is held against the limits below and against the bytes that
  * remain before anything is allocated for it. */
 #ifndef SLUICE_FORMATS_GGUF_SHARD_H
@@ -36,6 +36,7 @@ typedef struct {
     char *path;
     int fd;
     uint64_t file_bytes, header_bytes;
+    struct timespec modified; /* before the header was read */
     char *header;
     gguf_value *values; /* sorted by key */
     size_t value_count;

@@ -6,16 +6,16 @@
 static void lay_out_class(class_directory *c, const int slots[TIERS], const heap blank[TIERS],
                           arena *memory) {
     *c = (class_directory){
-        .on_device = blank[TIER_DEVICE], .only_in_ram = blank[TIER_RAM], .twins = blank[TIER_RAM]};
+        .on_device = blank[TIER_DEVICE], .only_in_ram = blank[TIER_RAM], .inclusive = blank[TIER_RAM]};
     for (int t = 0; t < TIERS; t++) {
-        c->shelf[t].count = slots[t];
-        c->shelf[t].slot = ARENA_ARRAY(memory, slot, slots[t]);
-        c->shelf[t].vacant = ARENA_ARRAY(memory, int32_t, slots[t]);
+        c->pool[t].count = slots[t];
+        c->pool[t].slot = ARENA_ARRAY(memory, slot, slots[t]);
+        c->pool[t].vacant = ARENA_ARRAY(memory, int32_t, slots[t]);
     }
     c->on_device.member = ARENA_ARRAY(memory, expert_id, slots[TIER_DEVICE]);
     c->only_in_ram.member = ARENA_ARRAY(memory, expert_id, slots[TIER_RAM]);
-    c->twins.member = ARENA_ARRAY(memory, expert_id, slots[TIER_RAM]);
-    c->twins.hottest_first = true;
+    c->inclusive.member = ARENA_ARRAY(memory, expert_id, slots[TIER_RAM]);
+    c->inclusive.hottest_first = true;
 }
 
 void directory_lay_out(directory *d, const expert_layout *layout, const slot_counts slots[TIERS],
@@ -39,10 +39,10 @@ void directory_lay_out(directory *d, const expert_layout *layout, const slot_cou
     directory_clear(d);
 }
 
-/* The last is taken first, so the slots that loans reach are filled last. */
-static void list_vacancies(shelf *s) {
+/* The last is taken first, so the slots that can be reserved are filled last. */
+static void list_vacancies(slot_pool *s) {
     s->vacancies = 0;
-    for (int i = s->lent; i < s->count; i++)
+    for (int i = s->reserved; i < s->count; i++)
         if (s->slot[i].owner == NO_EXPERT) s->vacant[s->vacancies++] = i;
 }
 
@@ -50,8 +50,8 @@ void directory_clear(directory *d) {
     for (expert_id id = 0; id < layout_ids(d->layout); id++) d->entry[id] = (expert_entry){{-1, -1}, false};
     d->held_count = 0;
     for (class_directory *c = d->class_of; c < d->class_of + d->layout->classes; c++) {
-        c->on_device.count = c->only_in_ram.count = c->twins.count = 0;
-        for (shelf *s = c->shelf; s < c->shelf + TIERS; s++) {
+        c->on_device.count = c->only_in_ram.count = c->inclusive.count = 0;
+        for (slot_pool *s = c->pool; s < c->pool + TIERS; s++) {
             for (int i = 0; i < s->count; i++) s->slot[i].owner = NO_EXPERT;
             list_vacancies(s);
         }
@@ -70,22 +70,22 @@ static void in_heaps(directory *d, expert_id id, void change(heap *, expert_id))
     class_directory *c = class_for(d, id);
     const bool on_device = e->slot[TIER_DEVICE] >= 0;
     if (on_device) change(&c->on_device, id);
-    if (e->slot[TIER_RAM] >= 0) change(on_device ? &c->twins : &c->only_in_ram, id);
+    if (e->slot[TIER_RAM] >= 0) change(on_device ? &c->inclusive : &c->only_in_ram, id);
 }
 
 uint8_t *directory_find(const directory *d, expert_id id, tier t) {
     const int32_t index = d->entry[id].slot[t];
-    return index < 0 ? NULL : class_for(d, id)->shelf[t].slot[index].record;
+    return index < 0 ? NULL : class_for(d, id)->pool[t].slot[index].record;
 }
 
-double directory_picks(const directory *d, expert_id id) {
+double directory_uses(const directory *d, expert_id id) {
     return exp2(d->heat[id] - (double)d->ticks / HALF_LIFE_TICKS);
 }
 
-void directory_note_picks(directory *d, expert_id id, double picks) {
+void directory_note_uses(directory *d, expert_id id, double uses) {
     const double now = (double)d->ticks / HALF_LIFE_TICKS;
     in_heaps(d, id, heap_remove);
-    d->heat[id] = now + log2(directory_picks(d, id) + picks);
+    d->heat[id] = now + log2(directory_uses(d, id) + uses);
     in_heaps(d, id, heap_add);
 }
 
@@ -105,7 +105,7 @@ void directory_release_all(directory *d) {
 }
 
 uint8_t *directory_place(directory *d, expert_id id, tier t) {
-    shelf *s = &class_for(d, id)->shelf[t];
+    slot_pool *s = &class_for(d, id)->pool[t];
     assert(d->entry[id].slot[t] < 0);
     if (s->vacancies == 0) return NULL;
     const int32_t index = s->vacant[--s->vacancies];
@@ -117,22 +117,22 @@ uint8_t *directory_place(directory *d, expert_id id, tier t) {
 }
 
 void directory_remove(directory *d, expert_id id, tier t) {
-    shelf *s = &class_for(d, id)->shelf[t];
+    slot_pool *s = &class_for(d, id)->pool[t];
     const int32_t index = d->entry[id].slot[t];
     if (index < 0) return;
     in_heaps(d, id, heap_remove);
     d->entry[id].slot[t] = -1;
     s->slot[index].owner = NO_EXPERT;
-    if (index >= s->lent) s->vacant[s->vacancies++] = index;
+    if (index >= s->reserved) s->vacant[s->vacancies++] = index;
     in_heaps(d, id, heap_add);
 }
 
 uint8_t *directory_admit_to_ram(directory *d, expert_id id) {
     const class_directory *c = class_for(d, id);
-    if (c->shelf[TIER_RAM].vacancies == 0) {
-        const expert_id twin = heap_top(&c->twins), coldest = heap_top(&c->only_in_ram);
-        if (twin != NO_EXPERT)
-            directory_remove(d, twin, TIER_RAM);
+    if (c->pool[TIER_RAM].vacancies == 0) {
+        const expert_id copy = heap_top(&c->inclusive), coldest = heap_top(&c->only_in_ram);
+        if (copy != NO_EXPERT)
+            directory_remove(d, copy, TIER_RAM);
         else if (coldest != NO_EXPERT && d->heat[coldest] < d->heat[id])
             directory_remove(d, coldest, TIER_RAM);
     }
@@ -148,11 +148,11 @@ expert_move directory_evict(directory *d, int class_index) {
     return move;
 }
 
-void directory_lend(directory *d, const uint8_t *end) {
+void directory_reserve(directory *d, const uint8_t *end) {
     for (int c = 0; c < d->layout->classes; c++) {
-        shelf *s = directory_shelf(d, c, TIER_DEVICE);
-        s->lent = 0;
-        while (s->lent < s->count && s->slot[s->lent].record < end) s->lent++;
+        slot_pool *s = directory_slots(d, c, TIER_DEVICE);
+        s->reserved = 0;
+        while (s->reserved < s->count && s->slot[s->reserved].record < end) s->reserved++;
         list_vacancies(s);
     }
 }

@@ -11,7 +11,6 @@
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -24,7 +23,7 @@ typedef struct {
     int plain, direct; /* -1 if not open */
 } shard_files;
 
-struct disk {
+struct disk_reader {
     const gguf *file;
     bool all_direct, any_in_ram;
 
@@ -42,7 +41,7 @@ struct disk {
     shard_files shard[];
 };
 
-static int fastest_file(const disk *d, const disk_read *r) {
+static int fastest_file(const disk_reader *d, const disk_read *r) {
     const shard_files *files = &d->shard[r->shard];
     return files->direct >= 0 ? files->direct : files->plain;
 }
@@ -51,13 +50,13 @@ static uint64_t whole_blocks(const disk_read *r) {
     return ROUND_UP(r->bytes, DISK_BLOCK_BYTES);
 }
 
-static void drop_from_page_cache(const disk *d, const disk_read *r) {
+static void drop_from_page_cache(const disk_reader *d, const disk_read *r) {
     posix_fadvise(d->shard[r->shard].plain, (off_t)r->offset, (off_t)whole_blocks(r), POSIX_FADV_DONTNEED);
 }
 
 /* ---- io_uring */
 
-static void ring_start(disk *d, disk_read *reads, int count) {
+static void ring_start(disk_reader *d, disk_read *reads, int count) {
     for (disk_read *r = reads; r < reads + count; r++) {
         struct io_uring_sqe *entry = io_uring_get_sqe(&d->ring);
         r->ended = !entry;
@@ -68,12 +67,12 @@ static void ring_start(disk *d, disk_read *reads, int count) {
     io_uring_submit(&d->ring); /* what it does not take now, ring_wait() offers again */
 }
 
-static void ring_close(disk *d) {
+static void ring_close(disk_reader *d) {
     if (d->has_ring) io_uring_queue_exit(&d->ring);
     d->has_ring = false;
 }
 
-static void ring_wait(disk *d, const disk_read *r) {
+static void ring_wait(disk_reader *d, const disk_read *r) {
     while (!r->ended && d->has_ring) {
         struct io_uring_cqe *completion;
         if (io_uring_peek_cqe(&d->ring, &completion) == 0) {
@@ -89,7 +88,7 @@ static void ring_wait(disk *d, const disk_read *r) {
 }
 
 /* Some sandboxes set a ring up and then fail its reads, so one is tried. */
-static void ring_open(disk *d) {
+static void ring_open(disk_reader *d) {
     d->has_ring = io_uring_queue_init(MAX_READS_IN_FLIGHT, &d->ring, 0) == 0;
     if (!d->has_ring) return;
     alignas(DISK_BLOCK_BYTES) uint8_t block[DISK_BLOCK_BYTES];
@@ -102,7 +101,7 @@ static void ring_open(disk *d) {
 /* ---- Threads */
 
 static void *read_queued(void *context) {
-    disk *d = context;
+    disk_reader *d = context;
     pthread_mutex_lock(&d->lock);
     while (!d->closing) {
         disk_read *r = d->first;
@@ -123,7 +122,7 @@ static void *read_queued(void *context) {
     return NULL;
 }
 
-static void threads_start(disk *d, disk_read *reads, int count) {
+static void threads_start(disk_reader *d, disk_read *reads, int count) {
     pthread_mutex_lock(&d->lock);
     for (disk_read *r = reads; r < reads + count; r++) {
         *(d->first ? &d->last->next : &d->first) = r;
@@ -133,28 +132,28 @@ static void threads_start(disk *d, disk_read *reads, int count) {
     pthread_mutex_unlock(&d->lock);
 }
 
-static void threads_wait(disk *d, const disk_read *r) {
+static void threads_wait(disk_reader *d, const disk_read *r) {
     pthread_mutex_lock(&d->lock);
     while (!r->ended) pthread_cond_wait(&d->ended, &d->lock);
     pthread_mutex_unlock(&d->lock);
 }
 
 /* With fewer, or none, reading is only slower. */
-static void threads_open(disk *d) {
+static void threads_open(disk_reader *d) {
     while (d->threads < READER_THREADS && pthread_create(&d->thread[d->threads], NULL, read_queued, d) == 0)
         d->threads++;
 }
 
 /* ---- Either */
 
-void disk_start(disk *d, disk_read *reads, int count) {
+void disk_start(disk_reader *d, disk_read *reads, int count) {
     for (disk_read *r = reads; r < reads + count; r++)
         *r = (disk_read){.shard = r->shard, .offset = r->offset, .to = r->to, .bytes = r->bytes};
     if (d->has_ring) ring_start(d, reads, count);
     if (d->threads > 0) threads_start(d, reads, count);
 }
 
-sluice_status disk_wait(disk *d, disk_read *read, sluice_error *err) {
+sluice_status disk_wait(disk_reader *d, disk_read *read, sluice_error *err) {
     if (d->has_ring) ring_wait(d, read);
     if (d->threads > 0) threads_wait(d, read);
     const char *path = gguf_shard_path(d->file, read->shard);
@@ -170,35 +169,33 @@ sluice_status disk_wait(disk *d, disk_read *read, sluice_error *err) {
 }
 
 /* Some file systems refuse O_DIRECT at open(), and some only at the first read. */
-static int open_direct(const char *path) {
+static int open_direct(const gguf *file, int shard) {
     alignas(DISK_BLOCK_BYTES) uint8_t block[DISK_BLOCK_BYTES];
-    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    const int fd = open(gguf_shard_link(file, shard).text, O_RDONLY | O_CLOEXEC | O_DIRECT);
     if (fd < 0 || pread(fd, block, sizeof block, 0) > 0) return fd;
     close(fd);
     return -1;
 }
 
-static sluice_status open_shard(disk *d, int index, sluice_error *err) {
-    const char *path = gguf_shard_path(d->file, index);
+static sluice_status open_shard(disk_reader *d, int index, sluice_error *err) {
     shard_files *files = &d->shard[index];
-    struct stat facts;
-    *files = (shard_files){.plain = open(path, O_RDONLY | O_CLOEXEC), .direct = -1};
-    if (files->plain < 0 || fstat(files->plain, &facts) != 0)
-        return FAIL(err, SLUICE_E_IO, "cannot open %s: %s", path, strerror(errno));
-    if ((uint64_t)facts.st_size != gguf_shard_bytes(d->file, index))
-        return FAIL(err, SLUICE_E_IO, "%s has changed since its header was read: open it again", path);
+    *files = (shard_files){.plain = open(gguf_shard_link(d->file, index).text, O_RDONLY | O_CLOEXEC),
+                           .direct = -1};
+    if (files->plain < 0)
+        return FAIL(err, SLUICE_E_IO, "cannot open %s again, through /proc: %s",
+                    gguf_shard_path(d->file, index), strerror(errno));
     posix_fadvise(files->plain, 0, 0, POSIX_FADV_RANDOM);
-    files->direct = open_direct(path);
+    files->direct = open_direct(d->file, index);
     d->all_direct &= files->direct >= 0;
     struct statfs system;
     d->any_in_ram |= fstatfs(files->plain, &system) == 0 && system.f_type == TMPFS_MAGIC;
     return SLUICE_OK;
 }
 
-sluice_status disk_open(disk **out, const gguf *file, sluice_error *err) {
+sluice_status disk_open(disk_reader **out, const gguf *file, sluice_error *err) {
     *out = NULL;
     const int shards = gguf_shard_count(file);
-    disk *d = calloc(1, sizeof *d + shards * sizeof d->shard[0]);
+    disk_reader *d = calloc(1, sizeof *d + shards * sizeof d->shard[0]);
     if (!d) return FAIL(err, SLUICE_E_MEMORY, "out of memory for a reader of %d files", shards);
     d->file = file;
     d->all_direct = true;
@@ -218,7 +215,7 @@ sluice_status disk_open(disk **out, const gguf *file, sluice_error *err) {
     return SLUICE_OK;
 }
 
-void disk_close(disk *d) {
+void disk_close(disk_reader *d) {
     if (!d) return;
     pthread_mutex_lock(&d->lock);
     d->closing = true;
@@ -236,7 +233,7 @@ void disk_close(disk *d) {
     free(d);
 }
 
-const char *disk_method(const disk *d) {
+const char *disk_method(const disk_reader *d) {
     if (d->has_ring) return "O_DIRECT through io_uring";
     return d->all_direct ? "O_DIRECT on threads" : "buffered reads on threads";
 }

@@ -1,11 +1,11 @@
-/* Filling the tiers with the hottest experts, between steps. A step's own misses always come first: the
- * background works only while the engine is idle, and in batches short enough not to delay a request. */
+/* fill.c - filling the tiers with the hottest experts, between steps. A step's own misses always come first:
+ * the background works only while the engine is idle, and in batches short enough not to delay a request. */
 #include <stdlib.h>
 #include <time.h>
 
 #include "base/arith.h"
 #include "base/clock.h"
-#include "runtime/experts/state.h"
+#include "runtime/experts/store.h"
 
 enum { BACKGROUND_BATCH = 16, FOREGROUND_BATCH = 256 }; /* experts */
 enum { IDLE_NS = 50 * 1000 * 1000 };
@@ -24,7 +24,7 @@ static int list_by_heat(expert_store *s) {
 }
 
 static int fillable_slots(const expert_store *s, int class_index) {
-    return directory_shelf(&s->directory, class_index, TIER_DEVICE)->vacancies -
+    return directory_slots(&s->directory, class_index, TIER_DEVICE)->vacancies -
            store_spare_slots(s->layout, s->options.sizes, class_index);
 }
 
@@ -36,8 +36,8 @@ static bool find_place(expert_store *s, expert_id id, transfer *out) {
     const bool has_room = fillable_slots(s, class_index) > 0;
     if (has_room || (coldest != NO_EXPERT && d->heat[coldest] < d->heat[id])) {
         directory_hold(d, id);
-        if (!has_room) move_down(s, class_index);
-        *out = move_prepare(s, id, directory_place(d, id, TIER_DEVICE));
+        if (!has_room) store_evict(s, class_index);
+        *out = store_prepare_transfer(s, id, directory_place(d, id, TIER_DEVICE));
         return true;
     }
     if (directory_find(d, id, TIER_RAM) || !directory_admit_to_ram(d, id)) return false;
@@ -60,9 +60,9 @@ static sluice_status fill_batch(expert_store *s, int most, uint64_t *bytes, slui
     directory_release_all(&s->directory);
 
     /* A read may be bound for a RAM slot that a copy down is still writing. */
-    TRY(device_synchronize(s->be->device, STREAM_TRANSFER, err));
-    TRY(move_up(s, s->transfers, count, err));
-    return device_synchronize(s->be->device, STREAM_TRANSFER, err);
+    TRY(device_synchronize(s->device, STREAM_TRANSFER, err));
+    TRY(store_upload(s, s->transfers, count, err));
+    return device_synchronize(s->device, STREAM_TRANSFER, err);
 }
 
 static void sleep_while_busy(expert_store *s) {
@@ -75,7 +75,7 @@ static void sleep_while_busy(expert_store *s) {
 }
 
 /* A failure only stops the filling. The step that needs the expert will meet it again, and report it. */
-void *fill_in_background(void *store) {
+void *store_fill_in_background(void *store) {
     expert_store *s = store;
     pthread_mutex_lock(&s->lock);
     while (!s->closing) {
@@ -100,14 +100,15 @@ static uint64_t vacant_bytes(const expert_store *s) {
     for (int c = 0; c < s->layout->classes; c++) {
         const class_directory *d = &s->directory.class_of[c];
         const int absent = s->layout->class_of[c].experts - d->on_device.count - d->only_in_ram.count;
-        const int room = MAX_OF(fillable_slots(s, c), 0) + d->shelf[TIER_RAM].vacancies + d->twins.count;
+        const int room = MAX_OF(fillable_slots(s, c), 0) + d->pool[TIER_RAM].vacancies + d->inclusive.count;
         bytes += MIN_OF(absent, room) * s->layout->class_of[c].record_bytes;
     }
     return bytes;
 }
 
 static sluice_status fill_all(expert_store *s, sluice_progress *progress, void *user, sluice_error *err) {
-    TRY(move_loan(s, 0, err));
+    if (s->layout->resident) return SLUICE_OK;
+    TRY(store_reserve(s, 0, err));
     const uint64_t total_bytes = vacant_bytes(s);
     for (uint64_t done_bytes = 0, bytes = 1; bytes > 0;) {
         TRY(fill_batch(s, FOREGROUND_BATCH, &bytes, err));
@@ -126,12 +127,12 @@ sluice_status store_fill(expert_store *s, sluice_progress *progress, void *user,
     return status;
 }
 
-void store_note_picks(expert_store *s, const int32_t *picks) {
+void store_note_ids(expert_store *s, const int32_t *ids) {
     const expert_layout *layout = s->layout;
     store_lock(s);
     s->directory.ticks++;
-    for (int layer = 0; layer < layout->layers; layer++, picks += layout->used)
+    for (int layer = 0; layer < layout->layers; layer++, ids += layout->used)
         for (int i = 0; i < layout->used && layout_has_experts(layout, layer); i++)
-            directory_note_picks(&s->directory, layout_id(layout, layer, picks[i]), 1);
+            directory_note_uses(&s->directory, layout_id(layout, layer, ids[i]), 1);
     store_unlock(s, SLUICE_OK);
 }

@@ -1,7 +1,7 @@
 /* heap.h - experts in order of heat, with the coldest or the hottest on top. Any member can be taken out.
  * A member's heat must not change. */
-#ifndef SLUICE_EXPERTS_HEAP_H
-#define SLUICE_EXPERTS_HEAP_H
+#ifndef SLUICE_RUNTIME_EXPERTS_HEAP_H
+#define SLUICE_RUNTIME_EXPERTS_HEAP_H
 
 #include "runtime/experts/layout.h"
 

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <inttypes.h>
 
+#include "base/arena.h"
 #include "base/arith.h"
 
 static int find_class(expert_layout *layout, uint64_t record_bytes) {
@@ -12,7 +13,7 @@ static int find_class(expert_layout *layout, uint64_t record_bytes) {
     return index;
 }
 
-/* What backend/ops.h asks of a matrix's address. In a record, a matrix is aligned as it is in the file. */
+/* What ops/ops.h asks of a matrix's address. In a record, a matrix is aligned as it is in the file. */
 static int matrix_alignment(quant_type type) {
     int alignment = 16;
     while (quant_block_weights(type) > 1 && quant_block_bytes(type) % alignment != 0) alignment /= 2;
@@ -30,7 +31,7 @@ sluice_status layout_add_layer(expert_layout *layout, const gguf_tensor *const s
     for (int part = 0; part < EXPERT_PARTS; part++) {
         const gguf_tensor *tensor = layer->stack[part] = stack[part];
         const int alignment = matrix_alignment(tensor->type);
-        if (tensor->offset % alignment != 0)
+        if (!layout->resident && tensor->offset % alignment != 0)
             return FAIL(err, SLUICE_E_UNSUPPORTED,
                         "cannot stream layer %d: %s (%s) starts at byte %" PRIu64
                         ", which is not a multiple of %d; rewrite the file with a general.alignment of 32",
@@ -38,7 +39,9 @@ sluice_status layout_add_layer(expert_layout *layout, const gguf_tensor *const s
                         alignment);
         layer->part_bytes[part] = tensor->bytes / layout->experts;
         layer->room_offset[part] = record_bytes;
-        record_bytes += ROUND_UP(layer->part_bytes[part], DISK_BLOCK_BYTES) + DISK_BLOCK_BYTES;
+        record_bytes += layout->resident
+                            ? ROUND_UP(layer->part_bytes[part], ARENA_ALIGNMENT)
+                            : ROUND_UP(layer->part_bytes[part], DISK_BLOCK_BYTES) + DISK_BLOCK_BYTES;
     }
     layout->hidden = MAX_OF(layout->hidden, (int)stack[EXPERT_GATE]->ne[0]);
     layout->width = MAX_OF(layout->width, (int)stack[EXPERT_GATE]->ne[1]);
@@ -56,9 +59,10 @@ uint64_t layout_file_offset(const expert_layout *layout, expert_id id, int part)
 expert_address layout_address(const expert_layout *layout, expert_id id, const uint8_t *record) {
     const expert_layer *layer = &layout->layer[layout_layer(layout, id)];
     expert_address address;
-    for (int part = 0; part < EXPERT_PARTS; part++)
-        address.part[part] =
-            record + layer->room_offset[part] + layout_file_offset(layout, id, part) % DISK_BLOCK_BYTES;
+    for (int part = 0; part < EXPERT_PARTS; part++) {
+        const uint64_t lead = layout->resident ? 0 : layout_file_offset(layout, id, part) % DISK_BLOCK_BYTES;
+        address.part[part] = record + layer->room_offset[part] + lead;
+    }
     return address;
 }
 
@@ -108,9 +112,9 @@ slot_counts slots_share(const expert_layout *layout, uint64_t bytes, const slot_
 
 int slots_next(const expert_layout *layout, const slot_counts *slots, slot_counts *placed) {
     static const slot_counts none = {0};
-    slot_counts lendable;
-    for (int c = 0; c < layout->classes; c++) lendable.of[c] = slots->of[c] - layout->used;
-    int next = furthest_behind(layout, placed, &none, &lendable);
+    slot_counts reservable;
+    for (int c = 0; c < layout->classes; c++) reservable.of[c] = slots->of[c] - layout->used;
+    int next = furthest_behind(layout, placed, &none, &reservable);
     if (next < 0) next = furthest_behind(layout, placed, &none, slots);
     if (next >= 0) placed->of[next]++;
     return next;

@@ -2,13 +2,14 @@
  *
  * An expert is three extents of a file, none aligned. In memory it is a record: for each matrix, the whole
  * disk blocks that cover it. So a direct read lands in a record as it is, and a record moves between
- * tiers in one copy. Layers whose records are equally large form a class, and share slots.
+ * tiers in one copy. Resident experts never move, so their records are packed. Layers whose records are
+ * equally large form a class, and share slots.
  *
  *     |<-- room for gate -->|<--- room for up --->|<------ room for down ------>|
  *     |..######gate######...|....#######up#######.|.##########down##########....|
  */
-#ifndef SLUICE_EXPERTS_LAYOUT_H
-#define SLUICE_EXPERTS_LAYOUT_H
+#ifndef SLUICE_RUNTIME_EXPERTS_LAYOUT_H
+#define SLUICE_RUNTIME_EXPERTS_LAYOUT_H
 
 #include "formats/gguf/gguf.h"
 #include "ops/ops.h"
@@ -27,9 +28,10 @@ typedef struct {
     int experts; /* in all its layers */
 } expert_class;
 
-/* Starts as {.experts, .used}. */
+/* Starts with its first three fields set. */
 typedef struct {
     int experts, used; /* in a layer, and for a token */
+    bool resident;     /* every expert has a slot on the device, for good */
     int layers, classes;
     int hidden, width; /* the largest of any layer */
     uint64_t largest_record_bytes;
@@ -96,7 +98,7 @@ slot_counts slots_share(const expert_layout *layout, uint64_t bytes, const slot_
                         const slot_counts *high);
 
 /* The order of slots in device memory: gives the class of the next, and counts it in `placed`; -1 at the
- * end. Classes are mixed evenly, so that lending the start of the memory takes alike from each. The last
+ * end. Classes are mixed evenly, so that reserving the start of the memory takes alike from each. The last
  * are those of slots_fewest(). */
 int slots_next(const expert_layout *layout, const slot_counts *slots, slot_counts *placed);
 

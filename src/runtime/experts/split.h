@@ -1,15 +1,15 @@
-/* split.h - how a layer's misses are shared between the link and the CPU. Pure arithmetic on measured times:
+/* split.h - how a layer's misses are shared between PCIe and the CPU. Pure arithmetic on measured times:
  * it reads no clock and moves no bytes.
  *
- * The link takes the first few misses and the CPU the rest, so that both end together. Seven whole experts
+ * PCIe takes the first few misses and the CPU the rest, so that both end together. Seven whole experts
  * divide badly in two, so the one between them may be cut: the CPU multiplies by the first rows of its gate
- * and up matrices, and the rest of it crosses the link.
+ * and up matrices, and the rest of it crosses PCIe.
  *
- * Every choice is held to account. What the lane saves over the link alone is paid in, what it loses is taken
- * out, and in debt it rests. The account also earns a 512th of the link's time, which buys a lane that was
- * slow its next chance, and is therefore about the most that a useless one costs. */
-#ifndef SLUICE_EXPERTS_SPLIT_H
-#define SLUICE_EXPERTS_SPLIT_H
+ * Offload has an exploration budget. What it saves over PCIe alone is added, what it loses is taken out, and
+ * below zero it rests. The budget also gains a 512th of PCIe's time, which gives a CPU that was slow its next
+ * trial, and is therefore about the most that a useless one costs. */
+#ifndef SLUICE_RUNTIME_EXPERTS_SPLIT_H
+#define SLUICE_RUNTIME_EXPERTS_SPLIT_H
 
 #include <stdbool.h>
 
@@ -22,22 +22,22 @@ typedef struct {
 
 typedef struct {
     double expert_bytes, gate_and_up_bytes; /* of each miss */
-    const split_miss *miss;                 /* those that the link should have come first */
+    const split_miss *miss;                 /* those that PCIe should have come first */
     int count;                              /* at least 1 */
-    bool reads_disk;                        /* other misses do, so the link's end cannot be timed */
+    bool reads_disk;                        /* other misses do, so PCIe's end cannot be timed */
 } split_layer;
 
 typedef struct {
-    int linked;      /* so many cross the link whole */
+    int uploaded;    /* so many cross PCIe whole */
     int cut;         /* unless 0, the next one has one row, and the CPU takes so many CUT_STEPS of it */
     bool is_trial;   /* the CPU's share is there to measure it anew */
-    bool times_link; /* the caller is to wait for the link's end */
+    bool times_pcie; /* the caller is to wait for PCIe's end */
 } split;
 
 typedef struct {
     double cpu_seconds;  /* 0 if it had no share */
-    double host_seconds; /* from the first copy until the CPU, and any wait for the link, had ended */
-    bool link_was_last; /* that wait was a real one, so `host_seconds` is the link's time and no mere bound */
+    double host_seconds; /* from the first copy until the CPU, and any wait for PCIe, had ended */
+    bool pcie_was_last;  /* that wait was a real one, so `host_seconds` is PCIe's time and no mere bound */
 } split_times;
 
 /* The CPU's time is a sum of: its calls, the bytes that it reads, and those again for each further row. */
@@ -45,21 +45,21 @@ enum { CPU_CALLS, CPU_BYTES, CPU_ROW_BYTES, CPU_TERMS };
 
 typedef struct {
     double cpu_seconds[CPU_TERMS]; /* for one of each */
-    double link_seconds_per_byte;  /* while it has the RAM to itself */
-    double drag;                   /* how much later the link ends for each second that the CPU runs */
-    double start_seconds;          /* the host queues the link's work before the CPU's begins */
+    double pcie_seconds_per_byte;  /* while it has the RAM to itself */
+    double contention;             /* how much later PCIe ends for each second that the CPU runs */
+    double start_seconds;          /* the host queues PCIe's work before the CPU's begins */
     double finish_seconds;         /* the device computes what came last */
 } split_costs;
 
 typedef struct {
     split_costs costs;
     bool is_fixed; /* it measures nothing, and gives the CPU half whatever that costs later */
-    int link_samples, cpu_samples, drag_samples;
-    unsigned layers, layers_since_link_alone, layers_since_cpu;
-    double account_seconds;
+    int pcie_samples, cpu_samples, contention_samples;
+    unsigned layers, layers_since_pcie_alone, layers_since_cpu;
+    double budget_seconds;
 } splitter;
 
-/* Knows nothing yet: its first few layers measure the link alone, and then the CPU. */
+/* Knows nothing yet: its first few layers measure PCIe alone, and then the CPU. */
 splitter splitter_measuring(void);
 
 /* Always shares the bytes evenly. For where times mean nothing. */

@@ -1,119 +1,189 @@
-/* store.h - routed experts that do not all fit on the device: a cache there, one in RAM, and the files.
+/* store.h - where each routed expert lies: in a slot on the device, in one in RAM, or only in the model's
+ * files.
  *
- * A step runs between store_begin_step() and store_end_step(), in one of two ways:
+ * The store moves bytes and keeps the table of addresses. It runs no operation: dispatch.h does that. A
+ * resident model has a slot on the device for every expert, all filled at open, and so nothing ever moves.
  *
- *   On demand (demand.c), for decode and short prompts. In each layer the host reads the picks, and the
- *   device runs the experts that it has while the others are copied into its cache, or are computed by the
- *   CPU where they lie (lane.c).
+ * Its device memory is a region that the caller owns. The caller may take the start of it back for a step, as
+ * a long prompt's workspace, and the coldest experts make way:
  *
- *   As a pass (pass.c), for prompts long enough to pick nearly every expert. Nothing waits for picks: what
- *   the device lacks flows through two buffers, ahead of the layer that needs it, and evicts nothing.
+ *     | reserved ......:...... slots | table |
  *
- * A prompt's activations and those buffers are borrowed from the device's cache, which gives up its coldest
- * experts for them. A kernel gets an expert's address only behind the fence of the copy that filled it.
- * While no step runs, a thread of the store's own fills vacant slots (fill.c). Callers: one thread at a time.
- */
-#ifndef SLUICE_EXPERTS_STORE_H
-#define SLUICE_EXPERTS_STORE_H
+ * While no step runs, a thread of the store's own fills vacant slots (fill.c). All of the struct belongs to
+ * the thread that holds `lock`: the caller's for the whole of a step, and the filler's for one batch. Whoever
+ * lets go of it has left no copy and no read in flight. Callers: one thread at a time. */
+#ifndef SLUICE_RUNTIME_EXPERTS_STORE_H
+#define SLUICE_RUNTIME_EXPERTS_STORE_H
 
-#include "ops/backend.h"
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "device/host_buffer.h"
+#include "formats/gguf/watch.h"
 #include "runtime/experts/directory.h"
+#include "runtime/experts/disk.h"
 
-typedef struct expert_store expert_store;
-
-/* ---- Sizes: pure functions, for the planner */
+enum {
+    READ_AHEAD = 8,                  /* experts being read at once */
+    STAGING_BUFFERS = 2 * READ_AHEAD /* the others are being copied to the device */
+};
 
 typedef struct {
     slot_counts slots[TIERS];
-    /* Device memory that ends with the slots. All but slots_fewest() of it can be lent. */
-    uint64_t pool_bytes;
-    uint64_t wave_bytes; /* each of a pass's two buffers; at least the largest record */
+    uint64_t region_bytes; /* it ends with the slots. All but slots_fewest() of it can be reserved. */
 } store_sizes;
-
-/* Whether a prefill step of so many rows runs as a pass. */
-bool store_is_pass(const expert_layout *layout, int rows);
-
-/* What it allocates beside the slots. */
-uint64_t store_device_overhead_bytes(const expert_layout *layout);
-uint64_t store_host_overhead_bytes(const expert_layout *layout);
-
-/* With so many RAM slots no expert is read twice, as long as no step borrows more than `loan_bytes`. */
-slot_counts store_ram_to_spare_disk(const expert_layout *layout, const store_sizes *sizes,
-                                    uint64_t loan_bytes);
-
-/* ---- Opening */
-
-/* Sees each operation before it is queued, the CPU's too. With one, the CPU's share is not measured: it is
- * half. */
-typedef sluice_status store_inspector(void *user, int layer, const step *s, const experts_op *op,
-                                      sluice_error *err);
 
 typedef struct {
     const gguf *file;
+    const gguf_watch *watch;
     const expert_layout *layout;
     const store_sizes *sizes;
-    backend *be;
-    int threads;              /* for preparing RAM, and for the CPU's lane */
-    bool cpu_lane;            /* the CPU may compute experts that lie in RAM */
-    store_inspector *inspect; /* or NULL. With one, vacated slots are also overwritten with NaNs. */
-    void *user;
+    device_context *device;
+    uint8_t *region; /* device memory of region_bytes, and then of store_table_bytes() */
+    int threads;     /* for preparing RAM */
+    bool poison;     /* vacant slots hold NaNs */
 } store_options;
 
-/* Allocates everything and reads no expert. What the options point to must outlive the store. */
+/* An expert on its way up. It comes from its RAM slot, after being read into that if `from_disk`; one that
+ * has no RAM slot is read into a staging buffer. */
+typedef struct {
+    expert_id id;
+    bool from_disk;
+    uint8_t *to; /* on the device; NULL to go no further than the host */
+} transfer;
+
+typedef struct {
+    store_options options;
+    const expert_layout *layout;
+    device_context *device;
+    disk_reader *disk; /* NULL if the experts are resident */
+
+    void *lists; /* the directory's memory, and that of the two below */
+    directory directory;
+    transfer *transfers; /* [MAX_EXPERTS], for whoever holds the lock */
+    expert_id *by_heat;  /* [all experts] */
+    host_buffer
+        *ram; /* the RAM tier, in buffers of about a gigabyte, since drivers have failed to pin larger */
+    int ram_buffers;
+    uint64_t reserved_bytes;
+
+    host_buffer pinned; /* the staging buffers and the host's table */
+    /* [layers][experts]: the device's slots as they were at store_send_table(). An expert that has been
+     * evicted since must be deferred, so that its old address is never used. */
+    expert_address *host_table, *device_table;
+    bool table_is_stale;
+    uint8_t *staging; /* [STAGING_BUFFERS][largest record] */
+    device_event *staging_copied[STAGING_BUFFERS];
+    unsigned next_staging;
+
+    device_stream eviction_stream; /* compute in a step; otherwise transfer, which any thread may use */
+    sluice_traffic decode_traffic, prefill_traffic, idle_traffic, *traffic;
+
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    pthread_t filler;
+    bool has_filler, may_fill, closing;
+    atomic_bool wanted; /* the caller waits for the lock */
+    double last_use_seconds;
+} expert_store;
+
+/* ---- Sizes: pure functions, for the planner */
+
+uint64_t store_table_bytes(const expert_layout *layout);
+uint64_t store_host_overhead_bytes(const expert_layout *layout); /* beside the slots in RAM */
+
+/* With so many RAM slots no expert is read twice, as long as no step reserves more than `reserved_bytes`. */
+slot_counts store_ram_to_spare_disk(const expert_layout *layout, const store_sizes *sizes,
+                                    uint64_t reserved_bytes);
+
+/* Vacant device slots that a class keeps, so that a miss need not wait while its victim is copied down. */
+int store_spare_slots(const expert_layout *layout, const store_sizes *sizes, int class_index);
+
+/* ---- Opening */
+
+/* Reads no expert. What the options point to must outlive the store. Resident experts get their slots at
+ * once, and the caller loads them, at store_address(), with the dense weights. */
 sluice_status store_open(expert_store **out, const store_options *options, sluice_error *err);
 void store_close(expert_store *s);
 
-const char *store_disk_method(const expert_store *s);
-uint64_t store_unpinned_bytes(const expert_store *s);
+/* On the device; all NULL for an expert that is not there. */
+expert_address store_address(const expert_store *s, int layer, int expert);
 
-/* The bytes of experts that the CPU has lately computed in a second; 0 while it takes none. Between steps. */
-double store_cpu_rate(const expert_store *s);
+/* Whether `bytes` at `address` lie in the RAM tier. */
+bool store_ram_holds(const expert_store *s, const void *address, uint64_t bytes);
 
-/* Whether `bytes` at `address` are memory that holds experts now, and are not lent to the caller. */
-bool store_holds(const expert_store *s, const void *address, uint64_t bytes);
-
-/* ---- Steps */
-
-typedef struct {
-    bool decode;
-    int rows;
-    int first_layer, end_layer; /* it runs these and no others */
-    bool continues;             /* it is a draft, or a later piece of a step: heat does not age for it */
-    bool device_only;           /* its bits must not depend on where the experts lie */
-    uint64_t borrowed_bytes;    /* of device memory, for the caller's use */
-    bool keeps_loan;            /* in place of that: what is lent stays lent, and stays as it is */
-} store_step;
-
-/* Lends device memory until the next step begins, or the next call below that fills or measures. Both queues
- * must be idle. Even if it fails, store_end_step() must follow. */
-sluice_status store_begin_step(expert_store *s, const store_step *next, void **borrowed, sluice_error *err);
-
-/* In each layer with experts, in order. The first follows the router and may be recorded; the second
- * follows it at once and may not. Work that is queued before the third hides the wait for the picks. */
-void store_send_picks(expert_store *s, const int32_t *picks);
-void store_fence_picks(expert_store *s);
-sluice_status store_run_layer(expert_store *s, int layer, const step *st, const experts_op *op,
-                              sluice_error *err);
-
-/* `outcome` is the step's, with the compute queue finished if it is SLUICE_OK. A failure leaves no slot half
- * filled, and the store usable. */
-void store_end_step(expert_store *s, sluice_status outcome);
-
-/* Totals over the steps of one kind. */
-const sluice_traffic *store_traffic(const expert_store *s, bool decode);
-
-/* ---- Between steps */
+/* ---- Between steps. These take the lock. */
 
 /* The fastest sluice_tier that holds each of a layer's experts. */
 void store_tiers(expert_store *s, int layer, uint8_t *tiers);
 
-/* Counts one token's picks, [layers][used], as a decode step would, and fetches nothing. */
-void store_note_picks(expert_store *s, const int32_t *picks);
+/* Counts one token's expert ids, [layers][used], as a decode step would, and fetches nothing. */
+void store_note_ids(expert_store *s, const int32_t *ids);
 
-/* Does now what the background would: afterwards the tiers are full, of the hottest experts. */
+/* Does now what the background would: afterwards nothing is reserved, and the tiers are full of the hottest
+ * experts. */
 sluice_status store_fill(expert_store *s, sluice_progress *progress, void *user, sluice_error *err);
 
-/* Times copies from pinned RAM, and reads of experts, in bytes a second. Takes under a second on an SSD. */
-sluice_status store_measure(expert_store *s, double *link_rate, double *disk_rate, sluice_error *err);
+/* Totals over the steps of one kind. */
+const sluice_traffic *store_traffic(const expert_store *s, bool decode);
+
+/* ---- Taking the lock. Both streams must be idle. */
+
+void store_lock(expert_store *s);
+
+/* For a step. Heat ages unless it `continues` one: as a draft, or as later layers of a prompt. */
+void store_lock_for_step(expert_store *s, bool decode, bool continues);
+
+/* The compute stream must be idle again if `outcome` is SLUICE_OK. A failure leaves no slot half filled, and
+ * the store usable. */
+void store_unlock(expert_store *s, sluice_status outcome);
+
+/* Waits for the streams. Unless it was only a read that failed, no streamed slot is trusted. */
+void store_recover(expert_store *s, sluice_status failure);
+
+/* ---- With the lock: transfer.c */
+
+/* Makes the first `bytes` of the region free of experts, and the rest free for them. */
+sluice_status store_reserve(expert_store *s, uint64_t bytes, sluice_error *err);
+
+/* Brings the device's table up to date, on the compute stream. */
+void store_send_table(expert_store *s);
+
+/* Evicts a class's coldest expert. Returns whether that put work on the eviction stream, which whatever
+ * refills the slot must wait for. */
+bool store_evict(expert_store *s, int class_index);
+
+/* The transfer of an expert that the device lacks. If it must be read, it takes a vacant RAM slot. */
+transfer store_prepare_transfer(expert_store *s, expert_id id, uint8_t *to);
+
+/* Waits for the reads, and leaves the copies on the transfer stream. After a failure, the experts that did
+ * not arrive have lost their new slots. */
+sluice_status store_upload(expert_store *s, const transfer *list, int count, sluice_error *err);
+
+typedef struct {
+    disk_read part[EXPERT_PARTS];
+    uint8_t *record;
+    int staging; /* -1 if the record is a RAM slot */
+} expert_read;
+
+/* A list of transfers under way. Reads run ahead of the copies, and end in the order of the list. */
+typedef struct {
+    const transfer *list;
+    int count;
+    expert_read read[READ_AHEAD];
+    int started, ended;
+    int next;             /* in the list */
+    double reading_since; /* while any read is in flight */
+} expert_upload;
+
+/* store_upload() in two halves, between which the first reads run. The second always follows, and gives up at
+ * once unless `so_far` is SLUICE_OK. */
+sluice_status store_begin_upload(expert_store *s, expert_upload *u, const transfer *list, int count,
+                                 sluice_error *err);
+sluice_status store_end_upload(expert_store *s, expert_upload *u, sluice_status so_far, sluice_error *err);
+
+/* ---- fill.c */
+
+void *store_fill_in_background(void *store);
 
 #endif

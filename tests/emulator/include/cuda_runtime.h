@@ -2,7 +2,8 @@
  *
  * With this folder first on the include path, the .cu files compile unchanged as plain C++. Work runs at once
  * on the calling thread, unless its stream is being captured. The device has sm_86's limits, the tightest of
- * the GPUs that Sluice supports. Any thread may call these functions. */
+ * the GPUs that Sluice supports, unless $SLUICE_TEST_GPU is large, sm_120 or integrated. Any thread may call
+ * these functions. */
 #ifndef SLUICE_TESTS_EMULATOR_CUDA_RUNTIME_H
 #define SLUICE_TESTS_EMULATOR_CUDA_RUNTIME_H
 
@@ -27,6 +28,7 @@ typedef enum cudaError {
     cudaErrorIllegalState = 401,
     cudaErrorHostMemoryAlreadyRegistered = 712,
     cudaErrorHostMemoryNotRegistered = 713,
+    cudaErrorLaunchFailure = 719,
     cudaErrorStreamCaptureUnsupported = 900
 } cudaError_t;
 

@@ -79,8 +79,7 @@ __attribute__((always_inline)) inline Result collective(const Operand &operand, 
 /* Reports something that a GPU would punish, with the running kernel, block and thread, and aborts. */
 [[noreturn]] void trap(site where, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* With SLUICE_TEST_LARGE_GPU set, the GPU has an H100's shared memory and copy engine, not an RTX 3090's. */
-bool is_large_gpu();
+bool has_tma();
 
 uint8_t *dynamic_shared_memory();
 void check_shared(const void *address, size_t bytes, site where);

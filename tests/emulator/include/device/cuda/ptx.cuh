@@ -175,7 +175,7 @@ DEVICE void sync_first_warps(int warps, emulator::site where = {}) {
 
 /* ---- The copy engine */
 
-#define HAS_BULK_COPIES emulator::is_large_gpu()
+#define HAS_BULK_COPIES emulator::has_tma()
 
 DEVICE bool elect_lane(void) {
     return emulator::running_lane == 0;

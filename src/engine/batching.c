@@ -1,0 +1,159 @@
+/* batching.c - continuous batching with chunked prefill: prompts and replies run in alternate slices of time.
+ *
+ *     prompts   | layers 0-6 |         | layers 7-13 |         | ... | 44 |
+ *     replies                | x x x x |             | x x x x |
+ *
+ * A long prefill step pauses between layers, and is not cut into shorter steps: each of those would read, or
+ * fetch, every expert again. */
+#include "base/arith.h"
+#include "base/clock.h"
+#include "engine/engine.h"
+
+/* Replies get a step after each slice of the prompts, and more until they have had this share of its time. */
+#define REPLY_SHARE (1.0 / 3)
+
+typedef struct {
+    int count;
+    request *request[SLUICE_MAX_PARALLEL];
+} request_list;
+
+/* ---- Making up a step */
+
+static uint64_t by_last_step(const request *r) {
+    return r->last_step;
+}
+
+static uint64_t by_pending(const request *r) {
+    return (uint64_t)request_pending(r);
+}
+
+static void sort_requests(request_list *list, uint64_t key(const request *)) {
+    for (int i = 1; i < list->count; i++) {
+        request *r = list->request[i];
+        int at = i;
+        for (; at > 0 && key(list->request[at - 1]) > key(r); at--) list->request[at] = list->request[at - 1];
+        list->request[at] = r;
+    }
+}
+
+/* The requests that want a step of one kind. If one step cannot sample for them all, those that have
+ * waited longest. */
+static request_list ready_requests(const sluice_engine *e, bool decode) {
+    request_list list = {0};
+    for (int i = 0; i < e->info.parallel; i++) {
+        request *r = e->scheduler.running[i];
+        if (r && !r->ended && request_is_decoding(r) == decode) list.request[list.count++] = r;
+    }
+    sort_requests(&list, by_last_step);
+    list.count = MIN_OF(list.count, DECODE_ROWS);
+    return list;
+}
+
+/* Shares the rows evenly, so that a short prompt is not held up by a long one. The shortest are served
+ * first, and what they leave goes to the others. */
+static void make_step(sluice_engine *e, request_list *ready, bool decode, request_step *out) {
+    batch *b = &out->batch;
+    *b = (batch){.decode = decode, .segment = out->segment};
+    int rows = decode ? DECODE_ROWS : e->plan.limits.step_rows, drafting = 0;
+    e->scheduler.steps++;
+    sort_requests(ready, by_pending);
+    for (int i = 0; i < ready->count; i++) {
+        request *r = ready->request[i];
+        if (r->sequence->draft_count > 0 && ++drafting > MAX_DRAFTING) r->sequence->draft_count = 0;
+        const int share = MIN_OF(request_pending(r), rows / (ready->count - i));
+        if (share == 0 || !request_segment(r, share, &out->segment[b->segments])) continue;
+        out->owner[b->segments++] = r;
+        r->last_step = e->scheduler.steps;
+        rows -= share;
+    }
+}
+
+/* Hands out the results of a step that has ended with `status`. Returns the seconds that the model took. */
+static double conclude(sluice_engine *e, request_step *s, sluice_status status, sluice_error *err) {
+    for (int i = 0, row = 0; i < s->batch.segments && status == SLUICE_OK; row += s->segment[i++].count)
+        s->commit[i] = request_take(s->owner[i], &s->segment[i], &s->result[i], row);
+    const double start = clock_seconds();
+    if (status == SLUICE_OK) status = stage_commit(e->stage, &s->batch, s->commit, err);
+    const double seconds = clock_seconds() - start;
+    for (int i = 0; i < s->batch.segments; i++) {
+        if (status == SLUICE_OK)
+            request_commit(s->owner[i], s->commit[i]);
+        else
+            request_fail(s->owner[i], err);
+    }
+    return seconds;
+}
+
+/* ---- Replies */
+
+static void draft_ahead(sluice_engine *e, const request_step *s) {
+    draft_candidate candidates[DECODE_ROWS];
+    int count = 0;
+    for (int i = 0, row = 0; i < s->batch.segments; row += s->segment[i++].count) {
+        const segment_commit *commit = &s->commit[i];
+        const request *r = s->owner[i];
+        if (r->ended || !s->segment[i].sampling || commit->kept == 0) continue;
+        candidates[count++] = (draft_candidate){.sequence = r->sequence,
+                                                .row = row + commit->kept - 1,
+                                                .token = commit->next,
+                                                .room = r->max_tokens - r->result.reply_tokens - 1};
+    }
+    drafter_draft(&e->scheduler.drafter, candidates, count);
+}
+
+static void run_replies(sluice_engine *e, request_list *ready) {
+    request_step s;
+    make_step(e, ready, true, &s);
+    if (s.batch.segments == 0) return;
+
+    sluice_error err;
+    const double start = clock_seconds();
+    const sluice_status status = stage_run(e->stage, &s.batch, s.result, &err);
+    double seconds = clock_seconds() - start;
+    seconds += conclude(e, &s, status, &err);
+    if (status != SLUICE_OK) return;
+    drafter_learn(&e->scheduler.drafter, &s.batch, s.commit, seconds);
+    draft_ahead(e, &s);
+}
+
+/* ---- Prompts */
+
+/* Layers differ in cost, so the chunks start at one layer and at most double. */
+static sluice_status run_layers(stage *m, request_step *s, double slice_seconds, sluice_error *err) {
+    const int layers = m->config->layers;
+    const double deadline = clock_seconds() + slice_seconds;
+    for (int chunk = batch_can_pause(&s->batch) ? 1 : layers; chunk > 0;) {
+        const int first = s->paused_at, end = MIN_OF(first + chunk, layers);
+        const double start = clock_seconds();
+        s->paused_at = 0;
+        TRY(stage_run_layers(m, &s->batch, first, end, s->result, err));
+        if (end == layers) break;
+        s->paused_at = end;
+        const double now = clock_seconds();
+        chunk = (int)(chunk * MIN_OF((deadline - now) / (now - start), 2));
+    }
+    return SLUICE_OK;
+}
+
+static void run_prompts(sluice_engine *e, request_list *ready, double slice_seconds) {
+    request_step *s = &e->scheduler.prompts;
+    if (!s->paused_at) make_step(e, ready, false, s);
+    if (s->batch.segments == 0) return;
+    sluice_error err;
+    const sluice_status status = run_layers(e->stage, s, slice_seconds, &err);
+    if (!s->paused_at) conclude(e, s, status, &err);
+}
+
+void scheduler_run_slice(sluice_engine *e, bool replies_may_grow) {
+    scheduler *s = &e->scheduler;
+    request_list prompts = ready_requests(e, false), replies = ready_requests(e, true);
+    const bool replying = replies.count > 0 && replies_may_grow;
+    const double start = clock_seconds();
+    if (prompts.count > 0 && (!replying || s->owed_seconds < 0)) {
+        run_prompts(e, &prompts, replying ? s->shared_slice_seconds : s->lone_slice_seconds);
+        s->owed_seconds = REPLY_SHARE * MIN_OF(clock_seconds() - start, s->shared_slice_seconds);
+    } else if (replying) {
+        run_replies(e, &replies);
+        s->owed_seconds -= clock_seconds() - start;
+    }
+}

@@ -1,0 +1,31 @@
+#include "models/layer.h"
+
+#include <assert.h>
+#include <string.h>
+
+sluice_stage *cost_of(cost_table *table, const char *label) {
+    for (sluice_stage *row = table->of; row < table->of + table->count; row++)
+        if (strcmp(row->name, label) == 0) return row;
+    assert(table->count < MAX_LABELS);
+    table->of[table->count] = (sluice_stage){.name = label};
+    return &table->of[table->count++];
+}
+
+layer_pass layer_pass_of(const forward_pass *f, const sublayer *s) {
+    const sublayer_memory *memory = &f->memory[s - f->model->sublayer];
+    return (layer_pass){f, f->model, &f->work, s, memory->weight, memory->cache};
+}
+
+op_node *add_op(const layer_pass *l, const char *label, operation op) {
+    op_list *list = l->pass->ops;
+    assert(list->count < list->capacity);
+    list->node[list->count] = (op_node){op, l->pass->step, label, l->self};
+    return &list->node[list->count++];
+}
+
+void add_projections(const layer_pass *l, const char *label, const projection jobs[MAX_PROJECTIONS]) {
+    operation op = {.kind = OP_PROJECT, .project = {0}};
+    for (int i = 0; i < MAX_PROJECTIONS; i++)
+        if (jobs[i].w.data) op.project.job[op.project.count++] = jobs[i];
+    if (op.project.count > 0) add_op(l, label, op);
+}

@@ -1,0 +1,45 @@
+/* embedding.c - the two ends of a model: the embedding table, and the head that gives logits. */
+#include "base/arith.h"
+#include "models/layer.h"
+#include "ops/scratch.h"
+
+#define LABEL_HEAD "output head"
+
+static tensor_specs embedding_tensors(const model_config *model, const sublayer *s) {
+    (void)s;
+    return (tensor_specs){{{.name = "token_embd.weight", .shape = {model->hidden, model->vocab}}}};
+}
+
+static void embed(const layer_pass *l) {
+    add_op(l, "embedding",
+           (operation){.kind = OP_EMBED, .embed = {l->w[0], l->model->streams, l->work->residual}});
+}
+
+/* It is in the residual already. */
+static sublayer_result no_result(const layer_pass *l) {
+    (void)l;
+    return (sublayer_result){0};
+}
+
+const layer_kind EMBEDDING_KIND = {
+    .name = "embedding", .tensors = embedding_tensors, .forward = embed, .result = no_result};
+
+static tensor_specs head_tensors(const model_config *model, const sublayer *s) {
+    (void)s;
+    return (tensor_specs){
+        {{.name = "output.weight", .shape = {model->hidden, model->vocab}, .read_by = LABEL_HEAD}}};
+}
+
+/* Sampling follows it, and is counted here. */
+static workspace_needs head_workspace(const model_config *model, const sublayer *s, workspace_size size) {
+    (void)s, (void)size;
+    return (workspace_needs){.scratch_bytes = MAX_OF(project_scratch_bytes(DECODE_ROWS, 1, model->hidden),
+                                                     sample_scratch_bytes(DECODE_ROWS, model->vocab))};
+}
+
+static void predict(const layer_pass *l) {
+    PROJECT(l, LABEL_HEAD, product(l->work->logits, l->w[0], l->work->x));
+}
+
+const layer_kind HEAD_KIND = {
+    .name = "head", .tensors = head_tensors, .workspace = head_workspace, .forward = predict};

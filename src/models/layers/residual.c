@@ -1,0 +1,71 @@
+/* residual.c - what stands between two sublayers: adding the result of one to the residual, and RMSNorm for
+ * the next.
+ *
+ * With mHC the residual is four streams. Gates that depend on the token merge them into a sublayer's input,
+ * and later spread its result over them and mix them. The later ones are carried to the next residual step.
+ */
+#include "models/layer.h"
+#include "ops/scratch.h"
+
+enum { NORM, HC_FN, HC_BASE, HC_SCALE };
+
+static tensor_specs tensors(const model_config *model, const sublayer *s) {
+    static const char *const names[][4] = {[BEFORE_MIXER] = {"attn_norm.weight", "hc_attn_fn.weight",
+                                                             "hc_attn_base.weight", "hc_attn_scale.weight"},
+                                           [BEFORE_FEED_FORWARD] = {"ffn_norm.weight", "hc_ffn_fn.weight",
+                                                                    "hc_ffn_base.weight",
+                                                                    "hc_ffn_scale.weight"},
+                                           [BEFORE_HEAD] = {"output_norm.weight"},
+                                           [BEFORE_DRAFT_HEAD] = {"nextn.shared_head_norm.weight"}};
+    const residual_config *c = &s->residual;
+    const char *const *name = names[c->place];
+    tensor_specs t = {{[NORM] = {.name = name[NORM], .shape = {model->hidden}, .form = WEIGHT_F32}}};
+    if (c->mhc.sinkhorn_iterations == 0) return t;
+    t.of[HC_FN] = (tensor_spec){.name = name[HC_FN],
+                                .shape = {c->streams * model->hidden, HC_GATES},
+                                .form = WEIGHT_F32,
+                                .read_by = LABEL_RESIDUAL};
+    t.of[HC_BASE] = (tensor_spec){.name = name[HC_BASE], .shape = {HC_GATES}, .form = WEIGHT_F32};
+    t.of[HC_SCALE] = (tensor_spec){.name = name[HC_SCALE], .shape = {3}, .form = WEIGHT_F32};
+    return t;
+}
+
+static workspace_needs needs(const model_config *model, const sublayer *s, workspace_size size) {
+    (void)s;
+    return (workspace_needs){.carried_bytes = size.rows * sizeof(hc_gates),
+                             .scratch_bytes = residual_scratch_bytes((int)size.rows, model->hidden)};
+}
+
+/* The streams are read and written. */
+static void cost(const model_config *model, const sublayer *s, const step_load *load, cost_table *total) {
+    cost_of(total, LABEL_RESIDUAL)->bytes +=
+        2.0 * load->rows * s->residual.streams * model->hidden * sizeof(float);
+}
+
+static void forward(const layer_pass *l) {
+    const residual_config *c = &l->self->residual;
+    const layer_pass before = layer_pass_of(l->pass, l->self - 1);
+    const layer_kind *kind = before.self->kind;
+    const sublayer_result last =
+        kind->result ? kind->result(&before) : (sublayer_result){.branch = l->work->branch};
+    const residual_op op = {
+        .hidden = l->model->hidden,
+        .streams = c->streams,
+        .residual = l->work->residual,
+        .gates = carried_memory(l),
+        .picks = last.experts_used,
+        .expert_out = last.expert_out,
+        .pick_weights = last.expert_weights,
+        .branch = last.branch,
+        .hc = {.fn = l->w[HC_FN].data, .base = l->w[HC_BASE].data, .scale = l->w[HC_SCALE].data},
+        .sinkhorn_iterations = c->mhc.sinkhorn_iterations,
+        .hc_eps = c->mhc.eps,
+        .norm_eps = l->model->norm_eps,
+        .norm = l->w[NORM].data,
+        .x = l->work->x,
+    };
+    add_op(l, LABEL_RESIDUAL, (operation){.kind = OP_RESIDUAL, .residual = op});
+}
+
+const layer_kind RESIDUAL_KIND = {
+    .name = "residual", .tensors = tensors, .workspace = needs, .cost = cost, .forward = forward};

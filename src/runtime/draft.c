@@ -1,0 +1,124 @@
+/* draft.c - a stage's half of speculative decoding: drafting with the MTP head, and committing a step that
+ * checked drafts. */
+#include <assert.h>
+
+#include "base/arith.h"
+#include "runtime/executor.h"
+
+/* ---- Committing */
+
+/* Returns whether any rows must run again. */
+static bool describe_kept_rows(const step_run *run, const segment_commit *commits) {
+    int again = 0;
+    for (int i = 0; i < run->batch->segments; i++) {
+        const batch_segment *g = &run->batch->segment[i];
+        if (g->drafts == 0) continue;
+        assert(again < MAX_DRAFTING);
+        run->host.kept[again++] =
+            (step_segment){g->sequence, g->start, commits[i].kept, run->host.segment[i].first_row, 0};
+    }
+    return again > 0;
+}
+
+/* Rows that were not kept hold any token: their entries are overwritten before they are read. */
+static void shift_tokens(const step_run *run, const segment_commit *commits) {
+    for (int i = 0; i < run->batch->segments; i++) {
+        const batch_segment *g = &run->batch->segment[i];
+        const segment_commit *c = &commits[i];
+        step_row *row = run->host.row + run->host.segment[i].first_row;
+        assert(c->next >= 0 && c->next < run->stage->config->vocab && (c->kept == g->count || g->drafts > 0));
+        for (int t = 0; t < c->kept; t++) row[t].token = t + 1 < c->kept ? g->tokens[t + 1] : c->next;
+    }
+}
+
+/* After decode the trunk's hidden states are spared, for stage_draft(). */
+static void list_commit(const step_run *run) {
+    forward_pass pass = run->pass;
+    if (run->graph == GRAPH_COMMIT_AND_ROLLBACK) {
+        pass.step.segment = run->device.kept;
+        pass.step.segments = MIN_OF(pass.step.segments, MAX_DRAFTING);
+        forward_rollback(&pass);
+        pass.step = run->pass.step;
+    }
+    pass.previous_hidden = pass.work.x;
+    if (run->batch->decode) pass.work.x = run->stage->memory.draft_x;
+    forward_draft_caches(&pass);
+}
+
+/* A segment's fault here is ignored: it can spoil drafts, but no reply. */
+sluice_status stage_commit(stage *s, const batch *b, const segment_commit *commits, sluice_error *err) {
+    if (s->plan.limits.drafts) {
+        step_run run = executor_describe(s, b, &s->latest.work);
+        shift_tokens(&run, commits);
+        run.kind = STEP_COMMIT;
+        run.graph = describe_kept_rows(&run, commits) ? GRAPH_COMMIT_AND_ROLLBACK : GRAPH_COMMIT;
+        run.list_ops = list_commit;
+        run.experts = (dispatch_step){.continues = true, .keeps_reserved = true};
+        TRY(executor_run(&run, err));
+    }
+    if (b->decode) s->device_failures = 0;
+    return SLUICE_OK;
+}
+
+/* ---- Drafting */
+
+static void list_round(const step_run *run) {
+    const int rows = run->pass.step.rows;
+    forward_draft(&run->pass);
+    forward_head(&run->pass, 0, rows);
+    forward_sample(&run->pass, rows,
+                   (sample_op){.requests = run->device.requests,
+                               .adjustments = run->stage->memory.adjustments,
+                               .tokens = run->device.drawn});
+}
+
+/* The first round starts from the trunk's hidden states, and each later one from the round before. */
+static void gather_hidden(const stage *s, const draft_slot *slots, int count) {
+    const int64_t hidden = s->config->hidden;
+    for (int i = 0; i < count; i++)
+        device_copy(s->device, STREAM_COMPUTE, s->memory.draft_x + i * hidden,
+                    s->memory.short_step.x + slots[i].row * hidden, hidden * sizeof(float));
+}
+
+/* As the model was trained, later rounds attend to the tokens that the first one selected. */
+static void reuse_selection(step_run *run, int round) {
+    for (int i = 0; i < run->pass.step.rows; i++) {
+        run->host.selected_for[i] = run->host.row[i];
+        run->host.selected_for[i].position -= round;
+    }
+    run->pass.selected_for = run->device.selected_for;
+}
+
+sluice_status stage_draft(stage *s, int round, draft_slot *slots, int count, sluice_error *err) {
+    assert(s->plan.limits.drafts && count <= MAX_DRAFTING && round < MAX_DRAFTS);
+    batch_segment segments[MAX_DRAFTING];
+    for (int i = 0; i < count; i++)
+        segments[i] = (batch_segment){.sequence = slots[i].sequence,
+                                      .start = slots[i].position + round,
+                                      .count = 1,
+                                      .tokens = &slots[i].token,
+                                      .sampling = &slots[i].sampling};
+    const batch b = {.decode = true, .segments = count, .segment = segments};
+    s->latest.work = s->memory.short_step;
+    s->latest.work.x = s->memory.draft_x;
+    s->latest.rows = count;
+    s->latest.has_logits = true;
+
+    step_run run = executor_describe(s, &b, &s->latest.work);
+    run.kind = STEP_DRAFT;
+    run.graph = round == 0 ? GRAPH_FIRST_DRAFT : GRAPH_LATER_DRAFT;
+    run.list_ops = list_round;
+    run.experts = (dispatch_step){.first_layer = s->config->layers,
+                                  .end_layer = s->config->layers + 1,
+                                  .continues = true,
+                                  .keeps_reserved = true};
+    run.pass.previous_hidden = s->memory.draft_x;
+    if (round == 0)
+        gather_hidden(s, slots, count);
+    else
+        reuse_selection(&run, round);
+    const sluice_status status = executor_run(&run, err);
+    for (int i = 0; i < count; i++)
+        slots[i].token = status == SLUICE_OK && !run.host.faults[i] ? run.host.drawn[i] : -1;
+    return status;
+}

@@ -1,0 +1,194 @@
+#include "runtime/executor.h"
+
+#include <assert.h>
+#include <math.h>
+#include <string.h>
+
+#include "base/arith.h"
+
+/* ---- Describing */
+
+forward_pass executor_pass(stage *s, const workspace *work) {
+    s->ops.count = 0;
+    s->be->scratch = work->scratch;
+    s->be->scratch_bytes = work->scratch_bytes;
+    return (forward_pass){.model = s->config,
+                          .memory = s->memory.sublayer,
+                          .state_stride_bytes = (int64_t)s->memory.caches.state_bytes,
+                          .cache_type = cache_type(&s->plan.limits),
+                          .work = *work,
+                          .ops = &s->ops};
+}
+
+/* The angle is rounded to f32 first, as it was in training. */
+static void write_rotations(const stage *s, int position, rotation *out) {
+    for (int i = 0; i < ROPE_DIMS / 2; i++) {
+        const float angle = (float)position * s->rope_frequency[i];
+        out[i] = (rotation){cosf(angle), sinf(angle)};
+    }
+}
+
+static void write_block(step_run *run) {
+    const stage *s = run->stage;
+    const step_block *block = &run->host;
+    memset(s->host_step.data, 0, block->bytes);
+    int64_t row = 0;
+    for (int i = 0; i < run->batch->segments; i++) {
+        const batch_segment *g = &run->batch->segment[i];
+        block->segment[i] = (step_segment){g->sequence, g->start, g->count, (int32_t)row, g->drafts > 0};
+        for (int t = 0; t < g->count; t++, row++) {
+            assert(g->tokens[t] >= 0 && g->tokens[t] < s->config->vocab);
+            block->row[row] = (step_row){g->tokens[t], g->start + t, g->sequence, i};
+            if (block->rotations) write_rotations(s, g->start + t, block->rotations + row * (ROPE_DIMS / 2));
+        }
+        run->draws += g->sampling != NULL;
+        for (int draw = 0; g->sampling && draw <= g->drafts; draw++) {
+            sample_request *request = &block->requests[row - 1 - g->drafts + draw];
+            *request = g->sampling[draw];
+            request->adjustments = g->sequence;
+        }
+    }
+}
+
+step_run executor_describe(stage *s, const batch *b, const workspace *work) {
+    const plan_limits *limits = &s->plan.limits;
+    int rows = 0, longest = 0;
+    for (const batch_segment *g = b->segment; g < b->segment + b->segments; g++) {
+        assert(g->count > 0 && g->start >= 0 && g->sequence >= 0 && g->sequence < limits->sequences);
+        assert(g->drafts == 0 ||
+               (b->decode && limits->drafts && g->drafts <= MAX_DRAFTS && g->drafts < g->count));
+        rows += g->count;
+        longest = MAX_OF(longest, g->start + g->count);
+    }
+    assert(rows > 0 && rows <= (b->decode ? DECODE_ROWS : limits->step_rows) && longest <= limits->context);
+
+    step_run run = {.stage = s,
+                    .batch = b,
+                    .pass = executor_pass(s, work),
+                    .host = step_block_lay_out(s->config, rows, s->host_step.data),
+                    .device = step_block_lay_out(s->config, rows, s->memory.step_block)};
+    /* A graph serves many steps, so in decode these are only bounds. */
+    run.pass.step = (step){
+        .decode = b->decode,
+        .rows = rows,
+        .segments = b->decode ? rows : b->segments,
+        .max_length = b->decode ? limits->context : longest,
+        .segment = run.device.segment,
+        .row = run.device.row,
+        .rotations = run.device.rotations,
+        .page_table = s->memory.page_table,
+        .pages_per_sequence = s->memory.pages_per_sequence,
+        .faults = run.device.faults,
+    };
+    write_block(&run);
+    return run;
+}
+
+static void send_description(const step_run *run) {
+    stage *s = run->stage;
+    if (s->stale_from < s->stale_to)
+        device_copy(s->device, STREAM_COMPUTE, s->memory.page_table + s->stale_from,
+                    (const int32_t *)s->host_page_table.data + s->stale_from,
+                    (s->stale_to - s->stale_from) * sizeof(int32_t));
+    s->stale_from = s->stale_to = 0;
+    device_copy(s->device, STREAM_COMPUTE, s->memory.step_block, s->host_step.data, run->host.bytes);
+}
+
+/* ---- Launching */
+
+static sluice_status launch(stage *s, int first, int end, sluice_error *err) {
+    for (op_node *node = s->ops.node + first; node < s->ops.node + end; node++) {
+        if (node > s->ops.node && node[-1].op.kind == OP_ROUTE) dispatch_record_ids(&s->dispatch);
+        for (step_hook *hook = s->hooks; hook; hook = hook->next)
+            if (hook->before) hook->before(hook, node);
+        if (node->op.kind == OP_EXPERTS)
+            TRY(dispatch_layer(&s->dispatch, node->sublayer->layer, &node->step, &node->op.experts, err));
+        else
+            backend_run(s->be, &node->step, &node->op);
+        if (node->op.kind == OP_ROUTE) dispatch_copy_ids(&s->dispatch, node->op.route.picks);
+    }
+    return SLUICE_OK;
+}
+
+void executor_launch_listed(stage *s) {
+    for (const op_node *node = s->ops.node; node < s->ops.node + s->ops.count; node++)
+        backend_run(s->be, &node->step, &node->op);
+}
+
+enum { TO_THE_END = -1 };
+
+typedef struct {
+    const step_run *run;
+    int first, end;
+} stretch;
+
+/* Nothing in a graph can fail on the host. A whole step is listed only when it is captured. */
+static void launch_stretch(void *context) {
+    const stretch *part = context;
+    stage *s = part->run->stage;
+    if (s->ops.count == 0) part->run->list_ops(part->run);
+    launch(s, part->first, part->end == TO_THE_END ? s->ops.count : part->end, NULL);
+}
+
+static void run_graph(const step_run *run, bool hooks_read_ops, int first, int end) {
+    const uint64_t key = (uint64_t)first << 32 | (uint64_t)run->pass.step.rows << 8 |
+                         (uint64_t)run->graph << 1 | hooks_read_ops;
+    device_run_graph(run->stage->device, key, launch_stretch, &(stretch){run, first, end});
+}
+
+static int find_op(const op_list *ops, int from, operation_kind kind) {
+    while (from < ops->count && ops->node[from].op.kind != kind) from++;
+    return from;
+}
+
+static sluice_status launch_all(const step_run *run, sluice_error *err) {
+    stage *s = run->stage;
+    bool graphs = run->batch->decode && dispatch_allows_graphs(&s->dispatch), hooks_read_ops = false;
+    for (const step_hook *hook = s->hooks; hook; hook = hook->next) {
+        graphs &= !hook->synchronizes;
+        hooks_read_ops |= hook->reads_ops;
+    }
+    const bool streamed = !s->plan.layout.resident;
+    if (!graphs || streamed || hooks_read_ops) run->list_ops(run);
+    if (!graphs) return launch(s, 0, s->ops.count, err);
+
+    int first = 0;
+    for (int router; streamed && (router = find_op(&s->ops, first, OP_ROUTE)) < s->ops.count;) {
+        run_graph(run, hooks_read_ops, first, router + 1);
+        first = find_op(&s->ops, router, OP_EXPERTS) + 1;
+        TRY(launch(s, router + 1, first, err));
+    }
+    run_graph(run, hooks_read_ops, first, TO_THE_END);
+    return SLUICE_OK;
+}
+
+static sluice_status run_on_device(step_run *run, sluice_error *err) {
+    stage *s = run->stage;
+    run->experts.decode = run->batch->decode;
+    run->experts.rows = run->pass.step.rows;
+    run->experts.reproducible = run->batch->reproducible;
+    run->experts.hooks = s->hooks;
+    TRY(dispatch_begin(&s->dispatch, s->store, &run->experts, err));
+    send_description(run);
+
+    const step_view view = {
+        run->kind, {run->host.segment, run->batch->segments, run->pass.step.rows, run->draws}, &s->ops};
+    for (step_hook *hook = s->hooks; hook; hook = hook->next)
+        if (hook->begin) hook->begin(hook, &view);
+    TRY(launch_all(run, err));
+    for (step_hook *hook = s->hooks; hook; hook = hook->next)
+        if (hook->end) TRY(hook->end(hook, err));
+    if (run->kind != STEP_COMMIT)
+        device_copy(s->device, STREAM_COMPUTE, s->host_step.data, s->memory.step_block,
+                    run->host.result_bytes);
+    return device_synchronize(s->device, STREAM_COMPUTE, err);
+}
+
+sluice_status executor_run(step_run *run, sluice_error *err) {
+    stage *s = run->stage;
+    if (s->failure.status != SLUICE_OK) return stage_outcome(s, s->failure.status, &s->failure, err);
+    sluice_error cause;
+    const sluice_status status = run_on_device(run, &cause);
+    dispatch_end(&s->dispatch, status);
+    return stage_outcome(s, status, &cause, err);
+}

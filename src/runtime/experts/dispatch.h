@@ -1,0 +1,171 @@
+/* dispatch.h - runs a layer's routed experts, wherever the store has them. The device's are launched at once,
+ * with the others deferred; if the model is resident, that is all. Otherwise a step fetches the rest in one
+ * of two ways:
+ *
+ *   On demand (on_demand.c), for decode and short prompts. In each layer the host reads the expert ids.
+ * Misses are copied into the device's slots, or are computed by the CPU where they lie in RAM (offload.c).
+ *
+ *   By prefetching (prefetch.c), for prompts long enough to use nearly every expert. Nothing waits for the
+ * ids: what the device lacks flows through two buffers, ahead of the layer that needs it, and evicts nothing.
+ *
+ * A kernel gets an expert's address only behind the event of the copy that filled it. One thread at a time.
+ */
+#ifndef SLUICE_RUNTIME_EXPERTS_DISPATCH_H
+#define SLUICE_RUNTIME_EXPERTS_DISPATCH_H
+
+#include "runtime/experts/split.h"
+#include "runtime/experts/store.h"
+#include "runtime/hook.h"
+
+enum { CHUNK_BUFFERS = 2 };
+
+typedef struct {
+    const expert_layout *layout;
+    backend *be;
+    uint8_t *device_memory; /* of dispatch_device_bytes() */
+    uint64_t chunk_bytes;   /* of each buffer for prefetching; at least the largest record */
+    bool cpu_offload;
+    bool even_split; /* the CPU takes half, where times mean nothing */
+    int threads;     /* the CPU's */
+} dispatch_options;
+
+typedef struct {
+    bool decode;
+    int rows;
+    int first_layer, end_layer; /* it runs these and no others */
+    bool continues;             /* it is a draft, or later layers of a prompt */
+    bool reproducible;          /* its bits must not depend on where the experts lie */
+    uint64_t workspace_bytes;   /* at the start of the store's region, which the caller will use */
+    bool keeps_reserved;        /* in place of that: what is reserved stays so, and stays as it is */
+    step_hook *hooks;
+} dispatch_step;
+
+/* Some of one layer's experts, which one operation runs. */
+typedef struct {
+    int layer;
+    expert_set deferred;                       /* all the others */
+    expert_address *host_table, *device_table; /* [experts] */
+    device_event *arrived, *used;
+} expert_chunk;
+
+/* A chosen expert that the device lacks. */
+typedef struct {
+    expert_id id;
+    int rows;
+    double earlier_uses; /* its heat before this layer ran */
+    bool on_disk;
+} miss;
+
+typedef struct {
+    backend *cpu; /* NULL without CPU offload */
+    splitter splitter;
+    device_event *input_arrived, *pcie_ended;
+
+    float *x, *out;     /* pinned, and laid out like an operation's */
+    float *gate_and_up; /* pinned [2][width], of the expert that is cut */
+    uint8_t *device_record;
+    float *device_gate_and_up;
+    void *scratch;
+    uint64_t scratch_bytes;
+    step_row *row;         /* all of segment 0 */
+    expert_address *table; /* [experts] */
+    split_miss *split_miss;
+
+    /* The layer that is running. */
+    bool is_sharing; /* the splitter has chosen, and is yet to hear what came of it */
+    split_layer layer;
+    split choice;
+    const miss *taken; /* by the CPU; the first may be cut */
+    int taken_count;
+    double start_seconds;
+} cpu_offload;
+
+typedef struct {
+    dispatch_options options;
+    const expert_layout *layout;
+    device_context *device;
+    expert_store *store; /* during a step */
+
+    void *lists;
+    host_buffer pinned;
+    int32_t *ids; /* pinned [rows][used] */
+    miss *misses; /* [experts] */
+    device_event *ids_arrived, *vacated;
+    expert_chunk chunk[CHUNK_BUFFERS];
+    cpu_offload offload;
+
+    dispatch_step step;
+    enum { FETCH_NOTHING, FETCH_ON_DEMAND, FETCH_AHEAD } fetching;
+    uint64_t workspace_bytes; /* of what is reserved; the chunks' buffers follow */
+    struct {
+        int layer, expert; /* the first that no chunk has taken */
+        int sent, run;     /* chunks */
+    } ahead;
+} expert_dispatch;
+
+/* ---- Sizes: pure functions, for the planner */
+
+uint64_t dispatch_device_bytes(const expert_layout *layout);
+uint64_t dispatch_host_bytes(const expert_layout *layout);
+
+/* Whether a streamed prefill step of so many rows prefetches. */
+bool dispatch_prefetches(const expert_layout *layout, int rows);
+
+/* ---- Opening */
+
+/* Takes zeros. Closing is safe after a failure, and on zeros. */
+sluice_status dispatch_open(expert_dispatch *d, const dispatch_options *options, sluice_error *err);
+void dispatch_close(expert_dispatch *d);
+
+/* Whether `bytes` at `address` are memory that holds experts now. During a step. */
+bool dispatch_holds(const expert_dispatch *d, const void *address, uint64_t bytes);
+
+/* ---- A step */
+
+/* Locks the store, and reserves memory there until the next step, or until the store is filled. Even if it
+ * fails, dispatch_end() must follow. */
+sluice_status dispatch_begin(expert_dispatch *d, expert_store *store, const dispatch_step *next,
+                             sluice_error *err);
+
+/* In each layer with experts, in order. The first follows the router, and may be in a graph if the last says
+ * so. The second follows it at once, and may not. Work that is launched before the third hides the wait for
+ * the ids. If the experts are resident, all three may be in a graph. */
+void dispatch_copy_ids(expert_dispatch *d, const int32_t *ids);
+void dispatch_record_ids(expert_dispatch *d);
+sluice_status dispatch_layer(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                             sluice_error *err);
+bool dispatch_allows_graphs(const expert_dispatch *d);
+
+/* `outcome` is the step's, with the compute stream idle if it is SLUICE_OK. */
+void dispatch_end(expert_dispatch *d, sluice_status outcome);
+
+/* ---- Among the files that implement it */
+
+/* Launches all but the deferred experts. */
+sluice_status dispatch_launch(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                              sluice_error *err);
+
+void chunk_begin(const expert_dispatch *d, expert_chunk *c, int layer);
+void chunk_add(const expert_dispatch *d, expert_chunk *c, expert_id id, const uint8_t *record);
+void chunk_send(expert_dispatch *d, expert_chunk *c); /* after its experts */
+sluice_status chunk_run(expert_dispatch *d, const expert_chunk *c, const step *st, experts_op op,
+                        sluice_error *err);
+
+sluice_status on_demand_run_misses(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                                   sluice_error *err);
+sluice_status prefetch_run_layer(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                                 sluice_error *err);
+
+void offload_lay_out(cpu_offload *o, const expert_layout *layout, arena *device, arena *pinned, arena *host);
+sluice_status offload_open(expert_dispatch *d, sluice_error *err);
+void offload_close(expert_dispatch *d);
+
+/* A layer with misses calls these three in turn. The first moves the CPU's share to the end of d->misses, and
+ * returns how many are left to fetch; if any is taken, the device has slots for those all at once. The second
+ * follows their copies from RAM, and the third their launch. */
+int offload_take(expert_dispatch *d, int layer, const experts_op *op, int misses);
+void offload_end_copies(expert_dispatch *d);
+sluice_status offload_run(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                          sluice_error *err);
+
+#endif

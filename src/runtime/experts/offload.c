@@ -1,0 +1,317 @@
+/* offload.c - CPU offload: the CPU computes some of a layer's misses where they lie in RAM, while PCIe
+ * carries the others. split.c says which.
+ *
+ *   transfer       | x down | whole experts, table        | end of the cut one |
+ *   compute   hits |                                      | those experts |    | the cut one | results up |
+ *   host    choose | queue | start of the cut one | whole experts              |
+ *
+ * The rows' inputs go down ahead of the experts, and only in a layer that needs them. Results go up on the
+ * compute stream, into rows of `out` that no kernel writes, so the next operation finds them in place. They
+ * may wait for this layer's uploads, as that operation would anyway; no upload outlasts its layer. The next
+ * layer's ids show that they have left the host.
+ *
+ * PCIe has the hottest misses, and the cache keeps them. One that is colder than all else in the cache
+ * needs a slot too, but is the next to leave: so such experts pass through the same few slots. */
+#include <math.h>
+#include <string.h>
+
+#include "base/arith.h"
+#include "base/clock.h"
+#include "ops/scratch.h"
+#include "runtime/experts/dispatch.h"
+
+/* In a longer step so many rows pick each expert that the CPU could take very few. */
+enum { MOST_OFFLOAD_ROWS = 256 };
+
+/* The later misses that caching an expert spares, for each pick that it has more than the one it evicts. The
+ * picks that brought it here say less than earlier ones. Fitted to a trace of GLM-5.2. */
+#define REUSE_OF_ANY_PICK 0.2
+#define FURTHER_REUSE_OF_AN_EARLIER_PICK 0.3
+
+/* A wait for copies that have ended returns sooner than this. */
+#define BRIEF_WAIT_SECONDS 10e-6
+
+/* ---- Memory */
+
+static int most_rows(const expert_layout *layout) {
+    int rows = MOST_OFFLOAD_ROWS;
+    while (rows > DECODE_ROWS && dispatch_prefetches(layout, rows)) rows--;
+    return rows;
+}
+
+void offload_lay_out(cpu_offload *o, const expert_layout *layout, arena *device, arena *pinned, arena *host) {
+    const int64_t rows = most_rows(layout);
+    o->x = ARENA_ARRAY(pinned, float, rows * layout->hidden);
+    o->out = ARENA_ARRAY(pinned, float, rows * layout->used * layout->hidden);
+    o->gate_and_up = ARENA_ARRAY(pinned, float, 2 * layout->width);
+    o->device_record = arena_take(device, layout->largest_record_bytes);
+    o->device_gate_and_up = ARENA_ARRAY(device, float, 2 * layout->width);
+
+    o->scratch_bytes =
+        MAX_OF(experts_scratch_bytes((int)rows, layout->hidden, layout->width, layout->experts, layout->used),
+               project_scratch_bytes(1, 1, layout->hidden));
+    o->scratch = arena_take(host, o->scratch_bytes + ARENA_ALIGNMENT);
+    o->row = ARENA_ARRAY(host, step_row, rows);
+    o->table = ARENA_ARRAY(host, expert_address, layout->experts);
+    o->split_miss = ARENA_ARRAY(host, split_miss, layout->experts);
+}
+
+sluice_status offload_open(expert_dispatch *d, sluice_error *err) {
+    cpu_offload *o = &d->offload;
+    TRY(device_event_create(d->device, &o->input_arrived, err));
+    TRY(device_event_create(d->device, &o->pcie_ended, err));
+    TRY(backend_open_cpu(&o->cpu, d->options.threads, err));
+    o->cpu->scratch = (uint8_t *)o->scratch + -(uintptr_t)o->scratch % ARENA_ALIGNMENT;
+    o->cpu->scratch_bytes = o->scratch_bytes;
+    memset(o->cpu->scratch, 0, o->scratch_bytes); /* or page faults would be timed */
+    memset(o->row, 0, most_rows(d->layout) * sizeof *o->row);
+    memset(o->table, 0, d->layout->experts * sizeof *o->table);
+    o->splitter = d->options.even_split ? splitter_even() : splitter_measuring();
+    return SLUICE_OK;
+}
+
+void offload_close(expert_dispatch *d) {
+    backend_close(d->offload.cpu);
+    device_event_destroy(d->device, d->offload.input_arrived);
+    device_event_destroy(d->device, d->offload.pcie_ended);
+}
+
+/* ---- Choosing */
+
+/* What is on disk, then what would cost the CPU most, then what is likeliest to be picked again. */
+static bool uploads_before(const miss *x, const miss *y) {
+    if (x->on_disk != y->on_disk) return x->on_disk;
+    if (x->rows != y->rows) return x->rows > y->rows;
+    return x->earlier_uses > y->earlier_uses;
+}
+
+/* By insertion: qsort() may allocate, and equals stay in pick order, which keeps their results together. */
+static void sort_misses(miss *misses, int count) {
+    for (int i = 1; i < count; i++) {
+        const miss next = misses[i];
+        int at = i;
+        for (; at > 0 && uploads_before(&next, &misses[at - 1]); at--) misses[at] = misses[at - 1];
+        misses[at] = next;
+    }
+}
+
+static split_layer describe_misses(expert_dispatch *d, int layer, const miss *misses, int count) {
+    const directory *dir = &d->store->directory;
+    const expert_layer *sizes = &d->layout->layer[layer];
+    const int spare = store_spare_slots(d->layout, d->store->options.sizes, sizes->class_index);
+    const bool evicts = directory_slots(dir, sizes->class_index, TIER_DEVICE)->vacancies <= spare;
+    const expert_id victim = heap_top(&dir->class_of[sizes->class_index].on_device);
+    const double bar = evicts && victim != NO_EXPERT ? directory_uses(dir, victim) : 0;
+    for (int i = 0; i < count; i++)
+        d->offload.split_miss[i] = (split_miss){
+            misses[i].rows, REUSE_OF_ANY_PICK * fmax(directory_uses(dir, misses[i].id) - bar, 0) +
+                                FURTHER_REUSE_OF_AN_EARLIER_PICK * fmax(misses[i].earlier_uses - bar, 0)};
+    return (split_layer){.expert_bytes = (double)d->layout->class_of[sizes->class_index].record_bytes,
+                         .gate_and_up_bytes = (double)sizes->room_offset[EXPERT_DOWN],
+                         .miss = d->offload.split_miss,
+                         .count = count};
+}
+
+static double disk_seconds_per_byte(const sluice_traffic *t) {
+    return t->disk_bytes > 0 ? t->disk_seconds / (double)t->disk_bytes : INFINITY;
+}
+
+/* While the CPU computes, the host starts no more reads and no second round of copies. A layer that would
+ * need either is left to PCIe, and so is one whose copies are hidden behind its reads. */
+int offload_take(expert_dispatch *d, int layer, const experts_op *op, int misses) {
+    cpu_offload *o = &d->offload;
+    if (!o->cpu || d->step.reproducible || d->step.rows > MOST_OFFLOAD_ROWS) return misses;
+    int on_disk = 0;
+    for (int i = 0; i < misses; i++) on_disk += d->misses[i].on_disk;
+    if (on_disk > READ_AHEAD || splitter_waits_for_disk(&o->splitter, misses - on_disk, on_disk,
+                                                        disk_seconds_per_byte(d->store->traffic)))
+        return misses;
+
+    sort_misses(d->misses, misses);
+    o->layer = describe_misses(d, layer, d->misses + on_disk, misses - on_disk);
+    o->layer.reads_disk = on_disk > 0;
+    o->choice = splitter_choose(&o->splitter, &o->layer);
+    const int fetched = on_disk + o->choice.uploaded;
+    const class_directory *c = &d->store->directory.class_of[d->layout->layer[layer].class_index];
+    if (fetched > c->pool[TIER_DEVICE].vacancies + c->on_device.count) return misses;
+
+    o->is_sharing = true;
+    o->taken = d->misses + fetched;
+    o->taken_count = misses - fetched;
+    o->start_seconds = clock_seconds();
+    if (o->taken_count > 0) {
+        device_copy(d->device, STREAM_TRANSFER, o->x, op->x,
+                    (uint64_t)d->step.rows * op->hidden * sizeof(float));
+        device_event_record(d->device, STREAM_TRANSFER, o->input_arrived);
+    }
+    return fetched;
+}
+
+/* ---- The expert that is cut. Its gate and up rows count as one list, and the CPU has the first so many. */
+
+static int rows_before_cut(const cpu_offload *o, int width) {
+    return 2 * width * o->choice.cut / CUT_STEPS;
+}
+
+/* The products for rows [first, end) of that list. */
+static project_op expand_rows(const experts_op *op, expert_address expert, int first, int end, const float *x,
+                              float *gate_and_up) {
+    project_op products = {0};
+    for (int part = EXPERT_GATE; part <= EXPERT_UP; part++) {
+        const int top = part * op->width, from = MAX_OF(first, top), to = MIN_OF(end, top + op->width);
+        if (from >= to) continue;
+        const uint64_t skipped = (from - top) * quant_bytes(op->type[part], op->hidden);
+        const matrix w = {(const uint8_t *)expert.part[part] + skipped, op->type[part], to - from,
+                          op->hidden};
+        products.job[products.count++] =
+            (projection){.w = w, .x = x, .x_stride = op->hidden, .y = gate_and_up + from};
+    }
+    return products;
+}
+
+/* The device's share is the end of the record, so it is one copy. */
+static void send_cut(expert_dispatch *d) {
+    const cpu_offload *o = &d->offload;
+    const expert_id id = o->taken->id;
+    const expert_layer *layer = &d->layout->layer[layout_layer(d->layout, id)];
+    const int steps_in_part = CUT_STEPS / 2, part = o->choice.cut / steps_in_part;
+    const uint64_t kept =
+        layer->room_offset[part] + layer->part_bytes[part] / steps_in_part * (o->choice.cut % steps_in_part);
+    const uint64_t from = kept / DISK_BLOCK_BYTES * DISK_BLOCK_BYTES;
+    const uint64_t bytes = layout_record_bytes(d->layout, id) - from;
+    device_copy(d->device, STREAM_TRANSFER, o->device_record + from,
+                directory_find(&d->store->directory, id, TIER_RAM) + from, bytes);
+    d->store->traffic->ram_bytes += bytes;
+    d->store->traffic->cpu_bytes += from;
+}
+
+void offload_end_copies(expert_dispatch *d) {
+    const cpu_offload *o = &d->offload;
+    if (!o->is_sharing) return;
+    if (o->choice.cut) send_cut(d);
+    if (o->choice.cut || o->choice.times_pcie) device_event_record(d->device, STREAM_TRANSFER, o->pcie_ended);
+}
+
+static void run_cut(expert_dispatch *d, const experts_op *op) {
+    const cpu_offload *o = &d->offload;
+    const expert_id id = o->taken->id;
+    const expert_address in_ram =
+        layout_address(d->layout, id, directory_find(&d->store->directory, id, TIER_RAM));
+    const expert_address on_device = layout_address(d->layout, id, o->device_record);
+    int64_t pair = 0;
+    while (d->ids[pair] != layout_expert(d->layout, id)) pair++;
+    const int64_t input = pair / op->used * op->hidden;
+    const int cut = rows_before_cut(o, op->width);
+    const step one_row = {.decode = true, .rows = 1};
+
+    const project_op first = expand_rows(op, in_ram, 0, cut, o->x + input, o->gate_and_up);
+    o->cpu->ops->project(o->cpu, &one_row, &first);
+
+    float *gate = o->device_gate_and_up;
+    const project_op rest = expand_rows(op, on_device, cut, 2 * op->width, op->x + input, gate);
+    const projection down = {.w = {on_device.part[EXPERT_DOWN], op->type[EXPERT_DOWN], op->hidden, op->width},
+                             .x = gate,
+                             .x_stride = op->width,
+                             .up = gate + op->width,
+                             .clamp = op->clamp,
+                             .y = op->out + pair * op->hidden};
+    device_copy(d->device, STREAM_COMPUTE, gate, o->gate_and_up, cut * sizeof(float));
+    device_stream_wait(d->device, STREAM_COMPUTE, o->pcie_ended);
+    if (rest.count > 0) d->options.be->ops->project(d->options.be, &one_row, &rest);
+    d->options.be->ops->project(d->options.be, &one_row, &(project_op){1, {down}});
+}
+
+/* ---- Whole experts */
+
+/* The operation that runs the CPU's experts from the `first` on. */
+static experts_op on_host(expert_dispatch *d, experts_op op, int first) {
+    const cpu_offload *o = &d->offload;
+    op.table = o->table;
+    op.picks = d->ids;
+    op.x = o->x;
+    op.out = o->out;
+    memset(&op.deferred, 0xff, sizeof op.deferred);
+    for (const miss *m = o->taken + first; m < o->taken + o->taken_count; m++) {
+        const int expert = layout_expert(d->layout, m->id);
+        o->table[expert] =
+            layout_address(d->layout, m->id, directory_find(&d->store->directory, m->id, TIER_RAM));
+        expert_set_remove(&op.deferred, expert);
+    }
+    return op;
+}
+
+/* Neighbouring results go in one copy. */
+static void send_results(expert_dispatch *d, const experts_op *host, float *out) {
+    const int64_t pairs = (int64_t)d->step.rows * host->used, hidden = host->hidden;
+    for (int64_t first = 0, end; first < pairs; first = end + 1) {
+        for (end = first; end < pairs && !expert_set_has(&host->deferred, d->ids[end]);) end++;
+        if (end > first)
+            device_copy(d->device, STREAM_COMPUTE, out + first * hidden, host->out + first * hidden,
+                        (end - first) * hidden * sizeof(float));
+    }
+}
+
+static void run_whole(expert_dispatch *d, const experts_op *op, int first) {
+    const cpu_offload *o = &d->offload;
+    const experts_op host = on_host(d, *op, first);
+    int32_t faults = 0; /* none can arise: every expert is present, and a NaN is met by the next operation */
+    const step rows = {.decode = d->step.rows <= DECODE_ROWS,
+                       .rows = d->step.rows,
+                       .segments = 1,
+                       .row = o->row,
+                       .faults = &faults};
+    o->cpu->ops->experts(o->cpu, &rows, &host);
+    send_results(d, &host, op->out);
+    d->store->traffic->cpu_bytes += (o->taken_count - first) * layout_record_bytes(d->layout, o->taken->id);
+}
+
+/* ---- The layer */
+
+/* A hook sees whole matrices: all of the CPU's in RAM, then those that the device has of the cut one.
+ */
+static sluice_status inspect(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                             sluice_error *err) {
+    const cpu_offload *o = &d->offload;
+    experts_op host = on_host(d, *op, 0);
+    TRY(hooks_inspect_experts(d->step.hooks, layer, st, &host, err));
+    if (!o->choice.cut) return SLUICE_OK;
+    const int expert = layout_expert(d->layout, o->taken->id);
+    const expert_address on_device = layout_address(d->layout, o->taken->id, o->device_record);
+    for (int part = CEIL_DIV(o->choice.cut, CUT_STEPS / 2); part < EXPERT_PARTS; part++)
+        o->table[expert].part[part] = on_device.part[part];
+    memset(&host.deferred, 0xff, sizeof host.deferred);
+    expert_set_remove(&host.deferred, expert);
+    device_stream_wait(d->device, STREAM_COMPUTE, o->pcie_ended);
+    return hooks_inspect_experts(d->step.hooks, layer, st, &host, err);
+}
+
+static sluice_status compute(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                             double *seconds, sluice_error *err) {
+    const cpu_offload *o = &d->offload;
+    const int cut = o->choice.cut > 0;
+    TRY(device_event_synchronize(d->device, o->input_arrived, err));
+    if (d->step.hooks) TRY(inspect(d, layer, st, op, err));
+    const double start = clock_seconds();
+    if (cut) run_cut(d, op);
+    if (o->taken_count > cut) run_whole(d, op, cut);
+    *seconds = clock_seconds() - start;
+    d->store->traffic->ram_hits += o->taken_count;
+    d->store->traffic->cpu_runs += o->taken_count;
+    return SLUICE_OK;
+}
+
+sluice_status offload_run(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                          sluice_error *err) {
+    cpu_offload *o = &d->offload;
+    if (!o->is_sharing) return SLUICE_OK;
+    split_times times = {0};
+    if (o->taken_count > 0) TRY(compute(d, layer, st, op, &times.cpu_seconds, err));
+    const double cpu_ended = clock_seconds();
+    if (o->choice.times_pcie) TRY(device_event_synchronize(d->device, o->pcie_ended, err));
+    const double now = clock_seconds();
+    times.host_seconds = now - o->start_seconds;
+    times.pcie_was_last = o->choice.times_pcie && now - cpu_ended > BRIEF_WAIT_SECONDS;
+    splitter_learn(&o->splitter, &o->layer, o->choice, &times);
+    o->is_sharing = false;
+    return SLUICE_OK;
+}

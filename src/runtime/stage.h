@@ -1,0 +1,167 @@
+/* stage.h - a device with a model's weights, caches and experts on it, and the steps that it runs.
+ *
+ * It holds numbered sequences and numbered pages of KV cache, and decides nothing about them: the caller says
+ * which pages a sequence uses and which position comes next. All device memory is one allocation, made at
+ * open.
+ *
+ * A call that fails has put the device in order again, and harms only the sequences that it was about. If
+ * that cannot be done, or the model's files have changed, `failure` says so, and every later call gives it.
+ * One thread at a time. */
+#ifndef SLUICE_RUNTIME_STAGE_H
+#define SLUICE_RUNTIME_STAGE_H
+
+#include "runtime/experts/dispatch.h"
+#include "runtime/memory.h"
+
+typedef struct {
+    const model_source *source;
+    const model_config *config;
+    memory_plan plan;
+    backend *be;
+    device_context *device;
+    gguf_watch *watch;
+
+    void *device_memory;
+    stage_memory memory;
+    uint8_t *region; /* a long step's workspace starts it, and the store has the rest */
+    expert_store *store;
+    expert_dispatch dispatch;
+
+    /* Entries [stale_from, stale_to) of the device's page table are behind the host's. */
+    host_buffer host_page_table;
+    int64_t stale_from, stale_to;
+
+    host_buffer host_step; /* a step_block */
+    op_list ops;
+    step_hook *hooks;
+    float rope_frequency[ROPE_DIMS / 2];
+    bool prefill_paused;
+    struct {
+        workspace work;
+        int rows;
+        bool has_logits; /* of all its rows */
+    } latest;            /* step */
+
+    int device_failures; /* since a token was last decoded */
+    sluice_error failure;
+} stage;
+
+/* ---- Opening: stage.c */
+
+/* Allocates the plan's device memory, and does nothing slow. `source` and `be` must outlive the stage, and
+ * `be` serves no other. */
+sluice_status stage_open(stage **out, const model_source *source, const memory_plan *plan, backend *be,
+                         sluice_error *err);
+void stage_close(stage *s);
+
+typedef struct {
+    sluice_progress *progress; /* bytes loaded; may be NULL */
+    void *user;
+    bool checked; /* for verifying: vacant slots hold NaNs, and the CPU's share of experts does not depend on
+                     times */
+} stage_loading;
+
+/* After a failure the stage can only be closed. */
+sluice_status stage_load(stage *s, const stage_loading *options, sluice_error *err);
+
+/* Between steps. A hook must be removed, or the stage closed, before it is freed. */
+void stage_add_hook(stage *s, step_hook *hook);
+void stage_remove_hook(stage *s, step_hook *hook);
+
+/* Passes on what a call came to, after dealing with a failure as described above. */
+sluice_status stage_outcome(stage *s, sluice_status status, const sluice_error *cause, sluice_error *err);
+
+/* Waits for the compute stream, and does that. */
+sluice_status stage_synchronize(stage *s, sluice_error *err);
+
+/* ---- Steps: step.c */
+
+typedef struct {
+    int sequence;
+    int start; /* 0 begins the sequence anew; otherwise the number of tokens that it holds */
+    int count;
+    int drafts; /* the last so many can be rolled back. Decode only, and in at most MAX_DRAFTING segments. */
+    const int32_t *tokens; /* [count] valid ids */
+    /* [1 + drafts]: how to draw a token after each of the last so many; NULL to draw none. The stage sets
+     * `adjustments` to the sequence's own. */
+    const sample_request *sampling;
+} batch_segment;
+
+typedef struct {
+    bool decode;                  /* at most DECODE_ROWS rows; otherwise at most limits.step_rows */
+    bool reproducible;            /* the CPU computes no expert, so the bits repeat */
+    int segments;                 /* at most DECODE_ROWS */
+    const batch_segment *segment; /* of distinct sequences, whose pages are mapped */
+} batch;
+
+/* After a fault the sequence's state, and its pages from `start` on, are unusable, unless it had drafts and
+ * keeps nothing. Other sequences are unharmed. */
+typedef struct {
+    int32_t drawn[1 + MAX_DRAFTS]; /* after a draft, perhaps a SAMPLE_ value */
+    int32_t faults;
+} segment_result;
+
+/* Runs the batch and waits for it. An error means that no segment's state can be used. */
+sluice_status stage_run(stage *s, const batch *b, segment_result *results, sluice_error *err);
+
+/* Chunked prefill, by layers: a batch that can pause may be run as consecutive ranges [first, end), with the
+ * same `results`. Until the last, or until it is abandoned, only decode steps of other sequences may run. */
+bool batch_can_pause(const batch *b);
+sluice_status stage_run_layers(stage *s, const batch *b, int first, int end, segment_result *results,
+                               sluice_error *err);
+void stage_abandon_prefill(stage *s);
+
+/* SLUICE_OK, or what went wrong with one segment of a step. */
+sluice_status segment_status(const batch_segment *segment, const segment_result *result, sluice_error *err);
+
+/* Raw logits, [count][vocab], for rows of the latest step; its rows are its segments' tokens in order. The
+ * store must not have been filled or measured since. */
+sluice_status stage_logits(stage *s, int first_row, int count, float *logits, sluice_error *err);
+
+/* Draws again for a row of the latest decode step, under the adjustments as they are now. */
+sluice_status stage_redraw(stage *s, int row, int32_t *token, sluice_error *err);
+
+/* Sets `count` of a sequence's sampling adjustments, from token `first` on. They start as no change. */
+sluice_status stage_adjust(stage *s, int sequence, int32_t first, int count,
+                           const token_adjustment *adjustments, sluice_error *err);
+
+/* ---- Drafts: draft.c. The draft layer's row for a position joins the trunk's result there with the next
+ * token, and drafts the token after that. A wrong draft costs only time. */
+
+typedef struct {
+    int kept;     /* of the segment's tokens: all, unless it has drafts */
+    int32_t next; /* the token that follows those */
+} segment_commit;
+
+/* Follows a step at once, though after stage_logits() and stage_redraw(). Rolls back the tokens that were not
+ * kept, and puts the others in the draft layer's cache. A stage that does not draft has nothing to do. */
+sluice_status stage_commit(stage *s, const batch *b, const segment_commit *commits, sluice_error *err);
+
+typedef struct {
+    int sequence;
+    int position, row; /* of its last kept token: in the sequence, and in the decode step just committed */
+    int32_t token;     /* in: the latest that is known or drafted. Out: a draft of the next, or negative. */
+    sample_request sampling;
+} draft_slot;
+
+/* Runs round 0, 1 and so on for the same slots, at most MAX_DRAFTING. The page of `position + round` must be
+ * mapped. The round is then the latest step. An error leaves the sequences usable. */
+sluice_status stage_draft(stage *s, int round, draft_slot *slots, int count, sluice_error *err);
+
+/* ---- Sequences: kv_cache.c. A sequence of n tokens is its state after n tokens and its first ceil(n /
+ * PAGE_TOKENS) pages. Pages may be shared as long as no step writes positions in them. */
+
+/* Positions from index * PAGE_TOKENS on of `sequence` now lie in `page`. */
+void stage_map_page(stage *s, int sequence, int index, int32_t page);
+sluice_status stage_copy_page(stage *s, int32_t to, int32_t from, sluice_error *err);
+
+/* Saved forms are plain bytes, which suit any stage with the same weights, `limits.exact` and
+ * `limits.drafts`. */
+uint64_t stage_page_bytes(const stage *s);
+uint64_t stage_state_bytes(const stage *s); /* 0 for a model with no recurrent state */
+sluice_status stage_save_page(stage *s, int32_t page, void *host, sluice_error *err);
+sluice_status stage_load_page(stage *s, int32_t page, const void *host, sluice_error *err);
+sluice_status stage_save_state(stage *s, int sequence, void *host, sluice_error *err);
+sluice_status stage_load_state(stage *s, int sequence, const void *host, sluice_error *err);
+
+#endif
