@@ -45,6 +45,7 @@ class Timing:
     sent: float = 0
     arrivals: list[float] = field(default_factory=list)  # of each token
     usage: Json = field(default_factory=dict)
+    text: str = ""
 
 
 class Client:
@@ -71,9 +72,17 @@ class Client:
     def runs_two_at_once(self) -> bool:
         return b"\nsluice_parallel_requests 1\n" not in self.send("/metrics").read()
 
-    def stream(self, messages: list[Json], tokens: int | None, timing: Timing) -> Generator[None, None, None]:
+    def stream(
+        self, messages: list[Json], tokens: int | None, timing: Timing, tools: list[Json] | None = None
+    ) -> Generator[None, None, None]:
         """Pauses after each token. With no count of tokens, the reply may fill the context."""
-        body = {"messages": messages, "max_tokens": tokens, "logit_bias": LETTER_BIAS}
+        body = {
+            "messages": messages,
+            "tools": tools,
+            "max_tokens": tokens,
+            "logit_bias": LETTER_BIAS,
+            "seed": 0,
+        }
         options = {"reasoning_effort": "none", "stream": True, "stream_options": {"include_usage": True}}
         data = json.dumps(body | options).encode()
         timing.sent = time.perf_counter()
@@ -87,13 +96,14 @@ class Client:
                     sys.exit(event["error"]["message"])
                 if "usage" in event:
                     timing.usage = event["usage"]
-                elif event["choices"][0]["delta"].get("content"):
+                elif text := event["choices"][0]["delta"].get("content"):
                     timing.arrivals.append(now)
+                    timing.text += text
                     yield
 
-    def time_reply(self, messages: list[Json], tokens: int) -> Timing:
+    def time_reply(self, messages: list[Json], tokens: int, tools: list[Json] | None = None) -> Timing:
         timing = Timing()
-        for _ in self.stream(messages, tokens, timing):
+        for _ in self.stream(messages, tokens, timing, tools):
             pass
         if len(timing.arrivals) != tokens:
             sys.exit(f"{len(timing.arrivals)} of {tokens} tokens arrived: is the context (-c) large enough?")
@@ -186,7 +196,7 @@ def gaps_until(client: Client, is_over: Callable[[], bool]) -> list[float]:
 def probe_until(client: Client, is_over: Callable[[], bool]) -> list[float | None]:
     """How long /health and a count of tokens take, each on a new connection. None is a failure."""
     waits: list[float | None] = []
-    requests = [
+    requests: list[Callable[[], object]] = [
         lambda: client.send("/health").read(),
         lambda: client.count([{"role": "user", "content": "Hi"}]),
     ]

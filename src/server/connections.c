@@ -329,3 +329,10 @@ void connection_evict(connection *c) {
     evict(c);
     pthread_mutex_unlock(&c->listener->lock);
 }
+
+bool connection_is_evicted(connection *c) {
+    pthread_mutex_lock(&c->listener->lock);
+    const bool evicted = c->evicted;
+    pthread_mutex_unlock(&c->listener->lock);
+    return evicted;
+}

@@ -62,5 +62,6 @@ void connection_count_progress(connection *c, size_t bytes, size_t held_bytes);
 double connection_stalled_seconds(connection *c);
 
 void connection_evict(connection *c);
+bool connection_is_evicted(connection *c);
 
 #endif

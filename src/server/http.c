@@ -298,6 +298,9 @@ static void on_request_end(void *user, struct MHD_Connection *handle, void **con
     if (!call) return;
     request_state *r = &call->request;
     const bool broken = how == MHD_REQUEST_TERMINATED_WITH_ERROR;
+    if (r->checked && r->method == METHOD_POST && !r->why.status && connection_is_evicted(call->connection))
+        logger_say(h->log, "closed a connection whose client was too slow to %s",
+                   r->handled ? "read its reply" : "send its body");
     http_free_body(call);
     if (r->source.close) {
         connection_wait_for_server(call->connection);

@@ -1,8 +1,9 @@
-"""bench/serve.py against a real server."""
+"""bench/serve.py and bench/agent.py against a real server. The mixed load is in test_limits.py."""
 
 import json
 import subprocess
 import sys
+from itertools import pairwise
 
 
 def measure(repo, server):
@@ -24,3 +25,20 @@ def test_with_two_users_it_measures_the_gaps_in_a_reply(repo, serve):
     assert figures["tokens_meanwhile"] > 0 and figures["longest_gap_ms"] > 0
     server.wait_for(running=0)
     assert server.metrics()['requests_total{outcome="cancelled"}'] == 1
+
+
+def test_the_agents_replay_grows_by_its_results_and_reuses_the_rest(repo, serve):
+    server = serve("-c", 4096)
+    sizes = ["--system", "200", "--turns", "3", "--reply", "8", "--scale", "0.1"]
+    command = [sys.executable, repo / "bench" / "agent.py", server.url, *sizes]
+    figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    turns = figures["turns"]
+    growth = [later["prompt_tokens"] - earlier["prompt_tokens"] for earlier, later in pairwise(turns)]
+    assert len(turns) == 4 and abs(growth[1] - growth[0] - (240 - 6)) < 30
+    assert all(later["cached_tokens"] >= earlier["prompt_tokens"] - 2 for earlier, later in pairwise(turns))
+    counts = server.metrics()
+    assert all(
+        figures[name] == counts[f"{name}_total"]
+        for name in ("prompt_tokens", "cached_tokens", "reply_tokens")
+    )
+    assert 0 < figures["first_token_seconds"] < figures["wall_seconds"] and figures["decode_tok_s"] > 0

@@ -240,6 +240,20 @@ def test_an_upload_that_stalls_gives_way(small, dial):
     stalled = dial(small, head(3 * MIB + MIB // 2) + b" " * (3 * MIB + MIB // 4))
     assert is_answered(small)
     wait_until(lambda: is_answered(small, padding=MIB) and is_closed(stalled))
+    wait_until(lambda: "too slow to send its body" in small.log)
+
+
+def test_a_reply_that_is_not_read_gives_way(small, puppet):
+    """Each reply takes over half of the memory for replies, and is more than the sockets' buffers hold."""
+    body = CHAT.body("Hi", (), "none", max_tokens=2400, logprobs=True, top_logprobs=20, **puppet.drones())
+    with socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        deaf.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        deaf.connect(("127.0.0.1", small.port))
+        deaf.sendall(post(body))
+        assert deaf.recv(12) == b"HTTP/1.1 200"
+        assert CHAT.read(small.call(CHAT.path, body, KEY)[1]).text == "a" * 2400
+    wait_until(lambda: "too slow to read its reply" in small.log)
 
 
 def test_json_that_could_never_be_parsed_within_the_plan_is_a_413(small):

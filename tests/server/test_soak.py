@@ -3,6 +3,7 @@
 Every answer that is read to its end must be the reference's. `make soak` runs many more, under sanitizers.
 """
 
+import contextlib
 import json
 import os
 import random
@@ -112,3 +113,26 @@ def test_soak(serve, cases):
     assert all(
         counts[f'requests_total{{outcome="{how}"}}'] > 0 for how in ("completed", "cancelled", "refused")
     )
+
+
+def test_a_crowd_with_little_memory_and_then_a_stop(serve, cases):
+    """More connections and larger bodies than fit, so that some are closed, and are open at the exit."""
+    server = serve("-c", 512, "--ram", "700M")
+    api = APIS[0]
+
+    def crowd(seed):
+        rng = random.Random(seed)
+        body = json.dumps(case_body(api, cases[0], stream=True)).encode() + b" " * rng.choice(
+            [0, 1 << 20, 3 << 20]
+        )
+        request = f"POST {api.path} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+        client = socket.create_connection(("127.0.0.1", server.port), 0.5)
+        with contextlib.suppress(OSError):
+            client.sendall(rng.choice([b"", request[:20], request[:-1], request]))
+        return client
+
+    with ThreadPoolExecutor(32) as threads, contextlib.ExitStack() as clients:
+        for client in threads.map(crowd, range(REQUESTS // 2)):
+            clients.enter_context(client)
+        assert server.call("/health")[0] == 200
+        server.stop()
