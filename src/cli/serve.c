@@ -46,7 +46,7 @@ static void watch_exit(void *context) {
     while (!interrupted() && !atomic_load(&s->failed))
         if (finishes_within(s, WATCH_MS)) return;
     if (finishes_within(s, EXIT_SECONDS * 1000)) return;
-    logger_say(s->options.log, "the engine has not stopped in %d s, so exiting without it", EXIT_SECONDS);
+    logger_say(s->options.log, "the server has not stopped in %d s, so it exits now", EXIT_SECONDS);
     _exit(atomic_load(&s->failed) ? EXIT_FAILURE : EXIT_SUCCESS);
 }
 

@@ -13,7 +13,7 @@
 #define SLUICE_SERVER_BUDGET_H
 
 #include "server/connections.h"
-#include "server/fields.h"
+#include "server/refusal.h"
 
 typedef struct budget budget;
 

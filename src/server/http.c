@@ -281,12 +281,12 @@ static void linger(http_call *call) {
     connection_set_trusted(call->connection, false);
     connection_wait_for_client(call->connection, LINGER_SECONDS);
     shutdown(socket, SHUT_WR);
-    for (;;) {
+    char unwanted[BLOCK_BYTES];
+    for (unsigned reads = 1;; reads++) {
         poll(&(struct pollfd){.fd = socket, .events = POLLIN}, 1, -1);
-        /* With MSG_TRUNC, TCP discards the bytes and writes none. */
-        const ssize_t discarded = recv(socket, NULL, MIB, MSG_TRUNC | MSG_DONTWAIT);
-        if (discarded == 0 || (discarded < 0 && errno != EAGAIN && errno != EINTR)) return;
-        sleep_seconds(0.001);
+        const ssize_t size = recv(socket, unwanted, sizeof unwanted, MSG_TRUNC | MSG_DONTWAIT);
+        if (size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR)) return;
+        if (reads % 8 == 0) sleep_seconds(0.001); /* a fast sender does not get a CPU to itself */
     }
 }
 

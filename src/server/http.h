@@ -4,6 +4,7 @@
 #ifndef SLUICE_SERVER_HTTP_H
 #define SLUICE_SERVER_HTTP_H
 
+#include "base/buffer.h"
 #include "server/budget.h"
 #include "server/logger.h"
 

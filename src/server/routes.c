@@ -79,6 +79,7 @@ static const route ROUTES[] = {
     {"/v1/completions", .api = &completions_api},
     {"/v1/responses", .api = &responses_api},
     {"/v1/responses/input_tokens", .api = &responses_count_api},
+    {"/v1/responses/compact", .api = &responses_compact_api},
     {"/v1/messages", .api = &messages_api},
     {"/v1/messages/count_tokens", .api = &messages_count_api},
     {"/v1/models", .show = list_models},
