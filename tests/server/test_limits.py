@@ -244,15 +244,17 @@ def test_an_upload_that_stalls_gives_way(small, dial):
 
 
 def test_a_reply_that_is_not_read_gives_way(small, puppet):
-    """Each reply takes over half of the memory for replies, and is more than the sockets' buffers hold."""
-    body = CHAT.body("Hi", (), "none", max_tokens=2400, logprobs=True, top_logprobs=20, **puppet.drones())
+    """Each reply takes over half of the memory for replies. The first is more than the sockets' buffers hold."""
+    body = CHAT.body("Hi", (), "none", max_tokens=3000, logprobs=True, top_logprobs=20, **puppet.drones())
     with socket.socket() as deaf:
         deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         deaf.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
         deaf.connect(("127.0.0.1", small.port))
         deaf.sendall(post(body))
         assert deaf.recv(12) == b"HTTP/1.1 200"
-        assert CHAT.read(small.call(CHAT.path, body, KEY)[1]).text == "a" * 2400
+        body = RESPONSES.body("Hi", (), "none", max_tokens=800, stream=True, top_logprobs=20, **puppet.drones())
+        body["include"] = ["message.output_text.logprobs"]
+        assert RESPONSES.read(small.call(RESPONSES.path, body, KEY)[1]).text == "a" * 800
     wait_until(lambda: "too slow to read its reply" in small.log)
 
 
