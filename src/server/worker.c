@@ -37,15 +37,6 @@ struct worker {
     int read_tokens, drawn_tokens; /* in this step */
 };
 
-/* An event in a job's queue. It is followed by the top logprobs, the text and a terminator. */
-typedef struct {
-    sluice_event_kind kind;
-    int32_t token;
-    float logprob;
-    int top_count;
-    size_t text_bytes;
-} event_header;
-
 sluice_status worker_open(worker **out, monitor *watcher, logger *log, int most_requests, sluice_error *err) {
     worker *w = *out = malloc(sizeof *w);
     if (!w) return FAIL(err, SLUICE_E_MEMORY, "no memory for the server");
@@ -138,14 +129,13 @@ static void take_result(worker *w, job *j, const sluice_result *result) {
 
 /* ---- The engine's thread: events */
 
+/* In the queue an event is followed by what it points at: the top logprobs, the text and a terminator. */
 static bool queue_event(worker *w, job *j, const sluice_event *event) {
-    const event_header header = {event->kind, event->token, event->logprob, event->top_logprob_count,
-                                 event->text.size};
+    const size_t top_bytes = event->top_logprob_count * sizeof(sluice_logprob);
     pthread_mutex_lock(&w->lock);
     const bool first = j->queued.size == 0;
-    buffer_append(&j->queued, (span){(const char *)&header, sizeof header});
-    buffer_append(&j->queued,
-                  (span){(const char *)event->top_logprobs, header.top_count * sizeof(sluice_logprob)});
+    buffer_append(&j->queued, (span){(const char *)event, sizeof *event});
+    buffer_append(&j->queued, (span){(const char *)event->top_logprobs, top_bytes});
     buffer_append(&j->queued, (span){event->text.data, event->text.size});
     buffer_append_byte(&j->queued, '\0');
     const size_t bytes = j->queued.size + j->taken.size;
@@ -396,18 +386,13 @@ bool job_next_event(job *j, sluice_event *event) {
         *event = (sluice_event){.kind = SLUICE_EVENT_DONE, .result = &j->result};
         return ended;
     }
-    event_header header;
-    memcpy(&header, j->unread.data, sizeof header);
-    const size_t top_bytes = header.top_count * sizeof(sluice_logprob);
-    memcpy(j->top_logprobs, j->unread.data + sizeof header, top_bytes);
-    const span text = span_after(j->unread, sizeof header + top_bytes);
-    *event = (sluice_event){.kind = header.kind,
-                            .token = header.token,
-                            .text = {text.data, header.text_bytes},
-                            .logprob = header.logprob,
-                            .top_logprobs = j->top_logprobs,
-                            .top_logprob_count = header.top_count};
-    j->unread = span_after(text, header.text_bytes + 1);
+    memcpy(event, j->unread.data, sizeof *event);
+    const size_t top_bytes = event->top_logprob_count * sizeof(sluice_logprob);
+    memcpy(j->top_logprobs, j->unread.data + sizeof *event, top_bytes);
+    const span text = span_after(j->unread, sizeof *event + top_bytes);
+    event->top_logprobs = j->top_logprobs;
+    event->text.data = text.data;
+    j->unread = span_after(text, event->text.size + 1);
     return true;
 }
 

@@ -243,19 +243,35 @@ def test_an_upload_that_stalls_gives_way(small, dial):
     wait_until(lambda: "too slow to send its body" in small.log)
 
 
-def test_a_reply_that_is_not_read_gives_way(small, puppet):
-    """Each reply takes over half of the memory for replies. The first is more than the sockets' buffers hold."""
-    body = CHAT.body("Hi", (), "none", max_tokens=3000, logprobs=True, top_logprobs=20, **puppet.drones())
-    with socket.socket() as deaf:
-        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        deaf.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
-        deaf.connect(("127.0.0.1", small.port))
-        deaf.sendall(post(body))
-        assert deaf.recv(12) == b"HTTP/1.1 200"
-        body = RESPONSES.body("Hi", (), "none", max_tokens=800, stream=True, top_logprobs=20, **puppet.drones())
-        body["include"] = ["message.output_text.logprobs"]
-        assert RESPONSES.read(small.call(RESPONSES.path, body, KEY)[1]).text == "a" * 800
+@contextlib.contextmanager
+def unread(server, request):
+    """Yields the status, from a connection whose buffers are small and are not read any further."""
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        client.connect(("127.0.0.1", server.port))
+        client.sendall(request)
+        yield int(client.recv(12, socket.MSG_WAITALL)[9:])
+
+
+def test_a_reply_that_is_not_read_gives_way(small):
+    """The metadata is echoed, so each reply takes over half of the memory for replies."""
+    body = RESPONSES.body("Hi", max_tokens=1, metadata={"a": "x" * (5 * MIB // 4)})
+    with unread(small, post(body, path=RESPONSES.path)) as status:
+        assert status == small.call(RESPONSES.path, body, KEY)[0] == 200
     wait_until(lambda: "too slow to read its reply" in small.log)
+
+
+def test_events_that_are_not_read_stay_inside_the_budget(small, puppet):
+    """The largest echo that is accepted leaves little room for them."""
+    body = RESPONSES.body("Hi", stream=True, top_logprobs=20, **puppet.drones())
+    body["include"] = ["message.output_text.logprobs"]
+    for size in range(2 * MIB, 0, -MIB // 32):
+        with unread(small, post(body | {"metadata": {"a": "x" * size}}, path=RESPONSES.path)) as status:
+            if status == 200:
+                wait_until(lambda: "a reply that is not being read" in small.log)
+                break
+    assert status == 200 and is_answered(small)
 
 
 def test_json_that_could_never_be_parsed_within_the_plan_is_a_413(small):
