@@ -1,11 +1,14 @@
 """`sluice chat`, on a terminal and in a pipe."""
 
 import fcntl
+import json
 import os
 import re
 import select
+import shutil
 import subprocess
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -189,3 +192,19 @@ def test_a_pipe_ends_at_the_first_failure(piped, line, saying):
 
 def test_a_system_message_that_leaves_no_room_is_refused_at_once(piped):
     assert "context of 16" in piped("", "-c", 16, "--system", 20 * "Hello, ", status=1).stderr
+
+
+def test_with_no_ctx_it_takes_the_context_that_serve_would(sluice, tiny):
+    plan = json.loads(sluice("plan", "-m", tiny, "--device", "cpu", "--prefix-cache", "--json").stdout)
+    said = sluice("chat", "-m", tiny, "--device", "cpu", "-n", 1, input="Hi\n").stderr
+    assert plan["context"] == 262144 and "holds 262144 tokens" in said and "/262144" in said
+
+
+def test_an_engine_that_has_failed_for_good_ends_the_chat(terminal, tiny, tmp_path):
+    model = Path(shutil.copy(tiny, tmp_path))
+    t = terminal("-n", 2, "-c", 256, "--expert-cache", "1M", model=model)
+    t.send("Hi\r")
+    model.write_bytes(tiny.read_bytes()[:-64] + bytes(64))
+    t.type("Again\r")
+    t.until(model.name)
+    assert t.finish() == 1

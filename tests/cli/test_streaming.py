@@ -184,7 +184,10 @@ def test_plans_for_other_machines(sluice, tiny):
     spark = plan_of(sluice, tiny, "--unified", "121G")
     assert (spark["device"], spark["imagined"], spark["unified"]) == ("cuda", True, True)
     assert spark["available_bytes"] == 115 << 30
-    assert plan_of(sluice, tiny, "--unified", "121G", "--prefix-cache")["host_bytes"]["prefix_cache"] > 0
+    serving = plan_of(sluice, tiny, "--unified", "121G", "--prefix-cache")
+    host = serving["host_bytes"]
+    assert host["prefix_cache"] > 0 and host["server"] > 0 and host.pop("total") == sum(host.values())
+    assert serving["total_bytes"] == serving["device_bytes"]["total"] + sum(host.values())
     small = plan_of(sluice, tiny, "--unified", "1G", status=1)
     assert not small["fits"] and "raise --unified" in small["error"]
 
