@@ -38,11 +38,7 @@ static void drop_waiting_scores(answer *a) {
 }
 
 static void add_score(answer *a, const sluice_event *event) {
-    if (a->placed_scores == 0 && !a->task->api->raw &&
-        span_equal(spelling(a, event->token), span_of("</think>"))) {
-        drop_waiting_scores(a); /* no event marks the end of the reasoning */
-        return;
-    }
+    if (event->in_reasoning) return;
     token_score *score = LIST_ADD(a->scores);
     if (!score) {
         a->out.failed = true;

@@ -121,7 +121,7 @@ static bool add_encoded_text(body_reader *r, span name, span data, const char *m
         media_type = data.data + strlen("data:");
         data = span_after(data, mark + strlen(";base64,"));
     }
-    if (data.size == 0 || (media_type && !is_text_type(media_type))) return false;
+    if (!data.data || data.size == 0 || (media_type && !is_text_type(media_type))) return false;
     buffer decoded = {0};
     const bool whole = decode_base64(&decoded, data);
     const span text = buffer_span(&decoded);
@@ -158,7 +158,7 @@ static bool add_document(body_reader *r, json_object *document) {
 static bool add_textual(body_reader *r, json_object *part) {
     static const char *const plain[] = {"text", "input_text", "output_text", "summary_text",
                                         "reasoning_text"};
-    bool is_plain = !json_member(part, "type") && json_member(part, "text");
+    bool is_plain = json_member(part, "text") && json_object_object_length(part) == 1;
     for (size_t i = 0; i < COUNT_OF(plain); i++) is_plain |= type_is(part, plain[i]);
     if (is_plain || type_is(part, "refusal")) {
         content_add(r, part, is_plain ? "text" : "refusal", content_add_part);
@@ -177,6 +177,12 @@ static bool add_textual(body_reader *r, json_object *part) {
 
 /* ---- Parts */
 
+static bool has_word(const char *type, const char *word) {
+    for (const char *at = strstr(type, word); at; at = strstr(at + 1, word))
+        if (at == type || at[-1] == '_') return true;
+    return false;
+}
+
 /* By a word in the type, since each API has several spellings. NULL if it is none of these. */
 static const char *media_note(const char *type) {
     static const char image[] = "[An image was here. You cannot see images.]",
@@ -192,7 +198,7 @@ static const char *media_note(const char *type) {
                  {"file", file},
                  {"encrypted", "[Encrypted text was here. You cannot read it.]"}};
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
-        if (strstr(type, kinds[i].word)) return kinds[i].note;
+        if (has_word(type, kinds[i].word)) return kinds[i].note;
     return NULL;
 }
 

@@ -69,6 +69,12 @@ static void refuse_lacking(body_reader *r, json_object *object) {
     fields_refuse_lacking(r, object, lacking);
 }
 
+void options_read_format(body_reader *r, json_object *format, const char *key) {
+    if (format && json_object_object_length(format) > 0 && !type_is(format, "text"))
+        refuse_unsupported(r, key,
+                           "Sluice cannot hold a reply to JSON; name a function in tool_choice instead");
+}
+
 /* ---- Sampling and stopping */
 
 static void read_sampling(body_reader *r, json_object *from) {
@@ -148,13 +154,21 @@ static void read_max_tokens(body_reader *r, json_object *from) {
 
 /* ---- Reasoning */
 
-void options_read_effort(body_reader *r, json_object *object, const char *key) {
-    const char *name = field_string(r, object, key);
-    if (!name || !*name) return;
-    if (strcmp(name, "auto") == 0 || strcmp(name, "default") == 0)
-        r->conversation.effort = SLUICE_EFFORT_MAX; /* the models' own default */
-    else if (sluice_parse_effort(name, &r->conversation.effort, NULL) != SLUICE_OK)
+static bool set_effort(conversation *c, const char *name) {
+    if (!name || !*name) return true;
+    const bool by_default = strcmp(name, "auto") == 0 || strcmp(name, "default") == 0;
+    return sluice_parse_effort(by_default ? "max" : name, &c->effort, NULL) == SLUICE_OK;
+}
+
+static void read_effort(body_reader *r, json_object *object, const char *key) {
+    if (!set_effort(&r->conversation, field_string(r, object, key)))
         refuse_field(r, key, "must be auto, none, minimal, low, medium, high, xhigh or max");
+}
+
+void options_change_effort(body_reader *r, json_object *object) {
+    const span name = field_replayed(r, object, "effort");
+    if (!set_effort(&r->conversation, name.data))
+        remark(r, "ignored a change to the unknown effort %s", safe_name_of(name).text);
 }
 
 static void switch_reasoning(conversation *c, bool on) {
@@ -214,11 +228,11 @@ static void read_reasoning(body_reader *r) {
     read_switch(r, template, "thinking");
     read_switch(r, reasoning, "enabled");
 
-    if (think_names_effort) options_read_effort(r, body, "think");
-    options_read_effort(r, template, "reasoning_effort");
-    options_read_effort(r, field_object(r, body, "output_config"), "effort");
-    options_read_effort(r, reasoning, "effort");
-    options_read_effort(r, body, "reasoning_effort");
+    if (think_names_effort) read_effort(r, body, "think");
+    read_effort(r, template, "reasoning_effort");
+    read_effort(r, field_object(r, body, "output_config"), "effort");
+    read_effort(r, reasoning, "effort");
+    read_effort(r, body, "reasoning_effort");
 
     static const char *const caps[] = {"reasoning_budget", "reasoning_budget_tokens", "thinking_budget",
                                        "thinking_budget_tokens", "thinking_token_budget"};
@@ -256,6 +270,7 @@ void options_read(body_reader *r, uint64_t seed) {
     }
     read_stops(r, r->body, "stop_sequences");
     read_biases(r);
+    options_read_format(r, field_object(r, r->body, "response_format"), "response_format");
     t->prefill_only |= field_flag(r, field_object(r, r->body, "prompt_cache_options"), "prewarm", false);
     if (!t->api->raw) read_reasoning(r);
 }

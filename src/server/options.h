@@ -9,7 +9,10 @@
 /* Reads all of them. `seed` serves unless the request has its own. */
 void options_read(body_reader *r, uint64_t seed);
 
-/* For a later word on the effort, from inside the conversation. */
-void options_read_effort(body_reader *r, json_object *object, const char *key);
+/* Refuses any format but plain text. `key` names it to the client. */
+void options_read_format(body_reader *r, json_object *format, const char *key);
+
+/* For the member "effort" of an object inside the conversation. It is replayed, so it is never refused. */
+void options_change_effort(body_reader *r, json_object *object);
 
 #endif

@@ -21,6 +21,7 @@ struct body_reader {
     task *task;
     refusal *why;
     json_object *body;
+    json_object *format; /* of the reply, where a later item may replace an earlier one's */
     field_cursor cursor;
     conversation conversation;
     toolset tools;

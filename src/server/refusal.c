@@ -21,7 +21,7 @@ void refuse_error(refusal *why, const sluice_error *err) {
 }
 
 void refuse_memory(refusal *why) {
-    refuse(why, STATUS_FAILED, "the server has no memory for this request");
+    refuse(why, STATUS_UNAVAILABLE, "the server has no memory for this request");
 }
 
 void refuse_overflow(refusal *why, const sluice_model *model, int context, size_t tokens, bool more) {

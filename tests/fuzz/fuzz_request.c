@@ -217,7 +217,8 @@ static buffer control_tokens(const sluice_prompt *prompt) {
  */
 static void check_text_stays_text(const task *t, span body) {
     if (t->api->raw || span_find(body, "\\u") < body.size)
-        return; /* an escape would hide from the exchange */
+        return;              /* an escape would hide from the exchange */
+    if (t->compacts) return; /* how much of the history fits depends on its tokens */
     buffer spoiled = {0};
     buffer_append(&spoiled, body);
     for (char *c = spoiled.data; *c; c++)

@@ -161,7 +161,7 @@ def test_codex_sheds_its_oldest_items_until_a_summary_fits(stage, puppet):
     assert (events[-1]["type"], RESPONSES.read(events).text) == ("response.completed", "Quick brown fox.")
 
 
-@pytest.mark.parametrize("way", ["trigger"])
+@pytest.mark.parametrize("way", ["route", "trigger"])
 @pytest.mark.parametrize("turns", [1, 400], ids=["fits", "overflows"])
 def test_the_server_compacts_a_history_on_request(stage, puppet, way, turns):
     history = [said("user", words(9)), said("assistant", words(9))] * turns

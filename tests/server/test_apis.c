@@ -169,6 +169,14 @@ static const struct {
      "[{'type':'tool_reference','tool_name':'gone'}]}]}]}",
      "<arg_value>1</arg_value></tool_call><|observation|><tool_response></tool_response><|assistant|>"},
 
+    {&responses_api,
+     "{'input':[{'type':'configuration_update','reasoning':{'effort':'new'},'text':{'format':{'type':'json_"
+     "schema'}}},"
+     "{'type':'configuration_update','text':{'format':{'type':'text'}}},{'type':'function_call_output','"
+     "output':["
+     "{'text':'a','n':1},{'type':'profile','n':2}]}]}",
+     "<tool_response>{'text': 'a', 'n': 1}\n\n{'type': 'profile', 'n': 2}</tool_response>"},
+
     /* Summaries, and messages that expire. */
     {&messages_api,
      "{'system':'S','messages':[{'role':'user','content':'U'},{'role':'assistant','content':[{'type':'"

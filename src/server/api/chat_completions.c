@@ -93,7 +93,6 @@ static void refuse_lacking(body_reader *r) {
             refuse_unsupported(r, "modalities", "Sluice writes only text");
     if (!field_flag(r, r->body, "add_generation_prompt", true) && !r->conversation.continue_last)
         refuse_unsupported(r, "add_generation_prompt", "to go on with a message, set continue_final_message");
-    openai_read_format(r, field_object(r, r->body, "response_format"), "response_format");
 }
 
 static void read_request(body_reader *r) {

@@ -48,7 +48,6 @@ static void read_request(body_reader *r) {
         {"suffix", "Sluice only continues a text", 0}, {"tools", "use /v1/chat/completions", 0}, {0}};
     sluice_request *request = &r->task->request;
     fields_refuse_lacking(r, r->body, lacking);
-    openai_read_format(r, field_object(r, r->body, "response_format"), "response_format");
     openai_read_stream_options(r);
     if (request->max_tokens == 0) request->max_tokens = DEFAULT_MAX_TOKENS;
     const int64_t logprobs = field_integer(r, r->body, "logprobs", 0, SLUICE_MAX_TOP_LOGPROBS, -1);

@@ -256,7 +256,7 @@ static void read_system_message(body_reader *r, json_object *message, sluice_rol
     const bool expires = field_is(r, message, "clear_at", "next_user_message");
     if (!expires && json_member(message, "clear_at") && !field_is(r, message, "clear_at", "never"))
         refuse_field(r, "clear_at", "must be next_user_message or never");
-    options_read_effort(r, field_object(r, message, "output_config"), "effort");
+    options_change_effort(r, field_object(r, message, "output_config"));
     turn *t = json_member(message, "content") ? conversation_start(r, role) : NULL;
     if (t) t->expires = expires;
     content_add(r, message, "content", read_block);

@@ -29,12 +29,6 @@ void openai_write_error(buffer *out, const refusal *why) {
     emit(out, "}}");
 }
 
-void openai_read_format(body_reader *r, json_object *format, const char *key) {
-    if (format && json_object_object_length(format) > 0 && !type_is(format, "text"))
-        refuse_unsupported(r, key,
-                           "Sluice cannot hold a reply to JSON; name a function in tool_choice instead");
-}
-
 void openai_read_tool_choice(body_reader *r, span name) {
     json_object *body = r->body, *choice = field_value(r, body, "tool_choice");
     r->task->request.single_call = !field_flag(r, body, "parallel_tool_calls", true);

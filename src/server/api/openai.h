@@ -10,9 +10,6 @@ error_writer openai_write_error;
 /* The member "message" of an error. */
 void openai_emit_error_message(buffer *out, const refusal *why);
 
-/* Refuses any format but plain text. `key` names it to the client. */
-void openai_read_format(body_reader *r, json_object *format, const char *key);
-
 /* "tool_choice" and "parallel_tool_calls". `name` is that of a chosen tool, or {0}. */
 void openai_read_tool_choice(body_reader *r, span name);
 

@@ -118,7 +118,7 @@ static void read_tool_choice(body_reader *r) {
     buffer_free(&name);
 }
 
-/* ---- Tools that come and go in mid-conversation */
+/* ---- Changes in mid-conversation */
 
 /* The name by which the model knows what `reference` refers to: empty if it knows none. The caller frees it.
  */
@@ -150,10 +150,15 @@ static void read_removed_tool(body_reader *r, json_object *reference) {
     buffer_free(&name);
 }
 
+static void read_text_format(body_reader *r, json_object *object) {
+    json_object *format = field_object(r, field_object(r, object, "text"), "format");
+    if (format) r->format = format;
+}
+
 static void read_configuration_update(body_reader *r, json_object *item) {
     json_object *tools = field_object(r, item, "tools");
-    options_read_effort(r, field_object(r, item, "reasoning"), "effort");
-    openai_read_format(r, field_object(r, field_object(r, item, "text"), "format"), "text.format");
+    options_change_effort(r, field_object(r, item, "reasoning"));
+    read_text_format(r, item);
     if (!tools) return;
     conversation_start(r, SLUICE_ROLE_SYSTEM);
     r->tools.place = TOOLS_IN_MESSAGE;
@@ -329,7 +334,6 @@ static void refuse_lacking(body_reader *r) {
     if (field_flag(r, field_object(r, body, "multi_agent"), "enabled", false))
         refuse_unsupported(r, "multi_agent", "Sluice runs no agents itself");
     if (field_flag(r, body, "store", false)) remark(r, "ignored the field store");
-    openai_read_format(r, field_object(r, field_object(r, body, "text"), "format"), "text.format");
 }
 
 static void read_logprobs(body_reader *r) {
@@ -390,6 +394,7 @@ void responses_read(body_reader *r) {
     r->conversation.joiner = "\n\n";
     refuse_lacking(r);
     read_logprobs(r);
+    read_text_format(r, body);
     read_tools(r);
 
     const span instructions = field_text(r, body, "instructions"),
@@ -404,9 +409,10 @@ void responses_read(body_reader *r) {
     } else {
         refuse_field(r, "input", "is required, as a string or an array");
     }
+    options_read_format(r, r->format, "text.format");
     read_tool_choice(r);
     if (r->task->compacts) ask_for_summary(r);
-    if (r->task->api == &responses_api && !r->why->status) keep_settings(r);
+    if (r->task->api->stream_begin && !r->why->status) keep_settings(r); /* the other routes repeat nothing */
 }
 
 void responses_read_compaction(body_reader *r) {
