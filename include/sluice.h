@@ -156,7 +156,7 @@ typedef struct sluice_chat {
     size_t size;
     const sluice_message *messages;
     size_t message_count;
-    const char *tools; /* a JSON array of {"name", "description", "parameters"}, or NULL */
+    const char *tools; /* a JSON array of {"name", "description", "parameters", "strict"}, or NULL */
     sluice_effort effort;
     sluice_history history;
     bool continue_last; /* the last message is the start of the assistant's reply */
@@ -438,6 +438,9 @@ typedef struct sluice_logit_bias {
     float bias; /* from -100 to 100, added to the token's logit */
 } sluice_logit_bias;
 
+/* What a request asks of the form of its reply, compiled. It never changes, so any thread may use it. */
+typedef struct sluice_grammar sluice_grammar;
+
 /* Only `user` need outlive the call that takes this. */
 typedef struct sluice_request {
     size_t size;
@@ -460,7 +463,23 @@ typedef struct sluice_request {
     int top_logprobs; /* and those of so many of the likeliest, up to SLUICE_MAX_TOP_LOGPROBS */
     const sluice_logit_bias *logit_biases; /* of a token that is listed twice, the last holds */
     size_t logit_bias_count;
+
+    /* Structured output, which starts where the reasoning ends: see docs/structured-output.md. A tool with
+     * "strict": true is held to its parameters likewise. */
+    const char *json_schema; /* the answer is a JSON value that fits this schema, unless it is tool calls */
+    const sluice_text *choices; /* or it is one of these texts */
+    size_t choice_count;
+    const char *const *allowed_tools; /* the names that calls may have; by default, any */
+    size_t allowed_tool_count;
+    sluice_grammar
+        *grammar; /* what sluice_grammar_compile() made of this request; by default, it is made now */
 } sluice_request;
+
+/* Checks and compiles a request's schema, choices, strict tools and choice of tool. sluice_submit() does that
+ * too; this needs no engine, so a server can do it on another thread. The model must outlive the grammar. */
+sluice_status sluice_grammar_compile(sluice_grammar **out, const sluice_request *options, sluice_error *err);
+void sluice_grammar_free(sluice_grammar *compiled);
+size_t sluice_grammar_bytes(const sluice_grammar *compiled); /* the memory that it holds */
 
 /* Queues a request, and sets `*id` unless `id` is NULL. One that is refused gets no events. */
 sluice_status sluice_submit(sluice_engine *engine, const sluice_request *options, uint64_t *id,

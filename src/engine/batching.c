@@ -70,8 +70,8 @@ static void make_step(sluice_engine *e, request_list *ready, bool decode, reques
 
 /* Hands out the results of a step that has ended with `status`. Returns the seconds that the model took. */
 static double conclude(sluice_engine *e, request_step *s, sluice_status status, sluice_error *err) {
-    for (int i = 0, row = 0; i < s->batch.segments && status == SLUICE_OK; row += s->segment[i++].count)
-        s->commit[i] = request_take(s->owner[i], &s->segment[i], &s->result[i], row);
+    for (int i = 0; i < s->batch.segments && status == SLUICE_OK; i++)
+        s->commit[i] = request_take(s->owner[i], &s->segment[i], &s->result[i]);
     const double start = clock_seconds();
     if (status == SLUICE_OK) status = stage_commit(e->stage, &s->batch, s->commit, err);
     const double seconds = clock_seconds() - start;

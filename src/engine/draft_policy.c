@@ -12,6 +12,9 @@ enum {
 #define UNTRIED_COST 0.25 /* of one more draft, in plain steps, until it has been timed */
 #define PRIOR_HELD 0.5    /* of one imagined draft */
 
+#define FORCED_FADING 0.9
+#define MOST_FORCED_MISSES 0.25
+
 /* For each user. */
 static double expected_tokens(const draft_policy *p, int depth) {
     double tokens = 1, all_hold = 1;
@@ -65,4 +68,12 @@ void draft_policy_learn(draft_policy *p, int users, int depth, double seconds, c
     p->trial_seconds = MIN_OF(p->trial_seconds + TRIAL_SHARE * seconds, seconds);
     if (depth != p->best && best_rate > 0) p->trial_seconds -= MAX_OF(seconds - tokens / best_rate, 0);
     learn_cost(&p->cost[users - 1][depth], seconds);
+}
+
+bool draft_policy_trusts_forced(const draft_policy *p) {
+    return p->forced_miss_rate <= MOST_FORCED_MISSES;
+}
+
+void draft_policy_learn_forced(draft_policy *p, bool held) {
+    p->forced_miss_rate = FORCED_FADING * p->forced_miss_rate + (1 - FORCED_FADING) * !held;
 }

@@ -18,7 +18,8 @@ typedef struct {
     cycle_cost cost[MAX_DRAFTING][MAX_DRAFTS + 1]; /* [users - 1][depth] */
     /* Drafts that were checked, all before them having held, and those of them that held too. */
     double tried[MAX_DRAFTS], held[MAX_DRAFTS];
-    double trial_seconds; /* that trials may still lose */
+    double forced_miss_rate; /* of guesses at text that a grammar forces, lately */
+    double trial_seconds;    /* that trials may still lose */
     unsigned choices;
     int best; /* at the latest choice */
 } draft_policy;
@@ -28,5 +29,10 @@ int draft_policy_choose(draft_policy *p, int users, int most);
 
 /* Reports the cycle that followed. `accepted` has each user's count of drafts that held. */
 void draft_policy_learn(draft_policy *p, int users, int depth, double seconds, const int *accepted);
+
+/* Forced text costs nothing to draft, but the model may spell it with other tokens, and the rows are then
+ * wasted. So it is drafted only while the guesses mostly hold. */
+bool draft_policy_trusts_forced(const draft_policy *p);
+void draft_policy_learn_forced(draft_policy *p, bool held);
 
 #endif

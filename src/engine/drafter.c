@@ -3,20 +3,23 @@
 #include "base/arith.h"
 #include "base/clock.h"
 
-static int choose_depth(drafter *d, const draft_candidate *candidates, int count) {
+/* The most drafts that each candidate has rows, room and pages for. */
+static int reserve_drafts(const drafter *d, const draft_candidate *candidates, int count) {
     int most = MIN_OF(d->most, DECODE_ROWS / count - 1);
     for (const draft_candidate *c = candidates; c < candidates + count; c++) {
         most = MIN_OF(most, c->room);
         if (sequence_reserve(c->sequence, 1 + most, NULL) != SLUICE_OK) return 0;
     }
-    return d->automatic ? draft_policy_choose(&d->policy, count, most) : most;
+    return most;
 }
 
 /* False unless every sequence got a draft. */
 static bool run_round(const draft_candidate *candidates, int round, draft_slot *slots, int count) {
     for (int i = 0; i < count; i++) {
         const sequence *s = candidates[i].sequence;
-        slots[i].sampling = sampler_draw(s->sampler, s->length + 1 + round);
+        if (sampler_draw(s->sampler, s->length + 1 + round, (draft_tokens){s->drafts, round},
+                         &slots[i].sampling, NULL) != SLUICE_OK)
+            return false;
     }
     bool all = stage_draft(candidates->sequence->stage, round, slots, count, NULL) == SLUICE_OK;
     for (int i = 0; i < count; i++) {
@@ -27,12 +30,10 @@ static bool run_round(const draft_candidate *candidates, int round, draft_slot *
     return all;
 }
 
-void drafter_draft(drafter *d, const draft_candidate *candidates, int count) {
-    d->users = 0;
-    if (d->most == 0 || count == 0 || count > MAX_DRAFTING) return;
+static void draft_with_head(drafter *d, const draft_candidate *candidates, int count, int most) {
     const double start = clock_seconds();
     d->users = count;
-    d->depth = choose_depth(d, candidates, count);
+    d->depth = d->automatic ? draft_policy_choose(&d->policy, count, most) : most;
 
     draft_slot slots[MAX_DRAFTING];
     for (int i = 0; i < count; i++) {
@@ -44,6 +45,31 @@ void drafter_draft(drafter *d, const draft_candidate *candidates, int count) {
     }
     for (int round = 0; round < d->depth && run_round(candidates, round, slots, count);) round++;
     d->seconds = clock_seconds() - start;
+}
+
+/* A guess that the next step does not check is still seen to be right or wrong, so learning costs nothing. */
+static void draft_forced(drafter *d, const draft_candidate *c, int most) {
+    sequence *s = c->sequence;
+    if (s->forced.position > 0 && s->forced.position <= s->length)
+        draft_policy_learn_forced(&d->policy, s->forced.position < s->length || s->forced.token == c->token);
+    s->forced.position = 0;
+
+    const int drafted = s->draft_count;
+    const int found =
+        sampler_forced(s->sampler, (draft_tokens){s->drafts, drafted}, s->drafts + drafted, most - drafted);
+    if (found == 0) return;
+    if (!d->automatic || draft_policy_trusts_forced(&d->policy)) s->draft_count += found;
+    if (drafted > 0) return;
+    s->forced.token = s->drafts[0];
+    s->forced.position = s->length + 1;
+}
+
+void drafter_draft(drafter *d, const draft_candidate *candidates, int count) {
+    d->users = 0;
+    if (d->most == 0 || count == 0 || count > MAX_DRAFTING) return;
+    const int most = reserve_drafts(d, candidates, count);
+    if (candidates->sequence->stage->plan.limits.drafts) draft_with_head(d, candidates, count, most);
+    for (int i = 0; i < count; i++) draft_forced(d, &candidates[i], most);
 }
 
 /* Only a step that checked just what was drafted, for just those users, is a cycle. If the draft layer

@@ -7,6 +7,8 @@
  * A draft holds if it is the very token that the step draws there, and a draw depends only on the logits, the
  * seed and the position. So a reply is the same with drafts as without, at any temperature. The draft layer
  * draws with the same noise, and so agrees with the trunk about as often as their distributions allow.
+ *
+ * Drafts come from the MTP head, if that is loaded, and after those from any text that a grammar forces.
  * Engine thread only. */
 #ifndef SLUICE_ENGINE_DRAFTER_H
 #define SLUICE_ENGINE_DRAFTER_H

@@ -92,7 +92,7 @@ static void describe_drafts(sluice_engine *e) {
     const bool has_block = e->file->info.draft_layers > 0;
     e->info.drafts = e->plan.limits.drafts;
     if (!has_block && e->options.draft > 0)
-        log_line(e, "this file has no draft block, so nothing is drafted");
+        log_line(e, "this file has no draft block, so only text that a schema forces is drafted");
     if (has_block && !e->info.drafts && e->options.draft == SLUICE_DRAFT_AUTO)
         log_line(e, "the draft block is left out, since the experts need its memory");
 }

@@ -56,6 +56,7 @@ static sluice_status render(sluice_prompt *p, sluice_chat *chat, sluice_message 
     TRY(chat_render(&p->file->chat, chat, &p->rendered, err));
     find_marks(p, messages, chat->message_count);
     p->start = p->rendered.in_reasoning ? REPLY_START_REASONING : REPLY_START_TEXT;
+    p->continues = chat->continue_last && messages[chat->message_count - 1].text.size > 0;
     p->tools = chat->tools ? strdup(chat->tools) : NULL;
     if (chat->tools && !p->tools) return FAIL(err, SLUICE_E_MEMORY, "no memory for the tools");
     return SLUICE_OK;
@@ -148,4 +149,31 @@ sluice_status sluice_prompt_check(const sluice_prompt *prompt, int context, slui
     return FAIL(err, SLUICE_E_CONTEXT,
                 "the prompt has %zu tokens, and a context of %d must hold it and a reply: shorten it%s",
                 length, context, can_grow ? ", or raise the context (-c, --ctx)" : "");
+}
+
+/* ---- Grammars for the reply to one */
+
+sluice_status prompt_check_answerable(const sluice_request *asked, sluice_error *err) {
+    const bool shaped = asked->json_schema || asked->choice_count;
+    if (!shaped || !asked->prompt->continues || asked->prompt->start == REPLY_START_REASONING)
+        return SLUICE_OK;
+    return FAIL(err, SLUICE_E_ARGUMENT,
+                "a schema or a list of choices describes a whole answer, so it cannot continue the last "
+                "message: leave that out");
+}
+
+sluice_status sluice_grammar_compile(sluice_grammar **out, const sluice_request *options, sluice_error *err) {
+    *out = NULL;
+    sluice_request asked;
+    TRY(READ_SIZED(sluice_request, &asked, options, err));
+    const sluice_prompt *prompt = asked.prompt;
+    TRY(prompt_check_usable(prompt, prompt ? prompt->file : NULL, err));
+    TRY(model_file_need_tokenizer(prompt->file, err));
+    TRY(prompt_check_answerable(&asked, err));
+    tool_set tools;
+    sluice_status status = tool_set_parse(&tools, prompt->tools, err);
+    if (status == SLUICE_OK)
+        status = constraint_compile(out, &prompt->file->chat, prompt->start, &tools, &asked, err);
+    tool_set_free(&tools);
+    return status;
 }

@@ -18,10 +18,14 @@ struct sluice_prompt {
     chat_prompt rendered;       /* has no boundaries unless it came from a conversation */
     size_t marks[PROMPT_MARKS]; /* in tokens; 0 for none */
     reply_start start;
-    char *tools; /* as in sluice_chat */
+    bool continues; /* the reply goes on from text of the caller's */
+    char *tools;    /* as in sluice_chat */
 };
 
 /* Refuses a prompt that is missing or empty, or that was made for another model. */
 sluice_status prompt_check_usable(const sluice_prompt *prompt, const sluice_model *file, sluice_error *err);
+
+/* Refuses a form of answer that cannot follow the request's prompt. */
+sluice_status prompt_check_answerable(const sluice_request *asked, sluice_error *err);
 
 #endif

@@ -6,7 +6,6 @@
 #include "base/arith.h"
 #include "base/clock.h"
 #include "base/sized.h"
-#include "engine/logprobs.h"
 
 static void end_with_error(request *r, const sluice_error *cause) {
     if (r->ended) return;
@@ -42,29 +41,28 @@ static sluice_status open_reply(request *r, const sluice_request *asked, sluice_
     sluice_request options = *asked;
     options.on_event = forward_reply_event;
     options.user = r;
-    return reply_open(&r->reply, &prompt->file->chat, prompt->start, prompt->tools, &options, err);
+    return reply_open(&r->drawing.reply, &prompt->file->chat, prompt->start, prompt->tools, &options, err);
 }
 
 static sluice_status read_biases(request *r, const sluice_request *asked, int vocab, sluice_error *err) {
     if (asked->logit_bias_count == 0) return SLUICE_OK;
-    r->biases = calloc(asked->logit_bias_count, sizeof *r->biases);
-    if (!r->biases)
+    r->drawing.biases = calloc(asked->logit_bias_count, sizeof *r->drawing.biases);
+    if (!r->drawing.biases)
         return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu logit biases", asked->logit_bias_count);
     for (size_t i = 0; i < asked->logit_bias_count; i++) {
         TRY(sampling_check_bias(asked->logit_biases[i], vocab, err));
-        r->biases[r->bias_count++] = asked->logit_biases[i];
+        r->drawing.biases[r->drawing.bias_count++] = asked->logit_biases[i];
     }
     return SLUICE_OK;
 }
 
-static sluice_status read_logprobs(request *r, const sluice_request *asked, int vocab, sluice_error *err) {
+static sluice_status read_logprobs(request *r, const sluice_request *asked, sluice_error *err) {
     if (asked->top_logprobs < 0 || asked->top_logprobs > SLUICE_MAX_TOP_LOGPROBS)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d top logprobs were asked for; use 0 to %d",
                     asked->top_logprobs, SLUICE_MAX_TOP_LOGPROBS);
-    if (!asked->logprobs && asked->top_logprobs == 0) return SLUICE_OK;
+    r->logprobs = asked->logprobs || asked->top_logprobs > 0;
     r->top_logprobs = asked->top_logprobs;
-    r->logits = calloc(vocab, sizeof *r->logits);
-    return r->logits ? SLUICE_OK : FAIL(err, SLUICE_E_MEMORY, "no memory for a row of logits");
+    return SLUICE_OK;
 }
 
 static sluice_status read_request(request *r, const sluice_model *file, int context,
@@ -73,10 +71,12 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
     TRY(READ_SIZED(sluice_request, &asked, theirs, err));
     TRY(prompt_check_usable(asked.prompt, file, err));
     TRY(sluice_prompt_check(asked.prompt, context, err));
-    TRY(READ_SIZED(sluice_sampling, &r->sampling, asked.sampling ? asked.sampling : &file->sampling, err));
-    TRY(sampling_check(&r->sampling, err));
+    TRY(prompt_check_answerable(&asked, err));
+    TRY(READ_SIZED(sluice_sampling, &r->drawing.sampling, asked.sampling ? asked.sampling : &file->sampling,
+                   err));
+    TRY(sampling_check(&r->drawing.sampling, err));
     TRY(read_biases(r, &asked, file->info.vocab, err));
-    TRY(read_logprobs(r, &asked, file->info.vocab, err));
+    TRY(read_logprobs(r, &asked, err));
     if (asked.max_tokens < 0 || asked.max_reasoning_tokens < 0)
         return FAIL(err, SLUICE_E_ARGUMENT, "a reply cannot be limited to %d tokens",
                     MIN_OF(asked.max_tokens, asked.max_reasoning_tokens));
@@ -88,17 +88,15 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
     const int room = context - r->result.prompt_tokens;
     r->max_tokens = asked.max_tokens ? MIN_OF(asked.max_tokens, room) : room;
     r->reported_position = -1;
-    r->tok = file->tok;
     r->on_event = asked.on_event;
     r->user = asked.user;
     return open_reply(r, &asked, err);
 }
 
 static void request_free(request *r) {
-    if (r->reply) reply_close(r->reply);
+    if (r->drawing.reply) reply_close(r->drawing.reply);
     token_list_free(&r->tokens);
-    free(r->biases);
-    free(r->logits);
+    free(r->drawing.biases);
     free(r);
 }
 
@@ -123,7 +121,7 @@ void request_preempt(request *r) {
 void request_close(request *r) {
     assert(r->ended);
     if (r->sequence) request_preempt(r);
-    r->result.reasoning_tokens = reply_result(r->reply)->reasoning_tokens;
+    r->result.reasoning_tokens = reply_result(r->drawing.reply)->reasoning_tokens;
     if (r->on_event) r->on_event(r->user, &(sluice_event){.kind = SLUICE_EVENT_DONE, .result = &r->result});
     request_free(r);
 }
@@ -149,10 +147,9 @@ void request_start(request *r, sequence *s, const prefixes *shared) {
     if (prefix_cursor_start(&r->cursor, shared, r->id, s, r->tokens.ids, &err) != SLUICE_OK)
         request_fail(r, &err);
     if (first) r->result.cached_tokens = r->cursor.resumed_at;
-    sampler_begin(s->sampler, &r->sampling, r->biases, r->bias_count);
+    sampler_begin(s->sampler, &r->drawing);
     for (size_t i = r->result.prompt_tokens; i < r->tokens.count; i++)
         sampler_count(s->sampler, r->tokens.ids[i]);
-    sampler_constrain(s->sampler, reply_constraint(r->reply));
     report_position(r, s->length);
 }
 
@@ -170,15 +167,10 @@ int request_pending(const request *r) {
     return request_is_decoding(r) ? tokens_ahead(r) + s->draft_count : prefix_cursor_next(&r->cursor, s);
 }
 
-bool request_segment(request *r, int count, batch_segment *segment) {
+static sluice_status describe_segment(request *r, int count, batch_segment *segment, sluice_error *err) {
     sequence *s = r->sequence;
-    sluice_error err;
-    if (sampler_status(s->sampler, &err) != SLUICE_OK ||
-        sequence_segment(s, r->tokens.ids + s->length, count, segment, &err) != SLUICE_OK) {
-        request_fail(r, &err);
-        return false;
-    }
-    if (!request_is_decoding(r)) return true;
+    TRY(sequence_segment(s, r->tokens.ids + s->length, count, segment, err));
+    if (!request_is_decoding(r)) return SLUICE_OK;
 
     /* Copied, since `tokens` may move as the reply grows. */
     const int known = MIN_OF(count, tokens_ahead(r));
@@ -186,35 +178,44 @@ bool request_segment(request *r, int count, batch_segment *segment) {
     segment->tokens = r->step_tokens;
     segment->drafts = count - known;
     s->draft_count = 0;
-    if (known < tokens_ahead(r)) return true;
-    for (int i = 0; i <= segment->drafts; i++)
-        r->draws[i] = sampler_draw(s->sampler, (int)r->tokens.count + i);
+    if (known < tokens_ahead(r)) return SLUICE_OK;
+    for (int i = 0; i <= segment->drafts; i++) {
+        TRY(sampler_draw(s->sampler, (int)r->tokens.count + i, (draft_tokens){s->drafts, i}, &r->draws[i],
+                         err));
+        r->draws[i].request.logprobs = r->logprobs;
+        r->draws[i].request.top_logprobs = r->top_logprobs;
+    }
     segment->sampling = r->draws;
-    return true;
-}
-
-static sluice_status finish_reply(request *r, sluice_error *err) {
-    TRY(reply_finish(r->reply, err));
-    if (r->ended) return SLUICE_OK; /* cancelled from one of the last events */
-    r->ended = true;
-    r->result.end = reply_result(r->reply)->end;
-    r->result.stop_index = reply_result(r->reply)->stop_index;
     return SLUICE_OK;
 }
 
-static void send_token(request *r, int position, int32_t token) {
-    const logprobs odds = r->logits ? logprobs_of(r->logits, r->tok, token, r->top_logprobs) : (logprobs){0};
+bool request_segment(request *r, int count, batch_segment *segment) {
+    sluice_error err;
+    const bool described = describe_segment(r, count, segment, &err) == SLUICE_OK;
+    if (!described) request_fail(r, &err);
+    return described;
+}
+
+static sluice_status finish_reply(request *r, sluice_error *err) {
+    TRY(reply_finish(r->drawing.reply, err));
+    if (r->ended) return SLUICE_OK; /* cancelled from one of the last events */
+    r->ended = true;
+    r->result.end = reply_result(r->drawing.reply)->end;
+    r->result.stop_index = reply_result(r->drawing.reply)->stop_index;
+    return SLUICE_OK;
+}
+
+static void send_token(request *r, int position, int32_t token, const draw_logprobs *odds) {
     send_event(r, &(sluice_event){.kind = SLUICE_EVENT_TOKEN,
                                   .position = position,
                                   .token = token,
-                                  .logprob = odds.drawn,
-                                  .top_logprobs = odds.top,
-                                  .top_logprob_count = odds.top_count,
-                                  .in_reasoning = reply_in_reasoning(r->reply)});
+                                  .logprob = odds->drawn,
+                                  .top_logprobs = odds->top,
+                                  .top_logprob_count = odds->top_count,
+                                  .in_reasoning = reply_in_reasoning(r->drawing.reply)});
 }
 
-static sluice_status take_token(request *r, int32_t token, int row, sluice_error *err) {
-    if (r->logits) TRY(stage_logits(r->sequence->stage, row, 1, r->logits, err));
+static sluice_status take_token(request *r, int32_t token, const draw_logprobs *odds, sluice_error *err) {
     const double now = clock_seconds();
     if (!is_replying(r)) {
         r->first_token_at = now;
@@ -226,39 +227,31 @@ static sluice_status take_token(request *r, int32_t token, int row, sluice_error
     TRY(token_list_push(&r->tokens, token, err));
     r->result.reply_tokens++;
     sampler_count(r->sequence->sampler, token);
-    send_token(r, position, token);
-    TRY(reply_push(r->reply, token, err));
-    const bool over = reply_ended(r->reply) || r->result.reply_tokens == r->max_tokens;
-    if (over) return finish_reply(r, err);
-    sampler_constrain(r->sequence->sampler, reply_constraint(r->reply));
-    return SLUICE_OK;
+    send_token(r, position, token, odds);
+    TRY(reply_push(r->drawing.reply, token, err));
+    const bool over = reply_ended(r->drawing.reply) || r->result.reply_tokens == r->max_tokens;
+    return over ? finish_reply(r, err) : SLUICE_OK;
 }
 
-/* Takes each row's token for as long as the drafts hold. Rows were drawn under the penalties and the
- * constraint that held before the step, so once a token has changed those, the rest are drawn again. */
+/* Takes each row's token for as long as the drafts hold, and the rule that the rows were drawn under. */
 static sluice_status take_tokens(request *r, const batch_segment *segment, const segment_result *result,
-                                 int first_row, segment_commit *commit, sluice_error *err) {
-    const sequence *s = r->sequence;
-    const uint64_t revision = sampler_revision(s->sampler);
-    const int first = segment->count - 1 - segment->drafts;
+                                 segment_commit *commit, sluice_error *err) {
+    const token_rule rule = reply_rule(r->drawing.reply);
+    const int known = segment->count - segment->drafts;
     r->result.drafted_tokens += segment->drafts;
-    for (int at = first; !r->ended; at++) {
-        int32_t token = result->drawn[at - first];
-        TRY(sampler_status(s->sampler, err));
-        if (sampler_revision(s->sampler) != revision)
-            TRY(stage_redraw(s->stage, first_row + at, &token, err));
+    for (int i = 0; !r->ended; i++) {
+        const int32_t token = result->drawn[i];
         if (token < 0) break; /* the next step meets this again, and reports it */
-        *commit = (segment_commit){at + 1, token};
-        const bool held = at + 1 < segment->count && token == segment->tokens[at + 1];
+        *commit = (segment_commit){known + i, token};
+        const bool held = i < segment->drafts && token == segment->tokens[known + i];
         r->result.accepted_tokens += held;
-        TRY(take_token(r, token, first_row + at, err));
-        if (!held) break;
+        TRY(take_token(r, token, &result->logprobs[i], err));
+        if (!held || !token_rules_equal(rule, reply_rule(r->drawing.reply))) break;
     }
     return SLUICE_OK;
 }
 
-segment_commit request_take(request *r, const batch_segment *segment, const segment_result *result,
-                            int first_row) {
+segment_commit request_take(request *r, const batch_segment *segment, const segment_result *result) {
     sluice_error err;
     segment_commit commit = {.kept = segment->count};
     const int end = segment->start + segment->count;
@@ -271,7 +264,7 @@ segment_commit request_take(request *r, const batch_segment *segment, const segm
         commit.next = r->tokens.ids[end];
     } else {
         report_position(r, end);
-        if (take_tokens(r, segment, result, first_row, &commit, &err) != SLUICE_OK) request_fail(r, &err);
+        if (take_tokens(r, segment, result, &commit, &err) != SLUICE_OK) request_fail(r, &err);
     }
     return commit;
 }

@@ -19,15 +19,11 @@ typedef struct request {
     token_list tokens; /* the prompt, then the reply */
     prefix_cursor cursor;
     int max_tokens;
-    sluice_sampling sampling;
-    sluice_logit_bias *biases;
-    size_t bias_count;
-    int32_t step_tokens[DECODE_ROWS]; /* of its latest decode step, drafts included */
-    sample_request draws[1 + MAX_DRAFTS];
-    float *logits; /* [vocab], if it asked for logprobs */
+    sampler_options drawing; /* it owns their biases and their reply */
+    bool logprobs;
     int top_logprobs;
-    const tokenizer *tok;
-    reply *reply;
+    int32_t step_tokens[DECODE_ROWS]; /* of its latest decode step, drafts included */
+    draw draws[1 + MAX_DRAFTS];
     bool (*on_event)(void *user, const sluice_event *event);
     void *user;
 
@@ -59,9 +55,8 @@ int request_pending(const request *r);
 /* Describes a step over the first `count` of those. False if that failed, which ends the request. */
 bool request_segment(request *r, int count, batch_segment *segment);
 
-/* Takes the tokens that the step drew for its segment, which began at `first_row`, and says what to keep. */
-segment_commit request_take(request *r, const batch_segment *segment, const segment_result *result,
-                            int first_row);
+/* Takes the tokens that the step drew for its segment, and says what to keep. */
+segment_commit request_take(request *r, const batch_segment *segment, const segment_result *result);
 
 /* Follows stage_commit(). */
 void request_commit(request *r, segment_commit commit);

@@ -4,28 +4,30 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/arith.h"
 #include "base/random.h"
+#include "base/token_mask.h"
+
+/* As many as a step can change. Past that, the whole table is sent. */
+enum { MOST_CHANGES = 1 + MAX_DRAFTS };
 
 typedef struct {
     int32_t appearances;
-    float bias;
-    bool padding;
-    bool listed; /* by the constraint */
+    float bias; /* -INFINITY for padding */
 } token_state;
 
 struct sampler {
     stage *stage;
     int sequence, vocab;
     sluice_sampling sampling;
-    token_state *token;     /* [vocab] */
-    token_adjustment *sent; /* [vocab]: what the device holds */
+    reply *reply;
+    token_state *token; /* [vocab] */
+    uint32_t *masks;    /* one for each number of drafts */
 
-    bool only_listed; /* otherwise the listed tokens are the banned ones */
-    int32_t *listed;  /* [vocab] */
-    size_t listed_count;
-    uint64_t revision;
-    sluice_error failure; /* of sending, since the reply began */
+    /* The device holds `table`, but for the changes, and unless a failure has lost a copy since. */
+    token_adjustment *table; /* [vocab] */
+    int32_t changed[MOST_CHANGES];
+    size_t change_count;
+    uint64_t recoveries;
 };
 
 static sluice_status check_range(const char *name, float value, float least, float most, sluice_error *err) {
@@ -60,15 +62,15 @@ sluice_status sampler_open(sampler **out, stage *m, int sequence, int vocab, con
                        .sequence = sequence,
                        .vocab = vocab,
                        .token = calloc(vocab, sizeof *s->token),
-                       .sent = calloc(vocab, sizeof *s->sent),
-                       .listed = calloc(vocab, sizeof *s->listed)};
-    if (!s || !s->token || !s->sent || !s->listed) {
+                       .masks = calloc((1 + MAX_DRAFTS) * token_mask_words(vocab), sizeof *s->masks),
+                       .table = calloc(vocab, sizeof *s->table)};
+    if (!s || !s->token || !s->masks || !s->table) {
         sampler_close(s);
         return FAIL(err, SLUICE_E_MEMORY, "no memory for a sampler of %d tokens", vocab);
     }
     for (int32_t id = 0; id < vocab; id++) {
-        s->token[id].padding = tok && tokenizer_kind(tok, id) == TOKEN_PADDING;
-        s->sent[id].penalty = 1;
+        if (tok && tokenizer_kind(tok, id) == TOKEN_PADDING) s->token[id].bias = -INFINITY;
+        s->table[id].penalty = 1;
     }
     *out = s;
     return SLUICE_OK;
@@ -77,13 +79,12 @@ sluice_status sampler_open(sampler **out, stage *m, int sequence, int vocab, con
 void sampler_close(sampler *s) {
     if (!s) return;
     free(s->token);
-    free(s->sent);
-    free(s->listed);
+    free(s->masks);
+    free(s->table);
     free(s);
 }
 
 static token_adjustment adjustment_of(const sampler *s, token_state token) {
-    if (token.padding || token.listed != s->only_listed) return (token_adjustment){-INFINITY, 1};
     if (token.appearances == 0) return (token_adjustment){token.bias, 1};
     const sluice_sampling *p = &s->sampling;
     return (token_adjustment){token.bias - p->presence_penalty -
@@ -91,71 +92,66 @@ static token_adjustment adjustment_of(const sampler *s, token_state token) {
                               p->repeat_penalty};
 }
 
-/* Sends the shortest run that holds every changed entry in [first, end). */
-static void send_changes(sampler *s, int32_t first, int32_t end) {
-    int32_t lowest = end, highest = -1;
-    for (int32_t id = first; id < end; id++) {
-        const token_adjustment wanted = adjustment_of(s, s->token[id]);
-        if (wanted.bias == s->sent[id].bias && wanted.penalty == s->sent[id].penalty) continue;
-        s->sent[id] = wanted;
-        lowest = MIN_OF(lowest, id);
-        highest = id;
-    }
-    if (lowest > highest) return;
-    if (stage_adjust(s->stage, s->sequence, lowest, highest - lowest + 1, &s->sent[lowest], &s->failure) !=
-        SLUICE_OK)
-        for (int32_t id = lowest; id <= highest; id++) s->sent[id].bias = NAN; /* which equals nothing */
-    s->revision++;
+static void update_table(sampler *s, int32_t id) {
+    const token_adjustment wanted = adjustment_of(s, s->token[id]);
+    if (wanted.bias == s->table[id].bias && wanted.penalty == s->table[id].penalty) return;
+    s->table[id] = wanted;
+    if (s->change_count < MOST_CHANGES) s->changed[s->change_count] = id;
+    s->change_count++;
 }
 
-void sampler_begin(sampler *s, const sluice_sampling *sampling, const sluice_logit_bias *biases,
-                   size_t bias_count) {
-    s->sampling = *sampling;
-    s->failure.status = SLUICE_OK;
-    s->only_listed = false;
-    s->listed_count = 0;
-    for (int32_t id = 0; id < s->vocab; id++) s->token[id] = (token_state){.padding = s->token[id].padding};
-    for (size_t i = 0; i < bias_count; i++) s->token[biases[i].token].bias = biases[i].bias;
-    send_changes(s, 0, s->vocab);
+static void send_changes(sampler *s) {
+    if (s->change_count > MOST_CHANGES || s->recoveries != s->stage->recoveries)
+        stage_adjust(s->stage, s->sequence, 0, s->vocab, s->table);
+    else
+        for (const int32_t *id = s->changed; id < s->changed + s->change_count; id++)
+            stage_adjust(s->stage, s->sequence, *id, 1, &s->table[*id]);
+    s->change_count = 0;
+    s->recoveries = s->stage->recoveries;
+}
+
+void sampler_begin(sampler *s, const sampler_options *options) {
+    s->sampling = options->sampling;
+    s->reply = options->reply;
+    for (token_state *t = s->token; t < s->token + s->vocab; t++)
+        *t = (token_state){.bias = isfinite(t->bias) ? 0 : t->bias};
+    for (size_t i = 0; i < options->bias_count; i++) {
+        token_state *t = &s->token[options->biases[i].token];
+        if (isfinite(t->bias)) t->bias = options->biases[i].bias;
+    }
+    for (int32_t id = 0; id < s->vocab; id++) update_table(s, id);
 }
 
 void sampler_count(sampler *s, int32_t token) {
     s->token[token].appearances++;
-    send_changes(s, token, token + 1);
+    update_table(s, token);
 }
 
-void sampler_constrain(sampler *s, token_constraint constraint) {
-    const size_t count = constraint.rule == TOKENS_ANY ? 0 : constraint.count;
-    assert(count <= (size_t)s->vocab);
-    for (size_t i = 0; i < s->listed_count; i++) s->token[s->listed[i]].listed = false;
-    for (size_t i = 0; i < count; i++) s->token[constraint.ids[i]].listed = true;
-
-    if (s->only_listed != (constraint.rule == TOKENS_ONLY)) {
-        s->only_listed = !s->only_listed;
-        send_changes(s, 0, s->vocab);
+static void count_drafts(const sampler *s, draft_tokens drafts, sample_request *request) {
+    for (int i = 0; i < drafts.count; i++) {
+        token_state token = s->token[drafts.ids[i]];
+        for (int j = 0; j < drafts.count; j++) token.appearances += drafts.ids[j] == drafts.ids[i];
+        request->overrides[request->override_count++] =
+            (token_override){drafts.ids[i], adjustment_of(s, token)};
     }
-    for (size_t i = 0; i < s->listed_count; i++) send_changes(s, s->listed[i], s->listed[i] + 1);
-    for (size_t i = 0; i < count; i++) {
-        s->listed[i] = constraint.ids[i];
-        send_changes(s, s->listed[i], s->listed[i] + 1);
-    }
-    s->listed_count = count;
 }
 
-sluice_status sampler_status(const sampler *s, sluice_error *err) {
-    if (s->failure.status != SLUICE_OK && err) *err = s->failure;
-    return s->failure.status;
-}
-
-uint64_t sampler_revision(const sampler *s) {
-    return s->revision;
-}
-
-sample_request sampler_draw(const sampler *s, int position) {
+sluice_status sampler_draw(sampler *s, int position, draft_tokens drafts, draw *out, sluice_error *err) {
+    assert(drafts.count <= MAX_DRAFTS);
     const sluice_sampling *p = &s->sampling;
-    return (sample_request){.temperature = p->temperature,
-                            .top_k = p->top_k,
-                            .top_p = p->top_p,
-                            .min_p = p->min_p,
-                            .seed = random_at(random_at(p->seed, 0), (uint64_t)position)};
+    send_changes(s);
+    *out = (draw){.request = {.temperature = p->temperature,
+                              .top_k = p->top_k,
+                              .top_p = p->top_p,
+                              .min_p = p->min_p,
+                              .seed = random_at(random_at(p->seed, 0), (uint64_t)position)}};
+    count_drafts(s, drafts, &out->request);
+    if (!s->reply || !reply_is_constrained(s->reply)) return SLUICE_OK;
+    uint32_t *mask = s->masks + drafts.count * token_mask_words(s->vocab);
+    out->mask = mask;
+    return reply_mask(s->reply, drafts, mask, err);
+}
+
+int sampler_forced(sampler *s, draft_tokens drafts, int32_t *tokens, int room) {
+    return s->reply ? reply_forced(s->reply, drafts, tokens, room) : 0;
 }

@@ -1,6 +1,6 @@
-/* sampler.h - the host's half of drawing tokens for one sequence. The device does the drawing; this keeps
- * its table of per-token adjustments up to date, and sends only the entries that change.
- * Padding ids are always banned. Engine thread only. */
+/* sampler.h - the host's half of drawing tokens for one sequence. The device does the drawing. This keeps its
+ * table of per-token adjustments up to date, and describes each draw as it will be if the drafts before it
+ * hold, so that one step can draw them all. Padding ids are always banned. Engine thread only. */
 #ifndef SLUICE_ENGINE_SAMPLER_H
 #define SLUICE_ENGINE_SAMPLER_H
 
@@ -18,23 +18,25 @@ sluice_status sampler_open(sampler **out, stage *m, int sequence, int vocab, con
                            sluice_error *err);
 void sampler_close(sampler *s);
 
-/* Starts a reply, with no token counted and no constraint. The arguments have passed their checks. */
-void sampler_begin(sampler *s, const sluice_sampling *sampling, const sluice_logit_bias *biases,
-                   size_t bias_count);
+/* These have passed their checks. */
+typedef struct {
+    sluice_sampling sampling;
+    sluice_logit_bias *biases;
+    size_t bias_count;
+    reply *reply; /* says which tokens may come; NULL for any */
+} sampler_options;
+
+/* Starts a reply, with no token counted. options->reply must outlive the draws. */
+void sampler_begin(sampler *s, const sampler_options *options);
 
 /* Counts a token of the reply, for the penalties. */
 void sampler_count(sampler *s, int32_t token);
 
-/* Holds until the next call. */
-void sampler_constrain(sampler *s, token_constraint constraint);
+/* How to draw the token at `position`, the last few before which are `drafts`. Its seed depends on nothing
+ * but the reply's seed and the position. The mask is valid until the next call with as many drafts. */
+sluice_status sampler_draw(sampler *s, int position, draft_tokens drafts, draw *out, sluice_error *err);
 
-/* Whether the device has been told all of that. */
-sluice_status sampler_status(const sampler *s, sluice_error *err);
-
-/* Grows whenever the two calls above change what would be drawn. */
-uint64_t sampler_revision(const sampler *s);
-
-/* How to draw the token at `position`. Its seed depends on nothing but the reply's seed and the position. */
-sample_request sampler_draw(const sampler *s, int position);
+/* As constraint_forced(). */
+int sampler_forced(sampler *s, draft_tokens drafts, int32_t *tokens, int room);
 
 #endif

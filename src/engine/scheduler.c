@@ -28,9 +28,7 @@ void scheduler_open(sluice_engine *e) {
     s->admission_tokens = ADMISSION_TOKENS;
     s->shared_slice_seconds = SHARED_SLICE_SECONDS;
     s->lone_slice_seconds = LONE_SLICE_SECONDS;
-    s->drafter = (drafter){.most = !e->info.drafts ? 0
-                                   : asked > 0     ? asked
-                                                   : MAX_DRAFTS,
+    s->drafter = (drafter){.most = asked == SLUICE_DRAFT_AUTO ? MAX_DRAFTS : MAX_OF(asked, 0),
                            .automatic = asked == SLUICE_DRAFT_AUTO};
 }
 

@@ -77,6 +77,6 @@ sluice_status sequence_run(sequence *s, batch kind, const int32_t *tokens, int c
 void sequence_truncate(sequence *s, int length) {
     assert(length <= s->length);
     while (s->page_count > CEIL_DIV(length, PAGE_TOKENS)) page_release(s->pool, s->pages[--s->page_count]);
-    s->draft_count = 0;
+    s->draft_count = s->forced.position = 0;
     s->length = length;
 }

@@ -16,6 +16,10 @@ typedef struct {
     sampler *sampler;
     int32_t drafts[MAX_DRAFTS]; /* of what follows its next token */
     int draft_count;
+    struct {
+        int32_t token;
+        int position; /* 0 for none */
+    } forced;         /* the latest guess at forced text, whether or not it became a draft */
 } sequence;
 
 /* Takes a sequence whose first four fields are set. Closing is safe after a failure, and on {0}. */

@@ -9,6 +9,7 @@
 
 #include "formats/quant/quant.h"
 #include "ops/step.h"
+#include "sluice.h"
 
 /* `rows` rows of `cols` weights, in the file's block format; `cols` is a multiple of WIDTH_STEP.
  * Float formats are aligned to 16 bytes. No operation writes a matrix. */
@@ -243,19 +244,39 @@ typedef struct {
 
 /* ---- Sampling: see sampling.h. It uses only the `rows` of its step, at most DECODE_ROWS. */
 
-/* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias. A bias of -INFINITY bans a token. */
+/* logit = (logit > 0 ? logit / penalty : logit * penalty) + bias. A bias of -INFINITY marks padding, which is
+ * never drawn and has no share in the logprobs. */
 typedef struct {
     float bias, penalty;
 } token_adjustment;
 
 typedef struct {
-    float temperature;   /* 0 is greedy */
-    int32_t top_k;       /* 0 is off */
-    float top_p;         /* 1 is off */
-    float min_p;         /* 0 is off */
-    uint64_t seed;       /* of this one draw */
-    int32_t adjustments; /* which row of the op's adjustments applies */
+    int32_t token;
+    token_adjustment adjustment;
+} token_override;
+
+typedef struct {
+    float temperature; /* 0 is greedy */
+    int32_t top_k;     /* 0 is off */
+    float top_p;       /* 1 is off */
+    float min_p;       /* 0 is off */
+    uint64_t seed;     /* of this one draw */
+
+    /* Which row of the op's adjustments applies, and what the drafts before this draw would change in it. */
+    int32_t adjustments, override_count;
+    token_override overrides[SLUICE_MAX_DRAFTS];
+
+    bool masked; /* only the tokens in its row of the op's masks may be drawn */
+    bool logprobs;
+    int32_t top_logprobs;
 } sample_request;
+
+/* Of the softmax of the raw logits. */
+typedef struct {
+    float drawn;
+    int32_t top_count;
+    sluice_logprob top[SLUICE_MAX_TOP_LOGPROBS]; /* likeliest first; of equals, the lowest id */
+} draw_logprobs;
 
 enum { SAMPLE_NOT_FINITE = -1, SAMPLE_ALL_BANNED = -2 };
 
@@ -265,6 +286,8 @@ typedef struct {
     const sample_request *requests;      /* [rows] */
     const token_adjustment *adjustments; /* [any][vocab] */
     int32_t *tokens;                     /* out [rows]: an id, or a SAMPLE_ value */
+    const uint32_t *masks;               /* [rows][token_mask_words(vocab)] */
+    draw_logprobs *logprobs;             /* out [rows]: of those that ask, and draw an id */
 } sample_op;
 
 /* ---- Any of them, as a value */

@@ -28,6 +28,10 @@ PORTABLE uint64_t rank_with_index(float value, int32_t index) {
     return (uint64_t)rank_key(value) << 32 | ~(uint32_t)index;
 }
 
+PORTABLE float ranked_value(uint64_t rank) {
+    return rank_value((uint32_t)(rank >> 32));
+}
+
 PORTABLE int32_t ranked_index(uint64_t rank) {
     return (int32_t) ~(uint32_t)rank;
 }

@@ -9,9 +9,22 @@
 #include <math.h>
 
 #include "base/random.h"
+#include "base/token_mask.h"
 #include "ops/ops.h"
+#include "ops/rank.h"
 
-PORTABLE float adjusted_logit(float logit, token_adjustment a) {
+PORTABLE const token_adjustment *adjustments_of(const sample_op *op, int64_t row) {
+    return op->adjustments + (int64_t)op->requests[row].adjustments * op->vocab;
+}
+
+PORTABLE float adjusted_logit(const sample_op *op, int64_t row, int32_t token) {
+    const sample_request *request = &op->requests[row];
+    const float logit = op->logits[row * op->vocab + token];
+    token_adjustment a = adjustments_of(op, row)[token];
+    for (int i = 0; i < request->override_count; i++)
+        if (request->overrides[i].token == token) a = request->overrides[i].adjustment;
+    if (request->masked && !mask_allows(op->masks + row * token_mask_words(op->vocab), token))
+        return -INFINITY;
     return (logit > 0 ? logit / a.penalty : logit * a.penalty) + a.bias;
 }
 
@@ -40,6 +53,25 @@ PORTABLE bool passes_min_p(float relative, float min_p) {
 PORTABLE float gumbel_noise(uint64_t seed, int32_t token) {
     const float uniform = (float)(random_at(random_at(seed, 0), (uint64_t)token) >> 1 | 1u) * 0x1p-63f;
     return -logf(-log1pf(-fminf(uniform, 0x1.fffffep-1f)));
+}
+
+/* ---- Logprobs, which no adjustment or mask changes */
+
+/* The rank_with_index() of a raw logit; 0 for padding. */
+PORTABLE uint64_t raw_rank(const sample_op *op, int64_t row, int32_t token) {
+    const float logit = op->logits[row * op->vocab + token];
+    return adjustments_of(op, row)[token].bias == -INFINITY ? 0 : rank_with_index(logit, token);
+}
+
+PORTABLE uint64_t raw_mass(uint64_t rank, uint64_t best) {
+    return rank ? token_mass(ranked_value(rank) - ranked_value(best)) : 0;
+}
+
+/* `total` is the sum of raw_mass() over the row. */
+PORTABLE sluice_logprob logprob_of(uint64_t rank, uint64_t best, uint64_t total) {
+    const sluice_logprob result = {ranked_index(rank),
+                                   ranked_value(rank) - ranked_value(best) - logf((float)total * 0x1p-40f)};
+    return result;
 }
 
 #endif

@@ -55,6 +55,6 @@ uint64_t experts_scratch_bytes(int rows, int hidden, int width, int experts, int
 }
 
 uint64_t sample_scratch_bytes(int rows, int vocab) {
-    return (uint64_t)rows * ((uint64_t)vocab * sizeof(float) + sizeof(uint64_t[4][SAMPLE_PARTS])) +
+    return (uint64_t)rows * ((uint64_t)vocab * sizeof(float) + (uint64_t)SAMPLE_PARTS * SAMPLE_PART_BYTES) +
            SLACK_BYTES;
 }

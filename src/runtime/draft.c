@@ -7,8 +7,14 @@
 
 /* ---- Committing */
 
-/* Returns whether any rows must run again. */
-static bool describe_kept_rows(const step_run *run, const segment_commit *commits) {
+static bool has_drafts(const batch *b) {
+    for (int i = 0; i < b->segments; i++)
+        if (b->segment[i].drafts > 0) return true;
+    return false;
+}
+
+/* The rows that must run again. */
+static void describe_kept_rows(const step_run *run, const segment_commit *commits) {
     int again = 0;
     for (int i = 0; i < run->batch->segments; i++) {
         const batch_segment *g = &run->batch->segment[i];
@@ -17,7 +23,6 @@ static bool describe_kept_rows(const step_run *run, const segment_commit *commit
         run->host.kept[again++] =
             (step_segment){g->sequence, g->start, commits[i].kept, run->host.segment[i].first_row, 0};
     }
-    return again > 0;
 }
 
 /* Rows that were not kept hold any token: their entries are overwritten before they are read. */
@@ -40,6 +45,7 @@ static void list_commit(const step_run *run) {
         forward_rollback(&pass);
         pass.step = run->pass.step;
     }
+    if (!run->stage->plan.limits.drafts) return;
     pass.previous_hidden = pass.work.x;
     if (run->batch->decode) pass.work.x = run->stage->memory.draft_x;
     forward_draft_caches(&pass);
@@ -47,11 +53,12 @@ static void list_commit(const step_run *run) {
 
 /* A segment's fault here is ignored: it can spoil drafts, but no reply. */
 sluice_status stage_commit(stage *s, const batch *b, const segment_commit *commits, sluice_error *err) {
-    if (s->plan.limits.drafts) {
+    if (s->plan.limits.drafts || has_drafts(b)) {
         step_run run = executor_describe(s, b, &s->latest.work);
         shift_tokens(&run, commits);
+        describe_kept_rows(&run, commits);
         run.kind = STEP_COMMIT;
-        run.graph = describe_kept_rows(&run, commits) ? GRAPH_COMMIT_AND_ROLLBACK : GRAPH_COMMIT;
+        run.graph = has_drafts(b) ? GRAPH_COMMIT_AND_ROLLBACK : GRAPH_COMMIT;
         run.list_ops = list_commit;
         run.experts = (dispatch_step){.continues = true, .keeps_reserved = true};
         TRY(executor_run(&run, err));
@@ -63,13 +70,8 @@ sluice_status stage_commit(stage *s, const batch *b, const segment_commit *commi
 /* ---- Drafting */
 
 static void list_round(const step_run *run) {
-    const int rows = run->pass.step.rows;
     forward_draft(&run->pass);
-    forward_head(&run->pass, 0, rows);
-    forward_sample(&run->pass, rows,
-                   (sample_op){.requests = run->device.requests,
-                               .adjustments = run->stage->memory.adjustments,
-                               .tokens = run->device.drawn});
+    executor_list_draws(run, 0, run->pass.step.rows);
 }
 
 /* The first round starts from the trunk's hidden states, and each later one from the round before. */

@@ -42,10 +42,13 @@ static void write_block(step_run *run) {
             if (block->rotations) write_rotations(s, g->start + t, block->rotations + row * (ROPE_DIMS / 2));
         }
         run->draws += g->sampling != NULL;
-        for (int draw = 0; g->sampling && draw <= g->drafts; draw++) {
-            sample_request *request = &block->requests[row - 1 - g->drafts + draw];
-            *request = g->sampling[draw];
+        for (int at = 0; g->sampling && at <= g->drafts; at++) {
+            const draw *d = &g->sampling[at];
+            assert(run->batch->decode || (!d->mask && !d->request.logprobs));
+            sample_request *request = &block->requests[row - 1 - g->drafts + at];
+            *request = d->request;
             request->adjustments = g->sequence;
+            request->masked = d->mask != NULL;
         }
     }
 }
@@ -55,8 +58,7 @@ step_run executor_describe(stage *s, const batch *b, const workspace *work) {
     int rows = 0, longest = 0;
     for (const batch_segment *g = b->segment; g < b->segment + b->segments; g++) {
         assert(g->count > 0 && g->start >= 0 && g->sequence >= 0 && g->sequence < limits->sequences);
-        assert(g->drafts == 0 ||
-               (b->decode && limits->drafts && g->drafts <= MAX_DRAFTS && g->drafts < g->count));
+        assert(g->drafts == 0 || (b->decode && g->drafts <= MAX_DRAFTS && g->drafts < g->count));
         rows += g->count;
         longest = MAX_OF(longest, g->start + g->count);
     }
@@ -84,6 +86,33 @@ step_run executor_describe(stage *s, const batch *b, const workspace *work) {
     return run;
 }
 
+void executor_list_draws(const step_run *run, int first_row, int rows) {
+    const stage_memory *memory = &run->stage->memory;
+    forward_head(&run->pass, first_row, rows);
+    forward_sample(&run->pass, rows,
+                   (sample_op){.requests = run->device.requests + first_row,
+                               .adjustments = memory->adjustments,
+                               .tokens = run->device.drawn + first_row,
+                               .masks = memory->masks,
+                               .logprobs = run->device.logprobs});
+}
+
+/* One copy, as far as the last row that has a mask. */
+static void send_masks(const step_run *run) {
+    const stage *s = run->stage;
+    const uint64_t row_bytes = s->memory.mask_bytes;
+    uint64_t end = 0;
+    for (int i = 0; i < run->batch->segments; i++) {
+        const batch_segment *g = &run->batch->segment[i];
+        for (int at = 0; g->sampling && at <= g->drafts; at++) {
+            if (!g->sampling[at].mask) continue;
+            end = (run->host.segment[i].first_row + g->count - g->drafts + at) * row_bytes;
+            memcpy((uint8_t *)s->host_masks.data + end - row_bytes, g->sampling[at].mask, row_bytes);
+        }
+    }
+    if (end > 0) device_copy(s->device, STREAM_COMPUTE, s->memory.masks, s->host_masks.data, end);
+}
+
 static void send_description(const step_run *run) {
     stage *s = run->stage;
     if (s->stale_from < s->stale_to)
@@ -92,6 +121,7 @@ static void send_description(const step_run *run) {
                     (s->stale_to - s->stale_from) * sizeof(int32_t));
     s->stale_from = s->stale_to = 0;
     device_copy(s->device, STREAM_COMPUTE, s->memory.step_block, s->host_step.data, run->host.bytes);
+    if (run->kind != STEP_COMMIT) send_masks(run);
 }
 
 /* ---- Launching */

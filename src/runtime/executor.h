@@ -43,6 +43,9 @@ forward_pass executor_pass(stage *s, const workspace *work);
 /* Writes the host's step block, which the caller may then change. */
 step_run executor_describe(stage *s, const batch *b, const workspace *work);
 
+/* Lists the head and the sampling of those rows. */
+void executor_list_draws(const step_run *run, int first_row, int rows);
+
 /* Runs it, and brings the results to the host's block. The compute stream is idle afterwards in any case. */
 sluice_status executor_run(step_run *run, sluice_error *err);
 

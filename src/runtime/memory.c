@@ -3,6 +3,7 @@
 #include <assert.h>
 
 #include "base/arith.h"
+#include "base/token_mask.h"
 #include "runtime/weights.h"
 
 /* ---- A step */
@@ -12,6 +13,7 @@ step_block step_block_lay_out(const model_config *config, int rows, void *memory
     step_block block = {0};
     block.faults = ARENA_ARRAY(&a, int32_t, rows);
     block.drawn = ARENA_ARRAY(&a, int32_t, rows);
+    block.logprobs = ARENA_ARRAY(&a, draw_logprobs, MIN_OF(rows, DECODE_ROWS));
     block.result_bytes = a.used_bytes;
     block.requests = ARENA_ARRAY(&a, sample_request, rows);
     block.segment = ARENA_ARRAY(&a, step_segment, rows);
@@ -112,11 +114,11 @@ void memory_lay_out(stage_memory *memory, const model_source *source, const plan
     memory->pages_per_sequence = CEIL_DIV(limits->context, PAGE_TOKENS);
     memory->page_table = ARENA_ARRAY(arenas.states, int32_t, sequences * memory->pages_per_sequence);
     memory->adjustments = ARENA_ARRAY(arenas.states, token_adjustment, sequences * config->vocab);
-    if (limits->drafts) {
-        lay_out_caches(memory->sublayer, config, limits, CACHE_STEP_LOG, arenas.states);
-        memory->draft_x = take_floats(arenas.states, (int64_t)DECODE_ROWS * config->hidden);
-    }
+    lay_out_caches(memory->sublayer, config, limits, CACHE_STEP_LOG, arenas.states);
+    if (limits->drafts) memory->draft_x = take_floats(arenas.states, (int64_t)DECODE_ROWS * config->hidden);
 
+    memory->mask_bytes = token_mask_words(config->vocab) * sizeof(uint32_t);
+    memory->masks = arena_take(arenas.workspace, DECODE_ROWS * memory->mask_bytes);
     memory->short_step = workspace_lay_out(config, limits, DECODE_ROWS, arenas.workspace);
     memory->step_block_bytes = step_block_lay_out(config, MAX_OF(limits->step_rows, DECODE_ROWS), NULL).bytes;
     memory->step_block = arena_take(arenas.workspace, memory->step_block_bytes);

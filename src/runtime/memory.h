@@ -10,7 +10,8 @@
 typedef struct {
     int32_t *faults;          /* [segments] */
     int32_t *drawn;           /* [draws] */
-    uint64_t result_bytes;    /* the two above lie first */
+    draw_logprobs *logprobs;  /* [draws], in decode */
+    uint64_t result_bytes;    /* the three above lie first */
     sample_request *requests; /* [draws] */
     step_segment *segment;
     step_row *row;
@@ -42,6 +43,8 @@ typedef struct {
     int32_t *page_table; /* [sequences][pages_per_sequence] */
     int pages_per_sequence;
     token_adjustment *adjustments; /* [sequences][vocab] */
+    uint32_t *masks;               /* [DECODE_ROWS][token_mask_words()] */
+    uint64_t mask_bytes;           /* of one row */
     float *draft_x;       /* [DECODE_ROWS][hidden]: the draft layer's `x`, which spares the trunk's */
     workspace short_step; /* for up to DECODE_ROWS rows. Longer steps have their own, and can thus pause. */
     uint8_t *step_block;

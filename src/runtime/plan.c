@@ -151,7 +151,7 @@ static void count_bytes(memory_plan *plan, const model_source *source) {
     plan->cache_bytes = pages.used_bytes;
     plan->state_bytes = states.used_bytes;
     plan->activation_bytes = work.used_bytes + store_table_bytes(layout) + dispatch_device_bytes(layout);
-    plan->buffer_bytes = memory.step_block_bytes +
+    plan->buffer_bytes = memory.step_block_bytes + DECODE_ROWS * memory.mask_bytes +
                          (uint64_t)limits->sequences * memory.pages_per_sequence * sizeof(int32_t) +
                          most_ops(&source->config) * sizeof(op_node) + store_host_overhead_bytes(layout) +
                          dispatch_host_bytes(layout);

@@ -83,6 +83,7 @@ static sluice_status open_parts(stage *s, bool checked, sluice_error *err) {
                                           .threads = plan->limits.threads};
     assert(all.used_bytes == plan_device_bytes(plan));
     TRY(host_buffer_open(&s->host_step, s->device, s->memory.step_block_bytes, err));
+    TRY(host_buffer_open(&s->host_masks, s->device, DECODE_ROWS * s->memory.mask_bytes, err));
     TRY(clear_sequences(s, err));
     TRY(dispatch_open(&s->dispatch, &dispatching, err));
     const store_options storing = {.file = s->source->file,
@@ -124,6 +125,7 @@ void stage_close(stage *s) {
     device_drop_graphs(s->device);
     dispatch_close(&s->dispatch);
     host_buffer_close(&s->host_step, s->device);
+    host_buffer_close(&s->host_masks, s->device);
     host_buffer_close(&s->host_page_table, s->device);
     device_release(s->device, s->device_memory);
     s->be->scratch = NULL;
@@ -157,6 +159,7 @@ static bool recover_device(stage *s) {
     store_lock(s->store);
     const bool usable = device_recover(s->device);
     store_unlock(s->store, SLUICE_E_DEVICE);
+    s->recoveries++;
     s->stale_from = 0;
     s->stale_to = (int64_t)s->plan.limits.sequences * s->memory.pages_per_sequence;
     return usable && ++s->device_failures < MOST_DEVICE_FAILURES;

@@ -32,6 +32,7 @@ typedef struct {
     int64_t stale_from, stale_to;
 
     host_buffer host_step; /* a step_block */
+    host_buffer host_masks;
     op_list ops;
     step_hook *hooks;
     float rope_frequency[ROPE_DIMS / 2];
@@ -43,6 +44,7 @@ typedef struct {
     } latest;            /* step */
 
     int device_failures; /* since a token was last decoded */
+    uint64_t recoveries; /* in all. Each may have lost the copies that were under way. */
     sluice_error failure;
 } stage;
 
@@ -76,15 +78,19 @@ sluice_status stage_synchronize(stage *s, sluice_error *err);
 
 /* ---- Steps: step.c */
 
+/* How to draw one token. Masks and logprobs are for decode steps only. */
+typedef struct {
+    sample_request request; /* the stage sets `adjustments` to the sequence's own, and `masked` */
+    const uint32_t *mask;   /* the tokens that may be drawn; NULL for any */
+} draw;
+
 typedef struct {
     int sequence;
     int start; /* 0 begins the sequence anew; otherwise the number of tokens that it holds */
     int count;
     int drafts; /* the last so many can be rolled back. Decode only, and in at most MAX_DRAFTING segments. */
     const int32_t *tokens; /* [count] valid ids */
-    /* [1 + drafts]: how to draw a token after each of the last so many; NULL to draw none. The stage sets
-     * `adjustments` to the sequence's own. */
-    const sample_request *sampling;
+    const draw *sampling;  /* [1 + drafts]: for a token after each of the last so many; NULL to draw none */
 } batch_segment;
 
 typedef struct {
@@ -97,7 +103,8 @@ typedef struct {
 /* After a fault the sequence's state, and its pages from `start` on, are unusable, unless it had drafts and
  * keeps nothing. Other sequences are unharmed. */
 typedef struct {
-    int32_t drawn[1 + MAX_DRAFTS]; /* after a draft, perhaps a SAMPLE_ value */
+    int32_t drawn[1 + MAX_DRAFTS];          /* after a draft, perhaps a SAMPLE_ value */
+    draw_logprobs logprobs[1 + MAX_DRAFTS]; /* of the draws that ask */
     int32_t faults;
 } segment_result;
 
@@ -118,12 +125,9 @@ sluice_status segment_status(const batch_segment *segment, const segment_result 
  * store must not have been filled or measured since. */
 sluice_status stage_logits(stage *s, int first_row, int count, float *logits, sluice_error *err);
 
-/* Draws again for a row of the latest decode step, under the adjustments as they are now. */
-sluice_status stage_redraw(stage *s, int row, int32_t *token, sluice_error *err);
-
-/* Sets `count` of a sequence's sampling adjustments, from token `first` on. They start as no change. */
-sluice_status stage_adjust(stage *s, int sequence, int32_t first, int count,
-                           const token_adjustment *adjustments, sluice_error *err);
+/* Sets `count` of a sequence's sampling adjustments, from token `first` on. They start as no change. This
+ * does not wait, so `adjustments` must stay as they are until the next step has run. */
+void stage_adjust(stage *s, int sequence, int32_t first, int count, const token_adjustment *adjustments);
 
 /* ---- Drafts: draft.c. The draft layer's row for a position joins the trunk's result there with the next
  * token, and drafts the token after that. A wrong draft costs only time. */
@@ -133,15 +137,15 @@ typedef struct {
     int32_t next; /* the token that follows those */
 } segment_commit;
 
-/* Follows a step at once, though after stage_logits() and stage_redraw(). Rolls back the tokens that were not
- * kept, and puts the others in the draft layer's cache. A stage that does not draft has nothing to do. */
+/* Follows a step at once, though after stage_logits(). Rolls back the tokens that were not kept, and puts the
+ * others in the cache of the MTP head, if that is loaded. */
 sluice_status stage_commit(stage *s, const batch *b, const segment_commit *commits, sluice_error *err);
 
 typedef struct {
     int sequence;
     int position, row; /* of its last kept token: in the sequence, and in the decode step just committed */
     int32_t token;     /* in: the latest that is known or drafted. Out: a draft of the next, or negative. */
-    sample_request sampling;
+    draw sampling;
 } draft_slot;
 
 /* Runs round 0, 1 and so on for the same slots, at most MAX_DRAFTING. The page of `position + round` must be

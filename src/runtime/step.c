@@ -9,21 +9,13 @@ static int last_row(const step_segment *segment) {
     return segment->first_row + segment->count - 1;
 }
 
-static void list_draws(const step_run *run, int first_row, int rows) {
-    forward_head(&run->pass, first_row, rows);
-    forward_sample(&run->pass, rows,
-                   (sample_op){.requests = run->device.requests + first_row,
-                               .adjustments = run->stage->memory.adjustments,
-                               .tokens = run->device.drawn + first_row});
-}
-
 /* In decode the head reads its weights once for all rows, wanted or not. */
 static void list_trunk(const step_run *run) {
     forward_trunk(&run->pass, run->experts.first_layer, run->experts.end_layer);
     if (run->experts.end_layer < run->stage->config->layers || run->draws == 0) return;
-    if (run->batch->decode) list_draws(run, 0, run->pass.step.rows);
+    if (run->batch->decode) executor_list_draws(run, 0, run->pass.step.rows);
     for (int i = 0; !run->batch->decode && i < run->batch->segments; i++)
-        if (run->batch->segment[i].sampling) list_draws(run, last_row(&run->host.segment[i]), 1);
+        if (run->batch->segment[i].sampling) executor_list_draws(run, last_row(&run->host.segment[i]), 1);
 }
 
 static void read_results(const step_run *run, bool finished, segment_result *results) {
@@ -32,9 +24,11 @@ static void read_results(const step_run *run, bool finished, segment_result *res
         segment_result *result = &results[i];
         if (run->experts.first_layer == 0) *result = (segment_result){0};
         result->faults |= run->host.faults[i];
-        for (int draw = 0; g->sampling && finished && draw <= g->drafts; draw++) {
-            result->drawn[draw] = run->host.drawn[last_row(&run->host.segment[i]) - g->drafts + draw];
-            if (result->drawn[draw] == SAMPLE_NOT_FINITE) result->faults |= FAULT_NOT_FINITE;
+        for (int at = 0; g->sampling && finished && at <= g->drafts; at++) {
+            const int row = last_row(&run->host.segment[i]) - g->drafts + at;
+            result->drawn[at] = run->host.drawn[row];
+            if (g->sampling[at].request.logprobs) result->logprobs[at] = run->host.logprobs[row];
+            if (result->drawn[at] == SAMPLE_NOT_FINITE) result->faults |= FAULT_NOT_FINITE;
         }
     }
 }
@@ -123,21 +117,7 @@ sluice_status stage_logits(stage *s, int first_row, int count, float *logits, sl
     return SLUICE_OK;
 }
 
-sluice_status stage_redraw(stage *s, int row, int32_t *token, sluice_error *err) {
-    assert(s->latest.has_logits && row < s->latest.rows);
-    const step_block block = step_block_lay_out(s->config, s->latest.rows, s->memory.step_block);
-    const forward_pass pass = executor_pass(s, &s->latest.work);
-    forward_sample(
-        &pass, row + 1,
-        (sample_op){.requests = block.requests, .adjustments = s->memory.adjustments, .tokens = block.drawn});
-    executor_launch_listed(s);
-    device_copy(s->device, STREAM_COMPUTE, token, block.drawn + row, sizeof *token);
-    return stage_synchronize(s, err);
-}
-
-sluice_status stage_adjust(stage *s, int sequence, int32_t first, int count,
-                           const token_adjustment *adjustments, sluice_error *err) {
+void stage_adjust(stage *s, int sequence, int32_t first, int count, const token_adjustment *adjustments) {
     token_adjustment *to = s->memory.adjustments + (int64_t)sequence * s->config->vocab + first;
     device_copy(s->device, STREAM_COMPUTE, to, adjustments, count * sizeof *adjustments);
-    return stage_synchronize(s, err);
 }

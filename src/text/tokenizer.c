@@ -2,6 +2,7 @@
  * merge the bytes of each word by BPE. */
 #include "text/tokenizer.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "base/arith.h"
@@ -9,11 +10,17 @@
 #include "text/bpe.h"
 #include "text/pretokenizer.h"
 
+typedef struct {
+    pthread_mutex_t lock;
+    grammar_tables *tables;
+} lazy_tables;
+
 struct tokenizer {
     vocabulary vocab;
     pretokenizer *pre;
     bool ignore_merges;
-    bool starts_special[256]; /* by first byte */
+    bool starts_special[256];        /* by first byte */
+    lazy_tables lazy_storage, *lazy; /* by pointer, since it is the one part that changes */
 };
 
 sluice_status token_list_push(token_list *list, int32_t id, sluice_error *err) {
@@ -66,6 +73,8 @@ sluice_status tokenizer_open(tokenizer **out, const gguf *file, const tokenizer_
     *out = NULL;
     tokenizer *tok = calloc(1, sizeof *tok);
     if (!tok) return FAIL(err, SLUICE_E_MEMORY, "out of memory for the tokenizer");
+    tok->lazy = &tok->lazy_storage;
+    pthread_mutex_init(&tok->lazy->lock, NULL);
     const sluice_status status = load(tok, file, rules, err);
     if (status != SLUICE_OK) {
         tokenizer_close(tok);
@@ -77,6 +86,8 @@ sluice_status tokenizer_open(tokenizer **out, const gguf *file, const tokenizer_
 
 void tokenizer_close(tokenizer *tok) {
     if (!tok) return;
+    grammar_tables_free(tok->lazy->tables);
+    pthread_mutex_destroy(&tok->lazy->lock);
     pretokenizer_close(tok->pre);
     vocabulary_free(&tok->vocab);
     free(tok);
@@ -165,4 +176,23 @@ int32_t tokenizer_special(const tokenizer *tok, const char *spelling) {
     const span wanted = span_of(spelling);
     const int32_t id = wanted.size ? leading_special(tok, wanted) : TOKEN_NONE;
     return tokenizer_bytes(tok, id).size == wanted.size ? id : TOKEN_NONE;
+}
+
+static sluice_status build_tables(const tokenizer *tok, grammar_tables **out, sluice_error *err) {
+    const int32_t count = tokenizer_size(tok);
+    span *texts = calloc(count, sizeof *texts);
+    if (!texts) return FAIL(err, SLUICE_E_MEMORY, "out of memory for %d tokens", count);
+    for (int32_t id = 0; id < count; id++)
+        if (tokenizer_kind(tok, id) == TOKEN_TEXT) texts[id] = tokenizer_bytes(tok, id);
+    const sluice_status status = grammar_tables_build(out, texts, count, err);
+    free(texts);
+    return status;
+}
+
+sluice_status tokenizer_grammar_tables(const tokenizer *tok, const grammar_tables **out, sluice_error *err) {
+    pthread_mutex_lock(&tok->lazy->lock);
+    const sluice_status status = tok->lazy->tables ? SLUICE_OK : build_tables(tok, &tok->lazy->tables, err);
+    *out = tok->lazy->tables;
+    pthread_mutex_unlock(&tok->lazy->lock);
+    return status;
 }

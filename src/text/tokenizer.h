@@ -7,6 +7,7 @@
 
 #include "base/buffer.h"
 #include "formats/gguf/gguf.h"
+#include "text/grammar/grammar.h"
 
 enum { TOKEN_NONE = -1 };
 
@@ -68,5 +69,8 @@ span tokenizer_bytes(const tokenizer *tok, int32_t id);
 
 /* The special token with this spelling, or TOKEN_NONE. */
 int32_t tokenizer_special(const tokenizer *tok, const char *spelling);
+
+/* The vocabulary as grammars need it. The first call makes them, and any others wait for that. */
+sluice_status tokenizer_grammar_tables(const tokenizer *tok, const grammar_tables **out, sluice_error *err);
 
 #endif

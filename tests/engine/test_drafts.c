@@ -39,7 +39,7 @@ static void feed(sequence *s, const int32_t *tokens, int count, int drafts) {
 static double draft_error(sequence *s, int round, int32_t token, const float *expected, int vocab) {
     sluice_error err;
     float logits[MOST_VOCAB];
-    draft_slot draft = {.position = s->length - 1, .token = token, .sampling = {.top_p = 1}};
+    draft_slot draft = {.position = s->length - 1, .token = token, .sampling.request.top_p = 1};
     ASSERT_OK(sequence_reserve(s, MAX_DRAFTS, &err));
     ASSERT_OK(stage_draft(s->stage, round, &draft, 1, &err));
     ASSERT_OK(stage_logits(s->stage, 0, 1, logits, &err));
@@ -168,6 +168,49 @@ START_TEST(a_nan_in_a_rejected_draft_harms_nothing) {
 }
 END_TEST
 
+/* ---- Grammars */
+
+enum { SHAPED_USERS = 3, SHAPED_REPLY = 40 };
+
+/* All but the first request are only company. */
+static record answer_shaped(rig r, int users) {
+    static record heard[SHAPED_USERS];
+    sluice_error err;
+    sluice_prompt *prompt = random_prompt(r, 5, 2);
+    for (int user = 0; user < users; user++) {
+        heard[user] = (record){0};
+        const sluice_sampling sampling = sampling_at(1, 5 + user);
+        sluice_request options = request_for(&heard[user], prompt, &sampling, SHAPED_REPLY);
+        options.logprobs = true;
+        options.json_schema = user == 1 ? NULL : "{\"enum\": [\"one qzxj\", \"two jxzq\", \"ten zzqq\"]}";
+        ASSERT_OK(sluice_submit(r.engine, &options, NULL, &err));
+    }
+    sluice_prompt_free(prompt);
+    while (sluice_engine_step(r.engine)) continue;
+    return heard[0];
+}
+
+/* Without the MTP head, the only drafts are forced text. */
+START_TEST(a_reply_to_a_schema_depends_on_no_draft_and_no_company) {
+    const int draft = _i % 2 ? MAX_DRAFTS : SLUICE_DRAFT_OFF;
+    const rig r = rig_for_case(
+        _i / 2, false, (sluice_engine_options){.context = 64, .parallel = SHAPED_USERS, .draft = draft});
+    drafter *d = &r.engine->scheduler.drafter;
+    d->most = 0;
+    const record truth = answer_shaped(r, 1);
+    ck_assert_int_eq(truth.result.end, SLUICE_END_TURN);
+    ck_assert_msg(strlen(truth.text) == 10 && strstr("\"one qzxj\" \"two jxzq\" \"ten zzqq\"", truth.text),
+                  "%s", truth.text);
+    for (d->most = on_emulator() ? MAX_DRAFTS : 1; d->most <= MAX_DRAFTS; d->most++)
+        for (int users = 1; users <= (on_emulator() ? 1 : SHAPED_USERS); users++) {
+            const record heard = answer_shaped(r, users);
+            ck_assert_msg(same_bits(&heard, &truth), "%d drafts, %d users", d->most, users);
+            ck_assert_int_gt(heard.result.accepted_tokens, 0);
+        }
+    rig_close(r);
+}
+END_TEST
+
 /* ---- Sampling */
 
 enum { CHOICES = 3, DRAWN = 3, OUTCOMES = CHOICES * CHOICES * CHOICES, FIRST_CHOICE = 40, OPENING = 2 };
@@ -237,6 +280,8 @@ Suite *test_suite(void) {
                         on_emulator() ? 3 : 2 * COUNT_OF(CASES));
     tcase_add_loop_test(tests, a_draft_may_fail_at_any_position, 0, on_emulator() ? 2 : 2 * FAMILIES);
     tcase_add_loop_test(tests, penalties_count_the_drafts_that_held, 0, on_emulator() ? 1 : FAMILIES);
+    tcase_add_loop_test(tests, a_reply_to_a_schema_depends_on_no_draft_and_no_company, 0,
+                        on_emulator() ? 1 : 2 * FAMILIES);
     if (!on_gpu()) tcase_add_loop_test(tests, a_nan_in_a_rejected_draft_harms_nothing, 0, FAMILIES);
     if (!on_emulator()) tcase_add_test(tests, replies_with_drafts_follow_the_models_distribution);
     suite_add_tcase(suite, tests);

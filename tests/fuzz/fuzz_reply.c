@@ -3,7 +3,7 @@
  * the constraints must make the calls that the options allow, and no others. */
 #include "fuzz/fuzz.h"
 #include "fuzz/script.h"
-#include "text/chat/reply.h"
+#include "text/chat/format.h"
 
 enum { MOST_STOPS = 4 };
 
@@ -93,19 +93,6 @@ static bool on_event(void *context, const sluice_event *event) {
     return true;
 }
 
-/* `wanted`, or one that the constraint allows in its place. */
-static int32_t obey(token_constraint c, int32_t wanted) {
-    bool listed = false;
-    for (size_t i = 0; i < c.count; i++) {
-        REQUIRE(tokenizer_kind(reader.tok, c.ids[i]) != TOKEN_PADDING);
-        for (size_t j = 0; j < i; j++) REQUIRE(c.ids[j] != c.ids[i]);
-        listed |= c.ids[i] == wanted;
-    }
-    if (c.rule != TOKENS_ONLY) return c.rule == TOKENS_EXCEPT && listed ? reader.of_byte['x'] : wanted;
-    REQUIRE(c.count > 0);
-    return listed ? wanted : c.ids[(size_t)wanted % c.count];
-}
-
 static void check_end(const listener *l, const reply *r) {
     const sluice_end end = reply_result(r)->end;
     const sluice_tool_choice choice = l->options.tool_choice;
@@ -121,7 +108,7 @@ static void check_end(const listener *l, const reply *r) {
     }
 }
 
-/* The transcript and why it ended, or nothing if the options are refused. */
+/* The transcript and why it ended, or nothing if the options or the script are refused. */
 static buffer parse(listener l, span script, bool bytewise, bool obedient) {
     l.obedient = obedient;
     l.options.on_event = on_event;
@@ -132,9 +119,13 @@ static buffer parse(listener l, span script, bool bytewise, bool obedient) {
         REQUIRE(!r && err.status == SLUICE_E_ARGUMENT && is_utf8(span_of(err.message)));
         return (buffer){0};
     }
+    if (!obedient && r->constraint.matcher) { /* it would refuse the script */
+        reply_close(r);
+        return (buffer){0};
+    }
     token_list tokens = script_tokens(&reader, script, bytewise);
     for (size_t i = 0; i < tokens.count; i++)
-        REQUIRE_OK(reply_push(r, obedient ? obey(reply_constraint(r), tokens.ids[i]) : tokens.ids[i], &err));
+        REQUIRE_OK(reply_push(r, obedient ? script_obey(&reader, r, tokens.ids[i]) : tokens.ids[i], &err));
     REQUIRE_OK(reply_finish(r, &err));
     check_end(&l, r);
     REQUIRE(reply_result(r)->reasoning_tokens <= (int)tokens.count);

@@ -1,11 +1,13 @@
 #include "fuzz/script.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/utf8.h"
 #include "engine/prompt.h"
 #include "fuzz/fuzz.h"
 #include "server/api.h"
+#include "text/chat/format.h"
 
 script_reader script_reader_for(const tokenizer *tok) {
     static const char *const tags[] = {"<think>",         "</think>",   "<tool_call>",   "</tool_call>",
@@ -49,6 +51,21 @@ token_list script_tokens(const script_reader *reader, span script, bool bytewise
     return tokens;
 }
 
+int32_t script_obey(const script_reader *reader, reply *r, int32_t wanted) {
+    if (reply_ended(r) || !reply_is_constrained(r)) return wanted;
+    sluice_error err;
+    uint32_t *mask = malloc(chat_mask_bytes(r->chat));
+    REQUIRE(mask);
+    REQUIRE_OK(reply_mask(r, (draft_tokens){0}, mask, &err));
+    int32_t token = wanted;
+    while (!mask_allows(mask, token) || tokenizer_kind(reader->tok, token) == TOKEN_PADDING) {
+        token = (token + 1) % tokenizer_size(reader->tok);
+        REQUIRE(token != wanted);
+    }
+    free(mask);
+    return token;
+}
+
 static bool forward(void *user, const sluice_event *event) {
     answer_take(user, event);
     return true;
@@ -63,14 +80,15 @@ sluice_result script_recite(const script_reader *reader, const token_list *token
     reply *r;
     REQUIRE_OK(reply_open(&r, &t->prompt->file->chat, t->prompt->start, t->prompt->tools, &options, &err));
     for (size_t i = 0; i < tokens->count && !reply_ended(r); i++) {
-        reply_constraint(r);
-        const sluice_logprob top[] = {{tokens->ids[i], -0.5f}, {reader->of_byte[0xf0], -__builtin_inff()}};
+        const int32_t obedient = script_obey(reader, r, tokens->ids[i]);
+        const int32_t token = r->constraint.matcher ? obedient : tokens->ids[i];
+        const sluice_logprob top[] = {{token, -0.5f}, {reader->of_byte[0xf0], -__builtin_inff()}};
         answer_take(a, &(sluice_event){.kind = SLUICE_EVENT_TOKEN,
-                                       .token = tokens->ids[i],
+                                       .token = token,
                                        .top_logprobs = top,
                                        .in_reasoning = reply_in_reasoning(r),
                                        .top_logprob_count = MIN_OF(t->request.top_logprobs, 2)});
-        REQUIRE_OK(reply_push(r, tokens->ids[i], &err));
+        REQUIRE_OK(reply_push(r, token, &err));
         if (t->stream && i == 1) t->api->stream_heartbeat(a);
     }
     REQUIRE_OK(reply_finish(r, &err));

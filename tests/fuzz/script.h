@@ -4,7 +4,7 @@
 #define SLUICE_TESTS_FUZZ_SCRIPT_H
 
 #include "server/answer.h"
-#include "text/tokenizer.h"
+#include "text/chat/reply.h"
 
 #define THINK "\x10"
 #define THINK_END "\x11"
@@ -23,7 +23,10 @@ script_reader script_reader_for(const tokenizer *tok);
 /* With a token for each byte, or else with the longer tokens that the tokenizer would choose. */
 token_list script_tokens(const script_reader *reader, span script, bool bytewise);
 
-/* Stands in for the engine, with a model that says `tokens` whatever the constraints are. */
+/* `wanted`, or the next token after it that the reply allows. */
+int32_t script_obey(const script_reader *reader, reply *r, int32_t wanted);
+
+/* Stands in for the engine, with a model that says `tokens`, or what a grammar allows in their place. */
 sluice_result script_recite(const script_reader *reader, const token_list *tokens, answer *a);
 
 /* In a pattern, ' stands for ". What lies between two ` is repeated, and @ there is the repeat's number. */

@@ -419,25 +419,36 @@ END_TEST
 
 /* ---- Constraints */
 
-static bool allows(token_constraint constraint, int32_t token) {
-    bool listed = false;
-    for (size_t i = 0; i < constraint.count; i++) listed = listed || constraint.ids[i] == token;
-    return constraint.rule == TOKENS_ANY || listed == (constraint.rule == TOKENS_ONLY);
+enum { MASK_WORDS = 1024 };
+
+typedef struct {
+    uint32_t words[MASK_WORDS];
+} token_mask;
+
+static token_mask mask_after(reply *r, draft_tokens drafts) {
+    sluice_error err;
+    token_mask mask = {0};
+    if (chat_mask_bytes(&glm) > sizeof mask || reply_mask(r, drafts, mask.words, &err) != SLUICE_OK)
+        ck_abort_msg("no mask");
+    return mask;
 }
 
-/* A model that obeys the constraint and nothing else: half of its tokens are tags. */
-static void babble(listener *l, uint64_t *seed) {
+/* A model that obeys the mask and nothing else: it tries tags as often as text. */
+static int32_t any_allowed(const token_mask *mask, uint64_t *seed) {
     const int32_t first_special = tag("<|endoftext|>"), specials = tag("/nothink") - first_special;
-    for (int step = 0; step < 100000 && !reply_ended(l->parser); step++) {
-        const token_constraint constraint = reply_constraint(l->parser);
-        int32_t token = random_below(seed, 2) ? first_special + (int32_t)random_below(seed, specials)
-                                              : (int32_t)random_below(seed, first_special);
-        if (constraint.rule == TOKENS_ONLY)
-            token = constraint.ids[random_below(seed, (uint32_t)constraint.count)];
+    for (;;) {
+        const int32_t token = random_below(seed, 2) ? first_special + (int32_t)random_below(seed, specials)
+                                                    : (int32_t)random_below(seed, first_special);
         const span bytes = tokenizer_bytes(tok, token);
-        if (memchr(bytes.data, 0, bytes.size))
-            continue; /* valid in a key, but json_parse() could not check it */
-        if (allows(constraint, token)) push(l, token);
+        /* A zero is valid in a key, but json_parse() could not check it. */
+        if (mask_allows(mask->words, token) && !memchr(bytes.data, 0, bytes.size)) return token;
+    }
+}
+
+static void babble(listener *l, uint64_t *seed) {
+    for (int step = 0; step < 100000 && !reply_ended(l->parser); step++) {
+        const token_mask mask = mask_after(l->parser, (draft_tokens){0});
+        push(l, any_allowed(&mask, seed));
     }
 }
 
@@ -475,16 +486,123 @@ START_TEST(the_cap_closes_the_reasoning_and_then_lets_go) {
     open_listener(&l, (reply_options){
                           .start = REPLY_START_REASONING, .tools = tools, .request.max_reasoning_tokens = 3});
     for (int i = 0; i < 3; i++) {
-        ck_assert_int_eq(reply_constraint(l.parser).rule, TOKENS_ANY);
+        ck_assert(!reply_is_constrained(l.parser));
         push(&l, byte_tokens['r']);
     }
-    const token_constraint at_cap = reply_constraint(l.parser);
-    ck_assert(at_cap.rule == TOKENS_ONLY && at_cap.count == 1 && at_cap.ids[0] == tag("</think>"));
+    token_mask at_cap = mask_after(l.parser, (draft_tokens){0}), closing = {0};
+    mask_allow(closing.words, tag("</think>"));
+    ck_assert_mem_eq(&at_cap, &closing, sizeof closing);
     push(&l, tag("</think>"));
-    ck_assert_int_eq(reply_constraint(l.parser).rule, TOKENS_ANY);
+    ck_assert(!reply_is_constrained(l.parser));
     ck_assert_int_eq(reply_result(l.parser)->reasoning_tokens, 3);
     buffer found = close_listener(&l);
     buffer_free(&found);
+}
+END_TEST
+
+static const char strict_tools[] =
+    "[{\"name\": \"person\", \"strict\": true, \"parameters\": {\"type\": \"object\", \"properties\": {"
+    "\"occupation\": {\"enum\": [\"7\"]}, \"age\": {\"type\": \"integer\", \"minimum\": 7, \"maximum\": 7}},"
+    "\"required\": [\"occupation\", \"age\"], \"additionalProperties\": false}},"
+    "{\"name\": \"ping\", \"strict\": true}, {\"name\": \"loose\"}]";
+
+#define PERSON "[call]person[json]{\"occupation\":\"7\",\"age\":7}"
+
+static const struct {
+    reply_options options;
+    const char *answers[2]; /* what follows the reasoning begins with one of these, and each occurs */
+} shapes[] = {
+    {{.tools = strict_tools, .request = {.tool_choice = SLUICE_TOOLS_NAMED, .tool_name = "person"}},
+     {PERSON, PERSON}},
+    {{.tools = strict_tools,
+      .request = {.tool_choice = SLUICE_TOOLS_REQUIRED,
+                  .allowed_tools = (const char *const[]){"ping", "person"},
+                  .allowed_tool_count = 2}},
+     {PERSON, "[call]ping[json]{}"}},
+    {{.tools = strict_tools,
+      .request = {.json_schema = "{\"const\": 42}",
+                  .allowed_tools = (const char *const[]){"person"},
+                  .allowed_tool_count = 1}},
+     {PERSON, "[text]42"}},
+    {{.tools = strict_tools,
+      .request = {.json_schema = "{\"type\": \"boolean\"}", .tool_choice = SLUICE_TOOLS_NONE}},
+     {"[text]true", "[text]false"}},
+    {{.request = {.choices = (const sluice_text[]){{"yes", 3}, {" né", 4}}, .choice_count = 2}},
+     {"[text]yes", "[text] né"}},
+};
+
+static void open_shaped(listener *l, int shape, bool reasons) {
+    reply_options options = shapes[shape].options;
+    options.start = reasons ? REPLY_START_REASONING : REPLY_START_TEXT;
+    options.request.max_reasoning_tokens = 5;
+    open_listener(l, options);
+}
+
+START_TEST(any_model_answers_in_the_form_that_was_asked) {
+    uint64_t seed = 3;
+    int times[2] = {0};
+    for (int round = 0; round < 200; round++) {
+        listener l;
+        open_shaped(&l, _i, round % 2);
+        babble(&l, &seed);
+        ck_assert_int_le(reply_result(l.parser)->end, SLUICE_END_CALLS);
+        buffer found = close_listener(&l);
+        const span all = buffer_span(&found);
+        const size_t start = MIN_OF(span_find(all, "[call]"), span_find(all, "[text]"));
+        const bool first = span_find(all, shapes[_i].answers[0]) == start,
+                   second = span_find(all, shapes[_i].answers[1]) == start;
+        ck_assert_msg(start < all.size && (first || second) && span_find(all, "[call]loose") == all.size,
+                      "%s", found.data);
+        times[0] += first, times[1] += second;
+        buffer_free(&found);
+    }
+    ck_assert(times[0] > 0 && times[1] > 0);
+}
+END_TEST
+
+START_TEST(a_mask_after_drafts_is_the_mask_after_those_tokens) {
+    uint64_t seed = 4;
+    for (int round = 0; round < 40; round++) {
+        listener l;
+        open_shaped(&l, _i, round % 2);
+        while (!reply_ended(l.parser)) {
+            const token_rule rule = reply_rule(l.parser);
+            int32_t drafts[SLUICE_MAX_DRAFTS];
+            token_mask foreseen[SLUICE_MAX_DRAFTS];
+            int count = 0;
+            do {
+                foreseen[count] = mask_after(l.parser, (draft_tokens){drafts, count});
+                drafts[count] = any_allowed(&foreseen[count], &seed);
+            } while (++count < SLUICE_MAX_DRAFTS && !chat_is_stop(&glm, drafts[count - 1]));
+            const int held = 1 + (int)random_below(&seed, count);
+            for (int i = 0; i < held && token_rules_equal(rule, reply_rule(l.parser)); i++) {
+                const token_mask now = mask_after(l.parser, (draft_tokens){0});
+                if (memcmp(&now, &foreseen[i], sizeof now) != 0) ck_abort_msg("round %d, draft %d", round, i);
+                push(&l, drafts[i]);
+            }
+        }
+        ck_assert_int_le(reply_result(l.parser)->end, SLUICE_END_CALLS);
+        buffer found = close_listener(&l);
+        buffer_free(&found);
+    }
+}
+END_TEST
+
+START_TEST(forced_text_is_offered_with_its_tags) {
+    listener l;
+    open_shaped(&l, 0, true);
+    int32_t tokens[40];
+    ck_assert_int_eq(reply_forced(l.parser, (draft_tokens){0}, tokens, COUNT_OF(tokens)), 0);
+    const draft_tokens closed = {&(int32_t){tag("</think>")}, 1};
+    ck_assert_int_eq(reply_forced(l.parser, closed, tokens, 2), 2);
+    const int count = reply_forced(l.parser, closed, tokens, COUNT_OF(tokens));
+    buffer text = {0};
+    for (int i = 0; i < count; i++) buffer_append(&text, tokenizer_bytes(tok, tokens[i]));
+    ck_assert_str_eq(text.data, "<tool_call>person<arg_key>occupation</arg_key><arg_value>7</arg_value>"
+                                "<arg_key>age</arg_key><arg_value>7</arg_value></tool_call>");
+    buffer_free(&text);
+    text = close_listener(&l);
+    buffer_free(&text);
 }
 END_TEST
 
@@ -501,6 +619,13 @@ START_TEST(options_that_cannot_be_met_are_refused) {
                               .request.tool_name = "later"};
     ASSERT_FAILS(open_reply(&r, &glm, &options, &err), SLUICE_E_ARGUMENT,
                  "\"later\", which is not among the 3 tools");
+    reply_options shaped = {.start = REPLY_START_TEXT, .request.json_schema = "null"};
+    ASSERT_FAILS(open_reply(&r, &glm, &shaped, &err), SLUICE_E_ARGUMENT, "not null");
+    shaped.request.json_schema = "{\"not\": {\"type\": \"string\"}}";
+    ASSERT_FAILS(open_reply(&r, &glm, &shaped, &err), SLUICE_E_ARGUMENT, "not");
+    shaped.request.choices = &(sluice_text){"a", 1};
+    shaped.request.choice_count = 1;
+    ASSERT_FAILS(open_reply(&r, &glm, &shaped, &err), SLUICE_E_ARGUMENT, "can have no JSON schema");
     tokenizer *lacking = NULL;
     chat_template chat;
     ASSERT_OK(open_template(patched_fixture("<arg_key>", "<arg_xxx>").text, &lacking, &chat, &err));
@@ -524,6 +649,9 @@ Suite *test_suite(void) {
     tcase_add_loop_test(tests, any_one_tag_may_be_left_out_doubled_replaced_or_exchanged, 0, 120);
     tcase_add_loop_test(tests, tool_choice_holds_for_any_model, SLUICE_TOOLS_AUTO, SLUICE_TOOLS_NAMED + 1);
     tcase_add_test(tests, the_cap_closes_the_reasoning_and_then_lets_go);
+    tcase_add_loop_test(tests, any_model_answers_in_the_form_that_was_asked, 0, COUNT_OF(shapes));
+    tcase_add_loop_test(tests, a_mask_after_drafts_is_the_mask_after_those_tokens, 0, COUNT_OF(shapes));
+    tcase_add_test(tests, forced_text_is_offered_with_its_tags);
     tcase_add_test(tests, options_that_cannot_be_met_are_refused);
     suite_add_tcase(suite, tests);
     return suite;

@@ -17,7 +17,7 @@ sluice_status bench_steps_open(bench_steps *b, sluice_error *err) {
     if (!b->tokens || !b->states)
         return FAIL(err, SLUICE_E_MEMORY, "no memory for a benchmark's tokens and saved states");
     for (int user = 0; user < b->users; user++)
-        sampler_begin(b->sequences[user].sampler, &e->file->sampling, NULL, 0);
+        sampler_begin(b->sequences[user].sampler, &(sampler_options){.sampling = e->file->sampling});
     return b->routes ? forced_routing_open(&b->forcing, e->stage, b->routes, err) : SLUICE_OK;
 }
 
@@ -67,7 +67,8 @@ static sluice_status prefill(bench_steps *b, sequence *s, int tokens, timing *ti
         }
         batch_segment segment;
         TRY(sequence_segment(s, make_up_tokens(b, 0, rows), rows, &segment, err));
-        const sample_request sampling = sampler_draw(s->sampler, s->length + rows);
+        draw sampling;
+        TRY(sampler_draw(s->sampler, s->length + rows, (draft_tokens){0}, &sampling, err));
         if (tokens == 0) segment.sampling = &sampling;
 
         const double start = clock_seconds();
@@ -80,12 +81,14 @@ static sluice_status prefill(bench_steps *b, sequence *s, int tokens, timing *ti
 /* Checks as many drafts as were drafted, though not those tokens. */
 static sluice_status decode(bench_steps *b, bool cycle, timing *time, sluice_error *err) {
     batch_segment segments[DECODE_ROWS];
-    sample_request sampling[DECODE_ROWS];
+    draw sampling[DECODE_ROWS];
     const int drafts = b->sequences->draft_count, rows = 1 + drafts;
     for (int user = 0, row = 0; user < b->users; user++, row += rows) {
         sequence *s = &b->sequences[user];
         TRY(sequence_segment(s, make_up_tokens(b, row, rows), rows, &segments[user], err));
-        for (int i = 0; i < rows; i++) sampling[row + i] = sampler_draw(s->sampler, s->length + 1 + i);
+        for (int i = 0; i < rows; i++)
+            TRY(sampler_draw(s->sampler, s->length + 1 + i, (draft_tokens){segments[user].tokens + 1, i},
+                             &sampling[row + i], err));
         segments[user].sampling = &sampling[row];
         segments[user].drafts = drafts;
         s->draft_count = 0;

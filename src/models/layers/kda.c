@@ -115,7 +115,7 @@ static workspace_needs needs(const model_config *model, const sublayer *s, works
 static activations activations_of(const layer_pass *l) {
     arena memory = temporary_memory(l), log = {l->cache[INPUT_LOG], 0};
     activations a = lay_out(&l->self->kda, l->work->rows, &memory);
-    if (l->pass->step.decode && log.base) a.in = lay_out_inputs(&l->self->kda, DECODE_ROWS, &log);
+    if (l->pass->step.decode) a.in = lay_out_inputs(&l->self->kda, DECODE_ROWS, &log);
     return a;
 }
 

@@ -1,7 +1,6 @@
 /* Drawing a token: see sampling.h. */
 #include "base/arith.h"
 #include "ops/cpu/cpu.h"
-#include "ops/rank.h"
 #include "ops/sampling.h"
 
 typedef struct {
@@ -45,12 +44,10 @@ static int32_t draw(const candidates *c, const sample_request *request) {
 
 static int32_t sample_row(const sample_op *op, int64_t row, float *adjusted) {
     const sample_request *request = &op->requests[row];
-    const token_adjustment *adjustments = op->adjustments + (int64_t)request->adjustments * op->vocab;
     int32_t best = 0;
     for (int t = 0; t < op->vocab; t++) {
-        const float logit = op->logits[row * op->vocab + t];
-        if (!isfinite(logit)) return SAMPLE_NOT_FINITE;
-        adjusted[t] = adjusted_logit(logit, adjustments[t]);
+        if (!isfinite(op->logits[row * op->vocab + t])) return SAMPLE_NOT_FINITE;
+        adjusted[t] = adjusted_logit(op, row, t);
         if (adjusted[t] > adjusted[best]) best = t;
     }
     if (adjusted[best] == -INFINITY) return SAMPLE_ALL_BANNED;
@@ -58,6 +55,32 @@ static int32_t sample_row(const sample_op *op, int64_t row, float *adjusted) {
     return draw(&(candidates){adjusted, op->vocab, adjusted[best], request->temperature}, request);
 }
 
+/* The highest raw rank under `limit`; 0 if there is none. */
+static uint64_t rank_below(const sample_op *op, int64_t row, uint64_t limit) {
+    uint64_t best = 0;
+    for (int t = 0; t < op->vocab; t++) {
+        const uint64_t rank = raw_rank(op, row, t);
+        if (rank < limit) best = MAX_OF(best, rank);
+    }
+    return best;
+}
+
+static void write_logprobs(const sample_op *op, int64_t row) {
+    const uint64_t best = rank_below(op, row, UINT64_MAX);
+    uint64_t total = 0;
+    for (int t = 0; t < op->vocab; t++) total += raw_mass(raw_rank(op, row, t), best);
+
+    draw_logprobs *out = &op->logprobs[row];
+    out->drawn = logprob_of(raw_rank(op, row, op->tokens[row]), best, total).logprob;
+    out->top_count = 0;
+    for (uint64_t rank = best; rank && out->top_count < op->requests[row].top_logprobs;
+         rank = rank_below(op, row, rank))
+        out->top[out->top_count++] = logprob_of(rank, best, total);
+}
+
 void cpu_sample(backend *be, const step *s, const sample_op *op) {
-    for (int row = 0; row < s->rows; row++) op->tokens[row] = sample_row(op, row, be->scratch);
+    for (int row = 0; row < s->rows; row++) {
+        op->tokens[row] = sample_row(op, row, be->scratch);
+        if (op->requests[row].logprobs && op->tokens[row] >= 0) write_logprobs(op, row);
+    }
 }

@@ -3,7 +3,10 @@
  * The draw among the kept tokens is also the draw among all, whenever that one is kept. So top-p needs no
  * threshold: draw, and weigh the tokens above the winner to see whether it is inside the nucleus. If not,
  * nothing at or below it is, and the draw is repeated above it. The first round is spread over many blocks.
- * One block runs any later rounds, and top-k. */
+ * One block runs any later rounds, and top-k.
+ *
+ * Logprobs ride along in the same launches: each part lists its likeliest tokens, then sums its mass, and the
+ * last block merges the lists. */
 #include "ops/cuda/collective.cuh"
 
 extern "C" {
@@ -19,7 +22,10 @@ typedef unsigned long long wide; /* as warp shuffles name it */
 struct part_results {
     wide best[SAMPLE_PARTS], drawn[SAMPLE_PARTS]; /* by rank_with_index() */
     wide total_mass[SAMPLE_PARTS], mass_above[SAMPLE_PARTS];
+    wide likeliest[SLUICE_MAX_TOP_LOGPROBS][SAMPLE_PARTS]; /* by raw_rank(), highest first */
+    wide raw_mass[SAMPLE_PARTS];
 };
+static_assert(sizeof(part_results) == SAMPLE_PARTS * SAMPLE_PART_BYTES, "the scratch memory has room");
 
 constexpr wide NOT_FINITE = ~0ull; /* as `best` */
 
@@ -37,7 +43,7 @@ DEVICE wide over_parts(const wide (&values)[SAMPLE_PARTS], Combine combine) {
 
 /* A row, as the blocks of one launch divide it. */
 struct row_view {
-    sample_request request;
+    const sample_request &request;
     const float *logits;
     part_results *parts;
     int first, stride, vocab;
@@ -49,7 +55,7 @@ struct row_view {
           stride(gridDim.x * blockDim.x), vocab(a.op.vocab), best(over_parts(parts->best, larger_value())) {}
 
     MEMBER float best_logit() const {
-        return rank_value((uint32_t)(best >> 32));
+        return ranked_value(best);
     }
     MEMBER bool is_random() const {
         return request.temperature > 0 && isfinite(best_logit());
@@ -88,25 +94,76 @@ struct row_view {
     }
 };
 
+/* ---- Logprobs */
+
+/* The highest of the block's values under `limit`; 0 if there is none. */
+template <typename ValueAt>
+DEVICE wide highest_below(wide limit, int first, int stride, int count, ValueAt value_at) {
+    wide highest = 0;
+    for (int i = first; i < count; i += stride) {
+        const wide value = value_at(i);
+        if (value < limit) highest = larger_value()(highest, value);
+    }
+    return block_reduce(highest, larger_value());
+}
+
+DEVICE void list_likeliest(const sample_op &op, int64_t row, part_results *parts) {
+    wide rank = ~0ull;
+    for (int i = 0; i < max(op.requests[row].top_logprobs, 1); i++) {
+        rank = highest_below(rank, blockIdx.x * PART_THREADS + threadIdx.x, SAMPLE_PARTS * PART_THREADS,
+                             op.vocab, [&](int t) { return (wide)raw_rank(&op, row, t); });
+        if (threadIdx.x == 0) parts->likeliest[i][blockIdx.x] = rank;
+    }
+}
+
+DEVICE void sum_raw_mass(const sample_op &op, const row_view &row) {
+    const wide best = over_parts(row.parts->likeliest[0], larger_value());
+    wide mass = 0;
+    for (int t = row.first; t < op.vocab; t += row.stride)
+        mass += raw_mass(raw_rank(&op, blockIdx.y, t), best);
+    mass = block_sum(mass);
+    if (threadIdx.x == 0) row.parts->raw_mass[blockIdx.x] = mass;
+}
+
+DEVICE void write_logprobs(const sample_op &op, const row_view &row, int32_t token) {
+    const wide best = over_parts(row.parts->likeliest[0], larger_value()),
+               total = over_parts(row.parts->raw_mass, add_values());
+    const int wanted = row.request.top_logprobs;
+    draw_logprobs *out = &op.logprobs[blockIdx.y];
+    int count = 0;
+    for (wide rank = best; rank && count < wanted; count++) {
+        if (threadIdx.x == 0) out->top[count] = logprob_of(rank, best, total);
+        rank = highest_below(rank, threadIdx.x, FINISH_THREADS, wanted * SAMPLE_PARTS,
+                             [&](int i) { return row.parts->likeliest[i / SAMPLE_PARTS][i % SAMPLE_PARTS]; });
+    }
+    if (threadIdx.x != 0) return;
+    out->top_count = count;
+    out->drawn = logprob_of(raw_rank(&op, blockIdx.y, token), best, total).logprob;
+}
+
+/* ---- The launches */
+
 static __global__ void __launch_bounds__(PART_THREADS) adjust_kernel(KERNEL_PARAMETERS(sample_args)) {
     const sample_op &op = a.op;
     const int64_t row = blockIdx.y;
-    const token_adjustment *adjustments = op.adjustments + (int64_t)op.requests[row].adjustments * op.vocab;
+    const bool logprobs = op.requests[row].logprobs;
     begin_kernel(stamp);
     wide best = 0;
 #pragma unroll 5
     for (int t = blockIdx.x * PART_THREADS + threadIdx.x; t < op.vocab; t += SAMPLE_PARTS * PART_THREADS) {
-        const float logit = op.logits[row * op.vocab + t], adjusted = adjusted_logit(logit, adjustments[t]);
+        const float logit = op.logits[row * op.vocab + t], adjusted = adjusted_logit(&op, row, t);
         a.adjusted[row * op.vocab + t] = adjusted;
         best = larger_value()(best, isfinite(logit) ? (wide)rank_with_index(adjusted, t) : NOT_FINITE);
     }
     best = block_reduce(best, larger_value());
     if (threadIdx.x == 0) a.parts[row].best[blockIdx.x] = best;
+    if (logprobs) list_likeliest(op, row, a.parts + row);
 }
 
 static __global__ void __launch_bounds__(PART_THREADS) draw_kernel(KERNEL_PARAMETERS(sample_args)) {
     begin_kernel(stamp);
     const row_view row(a);
+    if (row.request.logprobs && row.best != NOT_FINITE) sum_raw_mass(a.op, row);
     if (!row.is_random() || row.has_top_k()) return;
     const wide drawn = row.draw(0);
     if (threadIdx.x == 0) row.parts->drawn[blockIdx.x] = drawn;
@@ -146,6 +203,7 @@ static __global__ void __launch_bounds__(FINISH_THREADS) finish_kernel(KERNEL_PA
     if (row.best_logit() == -INFINITY) token = SAMPLE_ALL_BANNED;
     if (row.best == NOT_FINITE) token = SAMPLE_NOT_FINITE;
     if (threadIdx.x == 0) a.op.tokens[blockIdx.y] = token;
+    if (row.request.logprobs && token >= 0) write_logprobs(a.op, row, token);
 }
 
 void cuda_sample(backend *be, const step *s, const sample_op *op) {

@@ -5,16 +5,9 @@
 #include "base/arith.h"
 #include "base/emit.h"
 
-/* The type of a JSON value that begins with this byte; 0 if none does. */
-static unsigned type_starting_with(char byte) {
-    switch (byte) {
-    case '{': return VALUE_OBJECT;
-    case '[': return VALUE_ARRAY;
-    case 't':
-    case 'f': return VALUE_BOOLEAN;
-    case 'n': return VALUE_NULL;
-    default: return byte == '-' || (byte >= '0' && byte <= '9') ? VALUE_NUMBER : 0;
-    }
+/* Of one of the types. A string is never written as JSON, so any quotes around it are its own. */
+static bool may_be_json(span text, unsigned types) {
+    return types & ~JSON_STRING & json_type_starting_with((uint8_t)text.data[0]);
 }
 
 void arguments_open(argument_writer *w, json_object *tool) {
@@ -55,7 +48,7 @@ void argument_begin(argument_writer *w, span key) {
 void argument_append(argument_writer *w, span text) {
     if (text.size == 0) return;
     const bool first = !w->in_string && w->value.size == 0;
-    if (first && (w->types & VALUE_STRING) && !(w->types & type_starting_with(text.data[0]))) {
+    if (first && (w->types & JSON_STRING) && !may_be_json(text, w->types)) {
         w->in_string = true;
         buffer_append_byte(&w->json, '"');
     }
@@ -144,7 +137,7 @@ static void python_to_json(buffer *out, span text) {
 
 /* Writes `text` if it is JSON of one of the types. */
 static bool write_if_json(argument_writer *w, span text, unsigned types) {
-    if (text.size == 0 || !(types & type_starting_with(text.data[0]))) return false;
+    if (text.size == 0 || !may_be_json(text, types)) return false;
     json_object *parsed;
     const sluice_status status = json_parse(text, &parsed, NULL);
     json_object_put(parsed);
@@ -160,7 +153,7 @@ static bool write_if_python(argument_writer *w, span text) {
     buffer json = {0};
     python_to_json(&json, quoted ? (span){text.data + 1, text.size - 2} : text);
     w->json.failed |= json.failed;
-    const bool written = write_if_json(w, buffer_span(&json), w->types | VALUE_BOOLEAN | VALUE_NULL);
+    const bool written = write_if_json(w, buffer_span(&json), w->types | JSON_BOOLEAN | JSON_NULL);
     buffer_free(&json);
     return written;
 }
@@ -172,7 +165,7 @@ void argument_end(argument_writer *w) {
     }
     const span raw = buffer_span(&w->value), trimmed = span_trim(raw);
     /* Where a string is allowed, "7\n" is one: as a number it would lose its newline. */
-    const bool written = w->types & VALUE_STRING
+    const bool written = w->types & JSON_STRING
                              ? write_if_json(w, trimmed.size == raw.size ? raw : (span){0}, w->types)
                              : write_if_json(w, trimmed, w->types) || write_if_python(w, trimmed);
     if (!written) json_write_string(&w->json, raw);

@@ -4,6 +4,7 @@
 #ifndef SLUICE_TEXT_CHAT_CHAT_H
 #define SLUICE_TEXT_CHAT_CHAT_H
 
+#include "base/token_mask.h"
 #include "text/tokenizer.h"
 
 /* How a family of models writes conversations. format.h says what one consists of. */
@@ -28,6 +29,11 @@ sluice_status chat_template_load(chat_template *out, const chat_format *format, 
                                  const gguf *file, sluice_error *err);
 
 bool chat_is_stop(const chat_template *t, int32_t token);
+
+/* Of a mask of its tokens. */
+static inline size_t chat_mask_bytes(const chat_template *t) {
+    return token_mask_words(tokenizer_size(t->tok)) * sizeof(uint32_t);
+}
 
 typedef struct {
     token_list tokens;

@@ -12,6 +12,12 @@
 
 typedef struct renderer renderer;
 
+/* What a grammar must know of a format. */
+typedef struct {
+    int32_t reasoning_end;
+    grammar_call_format call;
+} chat_tags;
+
 struct chat_format {
     /* The tokens that end a turn. Files differ in which keys they carry, so the spelling comes first. */
     struct {
@@ -24,8 +30,8 @@ struct chat_format {
     /* Renders a conversation that has passed its checks, with a boundary around each message. */
     void (*render)(renderer *r);
 
-    /* Sets r->parser, which close_parser() frees after a failure too. `options` is as in reply_open(). */
-    sluice_status (*open_parser)(reply *r, const sluice_request *options, sluice_error *err);
+    /* Sets r->parser, which close_parser() frees after a failure too. */
+    sluice_status (*open_parser)(reply *r, sluice_error *err);
     void (*close_parser)(reply *r);
 
     /* Takes a token and the characters that it completes, so that a tag may be either. The token is
@@ -36,7 +42,11 @@ struct chat_format {
      */
     sluice_status (*finish)(reply *r, bool cut, sluice_error *err);
 
-    token_constraint (*constrain)(reply *r);
+    /* With `for_calls`, it fails if the vocabulary lacks any of theirs. */
+    sluice_status (*find_tags)(const tokenizer *tok, bool for_calls, chat_tags *out, sluice_error *err);
+
+    /* Enforces the cap on reasoning; and where there is no grammar, "no calls" and "one call". */
+    token_rule (*rule)(const reply *r);
 };
 
 /* ---- Rendering. After the first failure these do nothing, so that a renderer reads like its template. */
@@ -80,6 +90,7 @@ struct reply {
     reply_start start;
     sluice_request options; /* without the pointers that the caller may have freed */
     tool_set tools;
+    constraint constraint;
     void *parser; /* the format's own; NULL in a raw reply */
 
     bool in_reasoning, in_call, ended;
@@ -103,9 +114,5 @@ void reply_close_call(reply *r);
 
 /* Ends the reply as cut short, because what the model wrote has no one reading. */
 void reply_give_up(reply *r);
-
-static inline bool reply_forces_call(const reply *r) {
-    return r->options.tool_choice == SLUICE_TOOLS_REQUIRED || r->options.tool_choice == SLUICE_TOOLS_NAMED;
-}
 
 #endif

@@ -30,20 +30,15 @@ const char *glm_tag_spelling(glm_tag tag);
 /* Where the model is, going by the tags that it wrote last. */
 typedef enum {
     IN_REASONING,
-    IN_TEXT,
-    IN_NAME,      /* after <tool_call>, which may yet turn out to be prose */
-    IN_KEY,       /* after <arg_key> */
-    AFTER_KEY,    /* after </arg_key> */
-    IN_VALUE,     /* after <arg_value> */
-    AT_VALUE_END, /* after </arg_value>, which may yet turn out to be part of the value */
-    AT_CALL_END,  /* after a </tool_call> inside a value, of which the same is true */
-    AFTER_CALL    /* after the </tool_call> of a call that is not yet reported as finished */
+    NEAR_CALL_END, /* after a </arg_value> or a </tool_call>, which may yet turn out to be part of a value */
+    AFTER_CALL,    /* after the </tool_call> of a call that is not yet reported as finished */
+    ELSEWHERE
 } glm_place;
 
 /* A search of the queue for the tag that closes the open value. It resumes as the queue grows. */
 typedef struct {
     size_t next, open_quotes, closing_tag;
-    char previous, before_previous;
+    char previous;
     bool at_closing_tag;
     bool likely_slip; /* what the tags at the front are if the search fails */
 } closing_search;
@@ -64,27 +59,18 @@ typedef struct {
     bool quotes_tags, quotes_argument_tags;
     closing_search search;
     int failed_searches;
-
-    /* The constraint. */
-    token_list name_tokens; /* since the last <tool_call> */
-    token_list *callable;   /* when a call is forced: the names that it may have, sorted by their ids */
-    size_t callable_count;
-    int32_t *listed; /* what glm_constrain() returns */
 } glm_parser;
 
 glm_place glm_place_of(const glm_parser *p);
 
-/* At AT_CALL_END: whether a stop token would be taken to end the call. */
-bool glm_may_stop(const glm_parser *p);
-
-/* Checks that the options can be enforced, and fills `callable` and `listed`. */
-sluice_status glm_prepare_constraint(glm_parser *p, span tool_name, sluice_error *err);
+sluice_status glm_require_tag(const tokenizer *tok, glm_tag tag, sluice_error *err);
 
 /* As in chat_format. */
-sluice_status glm_open_parser(reply *r, const sluice_request *options, sluice_error *err);
+sluice_status glm_open_parser(reply *r, sluice_error *err);
 void glm_close_parser(reply *r);
 sluice_status glm_parse(reply *r, int32_t token, span text, sluice_error *err);
 sluice_status glm_finish(reply *r, bool cut, sluice_error *err);
-token_constraint glm_constrain(reply *r);
+sluice_status glm_find_tags(const tokenizer *tok, bool for_calls, chat_tags *out, sluice_error *err);
+token_rule glm_rule(const reply *r);
 
 #endif

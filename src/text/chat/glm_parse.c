@@ -79,8 +79,7 @@ static span name_at(const glm_parser *p, size_t index) {
 
 /* A tool that does not exist is still reported, so that the client can tell the model. */
 static bool is_callable(const glm_parser *p, span name) {
-    return is_tool(p, name) ||
-           (!p->reply->in_reasoning && !reply_forces_call(p->reply) && looks_like_name(name));
+    return is_tool(p, name) || (!p->reply->in_reasoning && looks_like_name(name));
 }
 
 /* ---- What follows a name or a value */
@@ -200,7 +199,6 @@ static verdict find_closing_tag(glm_parser *p) {
         s->closing_tag = s->next;
         if (symbol == 'v' && s->open_quotes > 0) s->open_quotes--;
         if (symbol == 'V' && is_one_of(s->previous, "Kk")) s->open_quotes++;
-        s->before_previous = s->previous;
         s->previous = symbol;
     }
     return VERDICT_WAIT;
@@ -409,19 +407,12 @@ static bool step_in_prose(glm_parser *p) {
 glm_place glm_place_of(const glm_parser *p) {
     const size_t count = lookahead_count(&p->queue);
     const outline o = lookahead_outline(&p->queue, 0);
-    if (!p->reply->in_call)
-        return o.symbols[0] == 'C' ? IN_NAME : p->reply->in_reasoning ? IN_REASONING : IN_TEXT;
-    if (!p->in_value) return o.symbols[0] == 'c' ? AFTER_CALL : strchr(o.symbols, 'k') ? AFTER_KEY : IN_KEY;
-    if (count == 0) return IN_VALUE;
-    const size_t last = count - (count > 1 && symbol_at(p, count - 1) == SYMBOL_BLANK ? 2 : 1);
-    if (symbol_at(p, last) == 'v' && (p->search.next == 0 || p->search.at_closing_tag)) return AT_VALUE_END;
-    return symbol_at(p, last) == 'c' ? AT_CALL_END : IN_VALUE;
-}
-
-bool glm_may_stop(const glm_parser *p) {
-    const closing_search *s = &p->search;
-    if (p->reply->decoder.held_size) return false; /* half a character follows, so the tag was text */
-    return s->next == 0 ? !p->quotes_argument_tags : s->likely_slip || s->before_previous == 'v';
+    if (!p->reply->in_call) return p->reply->in_reasoning && o.symbols[0] != 'C' ? IN_REASONING : ELSEWHERE;
+    if (!p->in_value) return o.symbols[0] == 'c' ? AFTER_CALL : ELSEWHERE;
+    if (count == 0) return ELSEWHERE;
+    const char last = symbol_at(p, count - (count > 1 && symbol_at(p, count - 1) == SYMBOL_BLANK ? 2 : 1));
+    const bool closes_value = last == 'v' && (p->search.next == 0 || p->search.at_closing_tag);
+    return closes_value || last == 'c' ? NEAR_CALL_END : ELSEWHERE;
 }
 
 static sluice_status take(glm_parser *p, char symbol, span text, int tokens, sluice_error *err) {
@@ -437,10 +428,8 @@ static sluice_status take(glm_parser *p, char symbol, span text, int tokens, slu
 sluice_status glm_parse(reply *r, int32_t token, span text, sluice_error *err) {
     glm_parser *p = r->parser;
     if (token == TOKEN_NONE) return take(p, SYMBOL_WORD, text, 0, err);
-    if (token == p->tags[TAG_CALL]) p->name_tokens.count = 0;
     for (int tag = 0; tag < TAG_OTHER; tag++)
         if (token == p->tags[tag]) return take(p, tags[tag].symbol, text, 1, err);
-    if (glm_place_of(p) == IN_NAME) TRY(token_list_push(&p->name_tokens, token, err));
     return take(p, SYMBOL_WORD, text, 1, err);
 }
 
@@ -448,22 +437,18 @@ sluice_status glm_finish(reply *r, bool cut, sluice_error *err) {
     return take(r->parser, cut ? SYMBOL_CUT : SYMBOL_STOP, (span){0}, 0, err);
 }
 
-sluice_status glm_open_parser(reply *r, const sluice_request *options, sluice_error *err) {
+sluice_status glm_open_parser(reply *r, sluice_error *err) {
     glm_parser *p = calloc(1, sizeof *p);
     if (!p) return FAIL(err, SLUICE_E_MEMORY, "out of memory for a reply");
     r->parser = p;
     p->reply = r;
     for (int tag = 0; tag < TAG_OTHER; tag++)
         p->tags[tag] = tokenizer_special(r->chat->tok, tags[tag].spelling);
-    return glm_prepare_constraint(p, span_of(options->tool_name), err);
+    return r->start == REPLY_START_REASONING ? glm_require_tag(r->chat->tok, TAG_THINK_END, err) : SLUICE_OK;
 }
 
 void glm_close_parser(reply *r) {
     glm_parser *p = r->parser;
-    for (size_t i = 0; i < p->callable_count; i++) token_list_free(&p->callable[i]);
-    free(p->callable);
-    free(p->listed);
-    token_list_free(&p->name_tokens);
     lookahead_free(&p->queue);
     free(p);
 }

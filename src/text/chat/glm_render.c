@@ -232,4 +232,5 @@ const chat_format GLM_CHAT_FORMAT = {.stops = {{"<|endoftext|>", "tokenizer.ggml
                                      .close_parser = glm_close_parser,
                                      .parse = glm_parse,
                                      .finish = glm_finish,
-                                     .constrain = glm_constrain};
+                                     .find_tags = glm_find_tags,
+                                     .rule = glm_rule};

@@ -113,6 +113,7 @@ sluice_status reply_push(reply *r, int32_t token, sluice_error *err) {
         TRY(parse_characters(r, TOKEN_NONE, err));
     }
     if (stop) return finish(r, false, err);
+    TRY(constraint_push(&r->constraint, token, err));
     utf8_stream_push(&r->decoder, tokenizer_bytes(r->chat->tok, token), &r->characters);
     return parse_characters(r, token, err);
 }
@@ -121,8 +122,27 @@ sluice_status reply_finish(reply *r, sluice_error *err) {
     return finish(r, true, err);
 }
 
-token_constraint reply_constraint(reply *r) {
-    return r->parser && !r->ended ? r->chat->format->constrain(r) : (token_constraint){.rule = TOKENS_ANY};
+token_rule reply_rule(const reply *r) {
+    return r->parser && !r->ended ? r->chat->format->rule(r) : NO_TOKEN_RULE;
+}
+
+bool reply_is_constrained(const reply *r) {
+    return r->constraint.matcher || !token_rules_equal(reply_rule(r), NO_TOKEN_RULE);
+}
+
+sluice_status reply_mask(reply *r, draft_tokens drafts, uint32_t *mask, sluice_error *err) {
+    const token_rule rule = reply_rule(r);
+    if (rule.only == TOKEN_NONE && r->constraint.matcher)
+        TRY(constraint_mask(&r->constraint, drafts, mask, err));
+    else
+        memset(mask, rule.only == TOKEN_NONE ? 0xff : 0, chat_mask_bytes(r->chat));
+    if (rule.only != TOKEN_NONE) mask_allow(mask, rule.only);
+    if (rule.banned != TOKEN_NONE) mask_forbid(mask, rule.banned);
+    return SLUICE_OK;
+}
+
+int reply_forced(reply *r, draft_tokens drafts, int32_t *tokens, int room) {
+    return constraint_forced(&r->constraint, drafts, tokens, room);
 }
 
 bool reply_in_reasoning(const reply *r) {
@@ -137,17 +157,6 @@ const sluice_result *reply_result(const reply *r) {
     return &r->result;
 }
 
-static sluice_status check_tool_choice(const reply *r, span name, sluice_error *err) {
-    if ((unsigned)r->options.tool_choice > SLUICE_TOOLS_NAMED)
-        return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a tool choice", r->options.tool_choice);
-    if (reply_forces_call(r) && (r->start == REPLY_START_RAW || r->tools.count == 0))
-        return FAIL(err, SLUICE_E_ARGUMENT, "tool_choice asks for a call, but no tools are defined");
-    if (r->options.tool_choice == SLUICE_TOOLS_NAMED && !tool_find(&r->tools, name))
-        return FAIL(err, SLUICE_E_ARGUMENT, "tool_choice names \"%s\", which is not among the %zu tools",
-                    utf8_excerpt_of(name).text, r->tools.count);
-    return SLUICE_OK;
-}
-
 static sluice_status prepare(reply *r, const char *tools, const sluice_request *options, sluice_error *err) {
     r->options =
         (sluice_request){.tool_choice = options->tool_choice,
@@ -157,8 +166,8 @@ static sluice_status prepare(reply *r, const char *tools, const sluice_request *
                          .user = options->user};
     TRY(tool_set_parse(&r->tools, tools, err));
     TRY(stop_open(&r->stops, options->stops, options->stop_count, err));
-    TRY(check_tool_choice(r, span_of(options->tool_name), err));
-    return r->start == REPLY_START_RAW ? SLUICE_OK : r->chat->format->open_parser(r, options, err);
+    TRY(constraint_open(&r->constraint, r->chat, r->start, &r->tools, options, err));
+    return r->start == REPLY_START_RAW ? SLUICE_OK : r->chat->format->open_parser(r, err);
 }
 
 sluice_status reply_open(reply **out, const chat_template *chat, reply_start start, const char *tools,
@@ -183,6 +192,7 @@ void reply_close(reply *r) {
     buffer_free(&r->released);
     buffer_free(&r->event_text);
     stop_close(r->stops);
+    constraint_close(&r->constraint);
     tool_set_free(&r->tools);
     free(r);
 }

@@ -117,9 +117,9 @@ static unsigned type_named(json_object *name) {
     static const struct {
         const char *name;
         unsigned type;
-    } names[] = {{"string", VALUE_STRING},   {"integer", VALUE_NUMBER}, {"number", VALUE_NUMBER},
-                 {"boolean", VALUE_BOOLEAN}, {"null", VALUE_NULL},      {"array", VALUE_ARRAY},
-                 {"object", VALUE_OBJECT}};
+    } names[] = {{"string", JSON_STRING},   {"integer", JSON_NUMBER}, {"number", JSON_NUMBER},
+                 {"boolean", JSON_BOOLEAN}, {"null", JSON_NULL},      {"array", JSON_ARRAY},
+                 {"object", JSON_OBJECT}};
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (span_equal(json_text(name), span_of(names[i].name))) return names[i].type;
     return 0;
@@ -127,12 +127,12 @@ static unsigned type_named(json_object *name) {
 
 static unsigned type_of(json_object *value) {
     switch (json_object_get_type(value)) {
-    case json_type_null: return VALUE_NULL;
-    case json_type_boolean: return VALUE_BOOLEAN;
-    case json_type_string: return VALUE_STRING;
-    case json_type_array: return VALUE_ARRAY;
-    case json_type_object: return VALUE_OBJECT;
-    default: return VALUE_NUMBER;
+    case json_type_null: return JSON_NULL;
+    case json_type_boolean: return JSON_BOOLEAN;
+    case json_type_string: return JSON_STRING;
+    case json_type_array: return JSON_ARRAY;
+    case json_type_object: return JSON_OBJECT;
+    default: return JSON_NUMBER;
     }
 }
 
@@ -149,7 +149,7 @@ static unsigned read_stated_types(json_object *schema) {
 
 /* An enum may be long, so the schema keeps the answer: as its user data, an address in `answers`. */
 static unsigned stated_types(json_object *schema) {
-    static const char answers[VALUE_ANY + 1] = "";
+    static const char answers[JSON_ANY + 1] = "";
     if (!json_object_is_type(schema, json_type_object)) return 0;
     if (!json_object_get_userdata(schema))
         json_object_set_userdata(schema, (void *)&answers[read_stated_types(schema)], NULL);
@@ -157,12 +157,12 @@ static unsigned stated_types(json_object *schema) {
 }
 
 static unsigned schema_types(schema_walk *walk, json_object *schema) {
-    if (!may_visit(walk, schema)) return VALUE_ANY;
+    if (!may_visit(walk, schema)) return JSON_ANY;
     unsigned types = stated_types(schema);
     if (!types) types = schema_types(walk, referenced_schema(walk, schema));
     for (size_t c = 0; c < COUNT_OF(combinators); c++) {
         json_object *parts = json_member(schema, combinators[c]);
-        unsigned in_any = 0, in_all = VALUE_ANY;
+        unsigned in_any = 0, in_all = JSON_ANY;
         for (size_t i = 0, count = parts_in_reach(walk, parts); i < count; i++) {
             const unsigned part = schema_types(walk, json_object_array_get_idx(parts, i));
             in_any |= part;
@@ -170,8 +170,7 @@ static unsigned schema_types(schema_walk *walk, json_object *schema) {
         }
         if (json_length(parts)) types &= strcmp(combinators[c], "allOf") == 0 ? in_all : in_any;
     }
-    if (json_object_get_boolean(json_member(schema, "nullable")))
-        types |= VALUE_NULL; /* OpenAPI's spelling */
+    if (json_object_get_boolean(json_member(schema, "nullable"))) types |= JSON_NULL; /* OpenAPI's spelling */
     return types;
 }
 
@@ -200,5 +199,5 @@ unsigned tool_argument_types(json_object *tool, const char *key) {
     schema_walk walk = {.root = json_member(tool, "parameters")};
     unsigned types = property_types(&walk, walk.root, key);
     if (!types) types = schema_types(&walk, json_member(walk.root, "additionalProperties"));
-    return types ? types : VALUE_ANY;
+    return types ? types : JSON_ANY;
 }

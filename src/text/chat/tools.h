@@ -4,6 +4,7 @@
 #define SLUICE_TEXT_CHAT_TOOLS_H
 
 #include "base/json.h"
+#include "base/json_types.h"
 
 enum { TOOL_MAX_NAME_BYTES = 256 };
 
@@ -12,17 +13,6 @@ typedef struct {
     span *sorted_names;
     size_t count;
 } tool_set;
-
-/* A set of JSON types. Integers are numbers. */
-enum {
-    VALUE_STRING = 1,
-    VALUE_NUMBER = 2,
-    VALUE_BOOLEAN = 4,
-    VALUE_NULL = 8,
-    VALUE_ARRAY = 16,
-    VALUE_OBJECT = 32,
-    VALUE_ANY = 63
-};
 
 /* `json` is as in sluice_chat, and may be NULL. Free the set after a failure too. */
 sluice_status tool_set_parse(tool_set *tools, const char *json, sluice_error *err);
@@ -39,7 +29,7 @@ bool tool_name_starts_with(const tool_set *tools, span start);
 /* Whether the schema lists this argument, or lists none at all. True if `tool` is NULL. */
 bool tool_takes(json_object *tool, span key);
 
-/* The types that the schema allows for an argument: VALUE_ANY if it does not say, or `tool` is NULL.
+/* The types that the schema allows for an argument: JSON_ANY if it does not say, or `tool` is NULL.
  * Follows type, enum, const, anyOf, oneOf, allOf, additionalProperties and references within the schema. */
 unsigned tool_argument_types(json_object *tool, const char *key);
 

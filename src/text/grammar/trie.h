@@ -7,6 +7,7 @@
 #ifndef SLUICE_TEXT_GRAMMAR_TRIE_H
 #define SLUICE_TEXT_GRAMMAR_TRIE_H
 
+#include "base/token_mask.h"
 #include "text/grammar/dfa.h"
 
 enum { TRIE_MAX_TOKENS = 1 << 22 };
@@ -82,10 +83,6 @@ static inline span token_index_bytes(const token_index *index, int32_t id) {
 
 static inline uint32_t *token_index_mask(const token_index *index, size_t which) {
     return index->masks + which * index->mask_words;
-}
-
-static inline void mask_allow(uint32_t *mask, int32_t id) {
-    mask[(uint32_t)id / 32] |= 1u << ((uint32_t)id % 32);
 }
 
 #endif
