@@ -35,7 +35,7 @@ def make_tokens():
 
 
 TOKENS = make_tokens()
-CLOSERS = [*SPECIALS, len(TOKENS) - 2, len(TOKENS) - 1, *b'"}],>@.:bc']
+CLOSERS = [*SPECIALS, len(TOKENS) - 2, len(TOKENS) - 1, *b'}]",>@.:bc']
 
 
 def ids_in(mask):
@@ -81,11 +81,18 @@ PATTERNS = [
     *[r"^\w+$", "^é中?😀", r'^["\\\n]{1,6}$', "^(?!a)(?=.*b)[a-c]{2,8}$", r"^[\u4e00-\u9fff]*$", "^[ -~]*$"],
     "^([a-z]{2}|[0-9]{7})$",
 ]
-NAMES = ["a", "ab", "abc", "b", "id", "name", "é", "a.", 'q"', "", "a\n", "😀"]
+NAMES = ["a", "ab", "abc", "b", "id", "name", "é", "a.", 'q"', "", "\na", "😀"]
 CONSTANTS = [None, True, False, 0, 1, 12, -5, 1.5, 2.0, 1e22, "", "a", "ab", "1", "null", "[", "中", 'q"\\']
 CONSTANTS += [[], [1, "a"], {}, {"a": 1}, {"b": [None], "a": "ab"}]
 BOUNDS = [0, 1, -1, 5, 0.1, -0.25, 0.3, 12, 99.99, 1000, -1e3, 1e-7, 123456.789]
 BOUNDS += [2**53 + 1, -(2**63), 1e15, 1e17]
+KEY_SCHEMAS = [
+    {"enum": ["a", "id", "z", 1]},
+    {"maxLength": 2},
+    {"minLength": 2},
+    {"pattern": "^[ab]{1,2}$"},
+    False,
+]
 TYPES = ["string", "integer", "number", "boolean", "null", "array", "object"]
 
 
@@ -100,6 +107,14 @@ def random_object(rng, depth):
         "properties": {name: random_schema(rng, depth - 1) for name in names},
         "required": [name for name in [*names, rng.choice(NAMES)] if rng.random() < 0.3],
         **some(rng, 0.6, additionalProperties=rng.random() < 0.3 and random_schema(rng, depth - 1)),
+        **some(rng, 0.08, propertyNames=rng.choice(KEY_SCHEMAS)),
+        **some(
+            rng,
+            0.08,
+            patternProperties={
+                rng.choice(["^a", "^(a|ab|ac)$", "b"]): rng.choice([False, {"type": "integer"}])
+            },
+        ),
     }
 
 

@@ -62,6 +62,16 @@ EXAMPLES = [
     ({**INTEGER, "maximum": 2**63 - 1, "minimum": -1e308}, [str(2**63 - 1), "-4"], [str(2**63), "1.5"]),
     ({"multipleOf": 6, "allOf": [{"multipleOf": 4}], "maximum": 30}, ["24", "-12", "0"], ["6", "36"]),
     ({"enum": [1.0, 1.5, 2]}, ["1", "1.0", "1.5", "2"], ["1.", "2.5"]),
+    (
+        {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": INTEGER},
+        ['{"a":1,"b":2}', '{"b":2}'],
+        ['{"c":1}', '{"a":""}'],
+    ),
+    (
+        {"properties": {"xs": {"minimum": 1}}, "patternProperties": {"^x": INTEGER}},
+        ['{"xs":1,"x":0}'],
+        ['{"xs":1.5}', '{"x":""}'],
+    ),
     ({"items": [STRING], "additionalItems": False}, ['["a"]', "[]"], ['["a", 1]', "[1]"]),
     (
         {"enum": ["a", "abc", 1, {"k": [2]}], "maxLength": 2},
@@ -123,6 +133,8 @@ class Owner(pydantic.BaseModel):
     pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
     place: tuple[float, float]
     scores: dict[str, pydantic.PositiveInt]
+    meals: dict[Literal["am", "pm"], bool]
+    codes: dict[Annotated[str, pydantic.StringConstraints(pattern="^[A-Z]{2}$")], str]
 
 
 def test_what_pydantic_emits(tables):
@@ -142,6 +154,8 @@ REFUSALS = [
         '"uniqueItems" at #/properties/a~1b/items: this',
     ),
     ({"anyOf": [STRING, {"not": STRING}]}, '"not" at #/anyOf/1: this keyword cannot be enforced'),
+    ({"patternProperties": {"a": STRING, "b": INTEGER}}, '"patternProperties" at #: only one pattern'),
+    ({"minProperties": 1}, '"minProperties" at #:'),
     ({"if": STRING, "then": STRING}, '"if" at #:'),
     ({"format": "regex"}, '"format" at #: regex cannot'),
     ({"multipleOf": 0.01}, '"multipleOf" at #: only a whole number'),

@@ -1,8 +1,11 @@
 """Random schemas, a random model and outside oracles. Everything is seeded."""
 
+import itertools
 import json
 import random
+import re
 from collections import Counter
+from decimal import Decimal
 from types import SimpleNamespace
 
 import jsonschema
@@ -12,8 +15,14 @@ from grammar_walks import FORMATS, PATTERNS, SPECIALS, TOKENS, random_root, spel
 
 from grammar_driver import RefusedError
 
-# These overlap with no fault, or describe no value.
-FAIR_REFUSALS = ("no value satisfies", "may satisfy both", "no object that satisfies")
+# Why a random schema may be refused.
+FAIR_REFUSALS = (
+    "no value satisfies",
+    "may satisfy both",
+    "no object that satisfies",
+    "only one pattern",
+    "propertyNames",
+)
 
 
 def compiled(seeds, compile_schema, is_object=False):
@@ -51,6 +60,44 @@ def test_constrained_strings(tables, keyword):
         schema = {"type": "string", **keyword, **lengths}
         for attempt in range(6):
             validate(schema, spell(walk(tables.schema(schema), rng, free_tokens=8, check=attempt == 0)))
+
+
+def random_pattern(rng, depth):
+    def item():
+        if rng.random() < 0.15:
+            return rng.choice("^$")
+        atoms = ["a", "b", "é", ".", r"\d", r"\W", "[^a]", "[a-é]", r"[\d-]", r"\-"]
+        atom = f"(?:{random_pattern(rng, depth - 1)})" if depth and rng.random() < 0.3 else rng.choice(atoms)
+        return atom + rng.choice(["", "", "", "*", "+?", "?", "{2}", "{0,2}", "{2,}"])
+
+    return "|".join("".join(item() for _ in range(rng.randrange(4))) for _ in range(rng.choice([1, 1, 2])))
+
+
+def test_patterns_and_lengths_agree_with_python(tables):
+    rng = random.Random(7)
+    texts = ["".join(letters) for size in range(4) for letters in itertools.product("ab1-é", repeat=size)]
+    for _ in range(300):
+        pattern = rng.choice(["{}", "^(?:{})$", "^(?!{})..", "^(?={})[^b]*$"]).format(random_pattern(rng, 1))
+        least = rng.randrange(3)
+        expected = [text for text in texts if len(text) >= least and re.search(pattern, text, re.ASCII)]
+        matcher = tables.schema({"pattern": pattern, "minLength": least, "maxLength": 3})
+        assert [text for text in texts if matcher.matches(f'"{text}"'.encode())] == expected, pattern
+
+
+def test_bounds_agree_with_exact_arithmetic(tables):
+    rng = random.Random(8)
+    for _ in range(300):
+        low, high = sorted(round(rng.uniform(-30, 30), rng.randrange(3)) for _ in "ab")
+        exclusive = rng.random() < 0.5
+        keys = ("exclusiveMinimum", "exclusiveMaximum") if exclusive else ("minimum", "maximum")
+        matcher = tables.schema(dict(zip(keys, (low, high), strict=True)))
+        low, high = Decimal(str(low)), Decimal(str(high))
+        for number in (
+            bound + Decimal(step) for bound in (low, high) for step in ("0", "1e-9", "-1e-9", "7", "-7")
+        ):
+            expected = low < number < high if exclusive else low <= number <= high
+            if number:  # zero may have a sign here
+                assert matcher.matches(f"{number:f}".encode()) == expected, (low, high, number)
 
 
 def test_rolling_back_restores_masks_and_forced_bytes_are_forced(tables):

@@ -28,8 +28,13 @@ bool automaton_reserve(automaton *a, size_t cursors, size_t frames) {
     return !a->failed;
 }
 
+static bool is_full(const automaton *a) {
+    return a->cursors.count - a->newest == MAX_ALTERNATIVES;
+}
+
 static void emit(automaton *a, const cursor *c) {
-    if (a->cursors.count - a->newest == MAX_ALTERNATIVES) return;
+    if (is_full(a)) return;
+    a->steps += (a->cursors.count - a->newest) / 8;
     for (size_t i = a->newest; i < a->cursors.count; i++)
         if (memcmp(&a->cursors.at[i], c, sizeof *c) == 0) return;
     a->cursors.at[a->cursors.count++] = *c;
@@ -95,7 +100,7 @@ static void leave(automaton *a, const cursor *c, uint16_t named) {
 
 static void enter(automaton *a, const rule *r, int32_t frame, uint16_t depth, uint32_t symbol) {
     const unsigned type = json_type_starting_with(symbol);
-    for (const shape *s = r->shapes; s; s = s->next) {
+    for (const shape *s = r->shapes; s; s = s->next, a->steps++) {
         if ((s->type && s->type != type) || depth + s->nesting > MAX_NESTING) continue;
         const cursor start = start_of(s, frame, depth);
         step(a, &start, symbol);
@@ -228,7 +233,7 @@ bool automaton_step(automaton *a, size_t first, size_t end, uint32_t symbol) {
     if (!automaton_reserve(a, MAX_ALTERNATIVES, end - first)) return false;
     a->newest = a->cursors.count;
     a->steps += end - first;
-    for (size_t i = first; i < end; i++) step(a, &a->cursors.at[i], symbol);
+    for (size_t i = first; i < end && !is_full(a); i++) step(a, &a->cursors.at[i], symbol);
     return a->cursors.count > a->newest;
 }
 

@@ -71,7 +71,7 @@ typedef struct {
 typedef struct {
     cursor_list cursors, frames;
     size_t newest; /* where the set that is being made begins */
-    size_t steps;  /* of one cursor each, for whoever wants to bound them */
+    size_t steps;  /* a measure of the work done, for whoever wants to bound it */
     bool failed;   /* an allocation did, and all steps since have led nowhere */
 } automaton;
 

@@ -9,7 +9,7 @@
 #include "base/arith.h"
 #include "base/utf8.h"
 
-enum { MAX_STEPS = 8000000, FIRST_CHUNK_BYTES = 8192, LARGEST_CHUNK_BYTES = 1 << 20, FIRST_LIST_ITEMS = 8 };
+enum { MAX_STEPS = 10000000, FIRST_CHUNK_BYTES = 8192, LARGEST_CHUNK_BYTES = 1 << 20, FIRST_LIST_ITEMS = 8 };
 
 struct pool_chunk {
     struct pool_chunk *next;
@@ -178,4 +178,8 @@ size_t builder_intern(builder *b, interner *table, const void *key, size_t bytes
         *slot = (uint32_t)table->keys.count;
     }
     return *slot - 1;
+}
+
+bool interner_has(builder *b, const interner *table, const void *key, size_t bytes) {
+    return table->slot_count && *slot_of(b, table, (span){key, bytes});
 }

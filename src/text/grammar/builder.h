@@ -66,5 +66,6 @@ typedef struct {
 
 /* A key is new if its number is the count of keys before the call. Copies of keys are aligned. */
 size_t builder_intern(builder *b, interner *table, const void *key, size_t bytes);
+bool interner_has(builder *b, const interner *table, const void *key, size_t bytes);
 
 #endif

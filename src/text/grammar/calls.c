@@ -198,9 +198,8 @@ static const rule *arguments_of(call_compiler *cc, string_shape key, bool others
     member *members = memcpy(KEEP(b, member, count + 1), key.members, (count + 1) * sizeof *members);
     key.members = members;
     key.raw = true;
-    key.open = others;
     key.bytes_follow = f->key_close.text != NULL;
-    string_set_pattern(b, &key, others ? free_key(cc) : NULL);
+    others = key.open = others && string_set_pattern(b, &key, dfa_intersect(b, key.pattern, free_key(cc)));
 
     const rule *later = NULL;
     bool has_key = false;

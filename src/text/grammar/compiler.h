@@ -66,6 +66,7 @@ typedef struct {
 const rule *compile_schema(compiler *c, json_object *root);
 
 void conjunction_add(compiler *c, conjunction *all, schema *s);
+void conjunction_add_json(compiler *c, conjunction *all, json_object *json); /* nothing for NULL */
 
 /* The rule is empty until its turn comes. */
 const rule *rule_for(compiler *c, const conjunction *all, bool loose);
@@ -79,6 +80,13 @@ void finish_rule(builder *b, rule_draft *draft);
 shape *add_shape(builder *b, rule_draft *draft, shape_kind kind, unsigned type);
 bool values_equal(builder *b, json_object *x, json_object *y);
 
+/* Tools repeat their patterns, so each is compiled once. */
+const dfa *pattern_of(compiler *c, span text);
+
+/* The lengths and the pattern that the schemas' own keywords ask of a string. */
+string_shape gather_string(compiler *c, const conjunction *all, bool loose);
+bool string_allows(builder *b, const string_shape *s, span text);
+
 /* Sets the pattern of open text whose lengths are known. False if nothing satisfies them all. */
 bool string_set_pattern(builder *b, string_shape *s, const dfa *pattern);
 
@@ -87,7 +95,8 @@ literal literal_of(builder *b, span text, uint32_t index);
 /* Sorts them into the shape. Of equal ones, that with the lowest member stays. */
 void string_set_literals(builder *b, string_shape *s, literal_list list);
 
-/* ---- containers.c. With a `constant`, only that value is allowed, and `origin` is the schema that lists it.
+/* ---- arrays.c and objects.c. With a `constant`, only that value is allowed, and `origin` is the schema that
+ * lists it.
  */
 
 void add_array(compiler *c, rule_draft *draft, const conjunction *all, const schema *origin,

@@ -2,8 +2,8 @@
  * few choices, or calls tools with valid arguments. docs/structured-output.md lists keywords and limits.
  *
  *   tables    once for a vocabulary   trie.c, formats.c
- *   grammar   once for a schema       keywords.c -> schema.c, values.c, calls.c -> shape.h
- *   matcher   once for a request      matcher.c, mask.c -> automaton.c, string.c, number.c
+ *   grammar   once for a schema       keywords.c -> schema.c -> values.c, arrays.c, objects.c -> shape.h;
+ * calls.c matcher   once for a request      matcher.c, mask.c -> automaton.c, string.c, number.c
  *
  * Tables and grammars never change once made, so any number of threads and requests may share them. A matcher
  * belongs to one thread at a time. Tables must outlive their grammars, and a grammar its matchers.

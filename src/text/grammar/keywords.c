@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "base/arith.h"
-#include "base/emit.h"
 #include "base/utf8.h"
 
 typedef enum {
@@ -63,33 +62,35 @@ static const struct {
     [KEY_PROPERTIES] = {"properties", SCHEMA_MAP},
     [KEY_REQUIRED] = {"required", STRINGS},
     [KEY_ADDITIONAL_PROPERTIES] = {"additionalProperties", SCHEMA},
+    [KEY_PATTERN_PROPERTIES] = {"patternProperties", SCHEMA_MAP},
+    [KEY_PROPERTY_NAMES] = {"propertyNames", SCHEMA},
     [KEY_DISCRIMINATOR] = {"discriminator", ANYTHING},
     [KEY_MIN_PROPERTIES] = {"minProperties", COUNT},
     [KEY_MAX_PROPERTIES] = {"maxProperties", COUNT},
 };
 
+enum { IS_FALSE = 1, IS_TRUE = 2, IS_EMPTY = 4 };
+
 /* Every other assertion of drafts 3 to 2020-12. A word in neither list is an annotation. */
 static const struct {
     const char *name;
     unsigned applies_to;
-    const char *harmless; /* values that ask for nothing, as json_write() spells them, between bars */
+    unsigned harmless; /* the values that ask for nothing */
 } unenforced[] = {
-    {"not", JSON_ANY, "|false|"},
-    {"if", JSON_ANY, ""},
-    {"$dynamicRef", JSON_ANY, ""},
-    {"$recursiveRef", JSON_ANY, ""},
-    {"extends", JSON_ANY, ""},
-    {"disallow", JSON_ANY, ""},
-    {"divisibleBy", JSON_ANY, ""},
-    {"uniqueItems", JSON_ARRAY, "|false|"},
-    {"contains", JSON_ARRAY, ""},
-    {"unevaluatedItems", JSON_ARRAY, "|true|{}|"},
-    {"propertyNames", JSON_OBJECT, "|true|{}|{\"type\": \"string\"}|"},
-    {"patternProperties", JSON_OBJECT, "|{}|"},
-    {"dependencies", JSON_OBJECT, "|{}|"},
-    {"dependentRequired", JSON_OBJECT, "|{}|"},
-    {"dependentSchemas", JSON_OBJECT, "|{}|"},
-    {"unevaluatedProperties", JSON_OBJECT, "|true|{}|"},
+    {"not", JSON_ANY, IS_FALSE},
+    {"if", JSON_ANY, 0},
+    {"$dynamicRef", JSON_ANY, 0},
+    {"$recursiveRef", JSON_ANY, 0},
+    {"extends", JSON_ANY, 0},
+    {"disallow", JSON_ANY, 0},
+    {"divisibleBy", JSON_ANY, 0},
+    {"uniqueItems", JSON_ARRAY, IS_FALSE},
+    {"contains", JSON_ARRAY, 0},
+    {"unevaluatedItems", JSON_ARRAY, IS_TRUE | IS_EMPTY},
+    {"dependencies", JSON_OBJECT, IS_EMPTY},
+    {"dependentRequired", JSON_OBJECT, IS_EMPTY},
+    {"dependentSchemas", JSON_OBJECT, IS_EMPTY},
+    {"unevaluatedProperties", JSON_OBJECT, IS_TRUE | IS_EMPTY},
 };
 
 static bool same_word(const char *a, const char *b) {
@@ -230,27 +231,19 @@ void schema_refuse(builder *b, const schema *s, const char *name) {
     builder_refuse(b, "this keyword cannot be enforced; remove it, and check it in the reply");
 }
 
-static bool is_small(json_object *value) {
-    if (!json_object_is_type(value, json_type_object)) return json_object_is_type(value, json_type_boolean);
-    const int count = json_object_object_length(value);
-    return count == 0 || (count == 1 && json_text(json_member(value, "type")).size == strlen("string"));
-}
-
-static bool is_among(builder *b, json_object *value, const char *spellings) {
-    if (!is_small(value)) return false;
-    buffer_truncate(&b->text, 0);
-    buffer_append_byte(&b->text, '|');
-    json_write(&b->text, value);
-    buffer_append_byte(&b->text, '|');
-    return strstr(spellings, builder_text(b).data) != NULL;
+static unsigned simple_value_of(json_object *value) {
+    if (json_object_is_type(value, json_type_boolean))
+        return json_object_get_boolean(value) ? IS_TRUE : IS_FALSE;
+    return json_object_is_type(value, json_type_object) && json_object_object_length(value) == 0 ? IS_EMPTY
+                                                                                                 : 0;
 }
 
 static void read_unenforced(builder *b, schema *s, const char *name, json_object *value) {
     size_t i = 0;
     while (i < COUNT_OF(unenforced) && !same_word(unenforced[i].name, name)) i++;
-    if (i == COUNT_OF(unenforced) || is_among(b, value, unenforced[i].harmless)) return;
+    if (i == COUNT_OF(unenforced) || (simple_value_of(value) & unenforced[i].harmless)) return;
     if (same_word(name, "if") && !json_member(s->json, "then") && !json_member(s->json, "else")) return;
-    if (same_word(name, "not") && is_among(b, value, "|true|{}|"))
+    if (same_word(name, "not") && (simple_value_of(value) & (IS_TRUE | IS_EMPTY)))
         s->types = 0; /* zod's way to say never */
     else if (unenforced[i].applies_to == JSON_ARRAY)
         s->refused_for_arrays = name;
@@ -263,7 +256,7 @@ static void read_unenforced(builder *b, schema *s, const char *name, json_object
 
 static void read_keyword(builder *b, schema_set *set, schema *s, const char *name, json_object *value) {
     size_t key = 0;
-    builder_spend(b, 16);
+    builder_spend(b, 40);
     while (key < KEY_COUNT && !same_word(enforced[key].name, name)) key++;
     b->keyword = name;
     if (key == KEY_COUNT) {

@@ -30,6 +30,8 @@ typedef enum {
     KEY_PROPERTIES,
     KEY_REQUIRED,
     KEY_ADDITIONAL_PROPERTIES,
+    KEY_PATTERN_PROPERTIES,
+    KEY_PROPERTY_NAMES,
     KEY_DISCRIMINATOR,
     /* These are enforced only where they ask for nothing that the others do not. */
     KEY_MIN_PROPERTIES,

@@ -26,6 +26,11 @@ void conjunction_add(compiler *c, conjunction *all, schema *s) {
     all->at[all->count++] = s;
 }
 
+void conjunction_add_json(compiler *c, conjunction *all, json_object *json) {
+    builder_spend(c->b, 8);
+    if (json) conjunction_add(c, all, read_schema(c, json));
+}
+
 const rule *rule_for(compiler *c, const conjunction *all, bool loose) {
     /* The key is the schemas, with a byte more if the rule is loose. All mere references to one schema share
      * its rule; a cycle of them is left for expansion to refuse. */

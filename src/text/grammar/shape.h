@@ -79,7 +79,7 @@ typedef struct shape {
         } array;
         struct {
             const struct shape *key;
-            bool invites_others; /* additionalProperties is there, or else other keys are merely tolerated */
+            bool invites_others; /* a keyword describes other keys, which are otherwise merely tolerated */
         } object;
         int32_t token;
     };

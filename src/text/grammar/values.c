@@ -1,5 +1,4 @@
-/* The shapes for one conjunction: its strings, numbers and constants. Arrays and objects are in containers.c.
- */
+/* The shapes for one conjunction: its strings, numbers and constants. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -76,8 +75,7 @@ static void add_word(builder *b, literal_list *list, span text) {
 
 /* ---- Strings */
 
-/* Tools repeat their patterns, so each is compiled once. */
-static const dfa *pattern_of(compiler *c, span text) {
+const dfa *pattern_of(compiler *c, span text) {
     buffer_truncate(&c->b->text, 0);
     buffer_append_byte(&c->b->text, '/');
     buffer_append(&c->b->text, text);
@@ -95,7 +93,7 @@ static const dfa *intersection_of(compiler *c, const dfa *x, const dfa *y) {
     return c->patterns.at[index];
 }
 
-static string_shape gather_string(compiler *c, const conjunction *all, bool loose) {
+string_shape gather_string(compiler *c, const conjunction *all, bool loose) {
     string_shape made = {.open = true, .max_length = ENDLESS};
     for (size_t i = 0; i < all->count; i++) {
         const schema *s = all->at[i];
@@ -118,7 +116,7 @@ bool string_set_pattern(builder *b, string_shape *s, const dfa *pattern) {
     return string_is_viable(s, DFA_START, 0);
 }
 
-static bool string_allows(builder *b, const string_shape *s, span text) {
+bool string_allows(builder *b, const string_shape *s, span text) {
     size_t length = 0;
     builder_spend(b, 2 * text.size);
     for (size_t at = 0; at < text.size; length++) utf8_next(text, &at);
@@ -175,6 +173,7 @@ static bool number_allowed(builder *b, const schema *s, long double value) {
         const long double margin = (value - number_value(bound)) * (bounds[which].is_upper ? -1 : 1);
         if (margin < 0 || (margin == 0 && exclusive)) return false;
     }
+    builder_spend(b, s->values[KEY_MULTIPLE_OF] ? 200 : 4);
     return !s->values[KEY_MULTIPLE_OF] || fmodl(value, (long double)divisor_of(b, s)) == 0;
 }
 
