@@ -301,6 +301,8 @@ def test_a_call_forces_its_tags_and_a_refusal_names_the_tool(tables):
     assert matcher.forced() == (b"add", KEY)
     with pytest.raises(RefusedError, match='tool "f": "not" at #/properties/x'):
         tables.calls(FORMAT, [*TOOLS, {"name": "f", "parameters": {"properties": {"x": {"not": STRING}}}}])
+    with pytest.raises(RefusedError, match="can be written as a call"):
+        tables.calls(FORMAT, [{"name": "f", "parameters": {"required": ["x "]}}])
     with pytest.raises(RefusedError, match="token 65 of the call format is not a special token"):
         tables.calls([65, *FORMAT[1:]], TOOLS)
 

@@ -180,7 +180,12 @@ static const rule *after_key(call_compiler *cc, const rule *value, const char *k
 
 /* ---- Arguments */
 
-/* A key that is not declared has no white space, so that no reader can trim it into one that is. */
+/* Readers trim keys, so one that is empty or has white space at an end cannot be written. */
+static bool survives_trimming(const char *key) {
+    return *key && span_trim(span_of(key)).size == strlen(key);
+}
+
+/* For the same reason, a key that is not declared has no white space. */
 static const dfa *free_key(call_compiler *cc) {
     if (!cc->free_key) {
         const dfa *word = dfa_from_pattern(cc->b, span_of("^[^\\s\\0-\\x1f]+$"));
@@ -207,7 +212,9 @@ static const rule *arguments_of(call_compiler *cc, string_shape key, bool others
         rule_draft rest = new_rule(b);
         const bool required = i < count && members[i].last_next == i;
         if (i < count)
-            members[i].value = after_key(cc, members[i].value, members[i].name, later);
+            members[i].value = survives_trimming(members[i].name)
+                                   ? after_key(cc, members[i].value, members[i].name, later)
+                                   : NULL;
         else
             members[i].value = others ? after_key(cc, members[i].value, "", rest.made) : NULL;
         if (required && !members[i].value) return NULL;
@@ -261,7 +268,8 @@ static const rule *name_and_arguments(call_compiler *cc) {
         cc->tool = &cc->calls->tools[i];
         b->tool = cc->tool->name;
         b->schema = NULL;
-        if (memchr(b->tool.data, 0, b->tool.size)) builder_refuse(b, "a name cannot hold \\u0000");
+        if (!b->tool.size || memchr(b->tool.data, 0, b->tool.size))
+            builder_refuse(b, "tool %u has an empty name, or one with \\u0000", i);
         const rule *arguments =
             cc->tool->parameters || !free_arguments ? arguments_of_tool(cc) : free_arguments;
         if (!cc->tool->parameters) free_arguments = arguments;

@@ -8,6 +8,10 @@
 enum { LAST_CHARACTER = 0x10ffff, FIRST_SURROGATE = 0xd800, LOW_SURROGATE = 0xdc00, LAST_SURROGATE = 0xdfff };
 enum { DFA_DEAD = 0, DFA_START = 1, DFA_MAX_STATES = 20000 };
 
+static inline uint32_t join_surrogates(uint32_t high, uint32_t low) {
+    return 0x10000 + ((high - FIRST_SURROGATE) << 10) + (low - LOW_SURROGATE);
+}
+
 /* A length with no bound, or of a string that does not exist. Sums of two lengths fit in 32 bits. */
 enum { ENDLESS = INT32_MAX };
 

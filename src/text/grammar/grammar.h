@@ -2,8 +2,10 @@
  * few choices, or calls tools with valid arguments. docs/structured-output.md lists keywords and limits.
  *
  *   tables    once for a vocabulary   trie.c, formats.c
- *   grammar   once for a schema       keywords.c -> schema.c -> values.c, arrays.c, objects.c -> shape.h;
- * calls.c matcher   once for a request      matcher.c, mask.c -> automaton.c, string.c, number.c
+ *   grammar   once for a schema       keywords.c -> schema.c -> values.c, arrays.c, objects.c -> shape.h
+ *             or for tools            calls.c
+ *             with patterns           regex.c -> nfa.c -> dfa.c
+ *   matcher   once for a request      matcher.c, mask.c -> automaton.c -> string.c, number.c
  *
  * Tables and grammars never change once made, so any number of threads and requests may share them. A matcher
  * belongs to one thread at a time. Tables must outlive their grammars, and a grammar its matchers.

@@ -125,10 +125,6 @@ static bool begin_utf8(cursor *c, uint8_t byte) {
 
 /* ---- Escapes */
 
-static uint32_t join_surrogates(uint32_t high, uint32_t low) {
-    return 0x10000 + ((high - FIRST_SURROGATE) << 10) + (low - LOW_SURROGATE);
-}
-
 /* Whether \u and a code unit from `low` to `high` may come next. Outside free text, printable ASCII has only
  * its plain spelling, or else no byte of a key or a date would ever be forced. */
 static bool could_take_unit(const cursor *c, uint32_t low, uint32_t high) {
