@@ -27,7 +27,7 @@ int budget_connections(const budget *b);
 
 typedef enum { SHARE_BODIES, SHARE_REPLIES, SHARE_COUNT } share_kind;
 
-/* Starts as its first three members. One thread uses it at a time, and it must not move or outlive its
+/* One thread uses it at a time, and it must not move or outlive its
  * connection until it is released. */
 typedef struct claim {
     budget *budget;
@@ -38,6 +38,10 @@ typedef struct claim {
     bool waiting;
     struct claim *next;
 } claim;
+
+static inline claim claim_of(budget *b, share_kind share, connection *holder) {
+    return (claim){.budget = b, .share = share, .connection = holder};
+}
 
 /* A 413 if one claim of this size could never be met. */
 bool claim_could_fit(const claim *c, uint64_t bytes, refusal *why);

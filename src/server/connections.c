@@ -170,6 +170,9 @@ static int listen_at(const struct addrinfo *a) {
     setsockopt(s, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     /* Connections inherit this. Without it a token can wait 40 ms for the last one's acknowledgement. */
     setsockopt(s, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    /* The kernel keeps a connection for its first second of silence. So a client that is slow to start is not
+     * closed along with a flood of idle ones. */
+    setsockopt(s, IPPROTO_TCP, TCP_DEFER_ACCEPT, &(int){1}, sizeof(int));
     if (bind(s, a->ai_addr, a->ai_addrlen) == 0 && listen(s, SOMAXCONN) == 0) return s;
     const int cause = errno;
     close(s);

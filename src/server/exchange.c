@@ -218,7 +218,7 @@ static void start(exchange *x, const api *from) {
     if (!x->failure.status && !from->write_count) {
         x->job = (job){.request = &x->task.request,
                        .name = from->name,
-                       .memory = {s->budget, SHARE_REPLIES, http_connection(x->call)}};
+                       .memory = claim_of(s->budget, SHARE_REPLIES, http_connection(x->call))};
         x->submitted = worker_submit(s->worker, &x->job, arrived_at, &x->failure);
     }
     if (!x->submitted) worker_give_back(s->worker);
@@ -232,7 +232,8 @@ void exchange_serve(service *s, http_call *call, const api *from) {
         routes_refuse(s, call, &why);
         return;
     }
-    *x = (exchange){.service = s, .call = call, .memory = {s->budget, SHARE_REPLIES, http_connection(call)}};
+    *x = (exchange){
+        .service = s, .call = call, .memory = claim_of(s->budget, SHARE_REPLIES, http_connection(call))};
     start(x, from);
     if (x->submitted || x->failure.streamed) {
         answer_begin(&x->answer, &x->task, s->options.model_name, random_number());

@@ -329,8 +329,10 @@ static void on_connection(void *user, struct MHD_Connection *handle, void **cont
     connection *c = listener_add(h->listener, socket);
     *context = call = c ? malloc(sizeof *call) : NULL;
     if (call) {
-        *call = (http_call){
-            .http = h, .handle = handle, .connection = c, .body_memory = {h->budget, SHARE_BODIES, c}};
+        *call = (http_call){.http = h,
+                            .handle = handle,
+                            .connection = c,
+                            .body_memory = claim_of(h->budget, SHARE_BODIES, c)};
         return;
     }
     if (c) connection_remove(c);

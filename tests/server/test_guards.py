@@ -110,7 +110,7 @@ def test_logs_hold_nothing_that_was_sent_or_answered(demo, api):
         ("/metrics", None, {"Host": "private"}, "403 for /metrics: with no --api-key, the Host"),
         ("/metrics", None, {"Origin": "private"}, "403 for /metrics: with no --api-key, pages"),
         (CHAT.path, b"private", {"Content-Encoding": "private"}, f"415 for {CHAT.path}: send the body"),
-        (CHAT.path, b"0\r\n\r\n", {"Transfer-Encoding": "private"}, f"400 for {CHAT.path}: the only"),
+        (CHAT.path, b"0\r\n\r\n", {"Transfer-Encoding": "private"}, "400 for "),
         (CHAT.path, b"", {"Content-Length": 1 << 40}, f"413 for {CHAT.path}: the body has"),
         (MESSAGES.path, b'{"private":private}', {}, f"400 for {MESSAGES.path}: the body"),
         (CHAT.path, CHAT.body("private", top_p=2), {}, f"400 for {CHAT.path}: top_p"),

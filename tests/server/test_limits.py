@@ -177,9 +177,12 @@ def test_pipelined_requests_are_answered_in_order(demo, dial):
 
 @pytest.mark.parametrize("first", [b"", b"GET /hea", head(100) + b"{", HEALTH * 20000], ids=range(4))
 def test_clients_that_stall_keep_nobody_out(small, dial, first):
+    clients = []
     for _ in range(150):
         with contextlib.suppress(ConnectionError):
-            dial(small).send(first, socket.MSG_DONTWAIT)
+            clients.append(dial(small))
+            clients[-1].send(first, socket.MSG_DONTWAIT)
+    wait_until(lambda: any(map(is_closed, clients)))
     assert is_answered(small)
 
 
@@ -187,7 +190,7 @@ def test_clients_with_no_key_are_closed_before_those_with_it(small, dial):
     body = json.dumps(CHAT.body("Hi", max_tokens=1)).encode()
     uploading = dial(small, head(len(body), "Expect: 100-continue"))
     uploading.recv(1, socket.MSG_PEEK)
-    idle = [dial(small) for _ in range(150)]
+    idle = [dial(small, b"GET") for _ in range(150)]
     assert is_answered(small) and is_closed(idle[0]) and not is_closed(idle[-1])
     uploading.sendall(body)
     assert read_reply(uploading)[0] == 200
@@ -197,7 +200,7 @@ def test_a_lack_of_descriptors_keeps_nobody_out(serve, dial):
     server = serve("-c", 64)
     resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (40, 40))
     for _ in range(80):
-        dial(server)
+        dial(server, b"GET")
     assert server.call("/health")[0] == 200
 
 
@@ -311,15 +314,18 @@ def test_prompts_past_the_budget_get_a_503_and_later_fit(serve, puppet, preload)
     wait_until(lambda: is_answered(server))
 
 
-@pytest.mark.parametrize(("api", "stream"), [(CHAT, False), (RESPONSES, True)], ids=["whole", "streamed"])
-def test_a_reply_that_outgrows_the_budget_ends_with_an_error(serve, puppet, api, stream):
-    server = serve("-c", 8192, *SMALL, model=puppet.path)
-    logprobs = {"logprobs": True} if api is CHAT else {"include": ["message.output_text.logprobs"]}
-    body = api.body("Hi", (), "none", stream=stream, top_logprobs=20, **logprobs, **puppet.drones())
-    status, payload = finish(server.send(api.path, body, KEY))
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_a_reply_that_outgrows_the_budget_ends_with_an_error(small, puppet, stream):
+    """The echo gives it a head start."""
+    body = RESPONSES.body("Hi", (), "none", stream=stream, top_logprobs=20, **puppet.drones())
+    body |= {"include": ["message.output_text.logprobs"], "metadata": {"a": "x" * (3 * MIB // 2)}}
+    status, payload = small.call(RESPONSES.path, body, KEY)
     assert status == (200 if stream else 413)
-    assert "fewer tokens or logprobs" in (api.stream_error if stream else api.error_message)(payload)
-    assert is_answered(server)
+    assert "fewer tokens or logprobs" in (RESPONSES.stream_error if stream else RESPONSES.error_message)(
+        payload
+    )
+    assert not stream or any(event["type"] == "response.output_text.delta" for event in payload)
+    assert is_answered(small)
 
 
 def test_an_allocation_that_fails_is_not_blamed_on_the_request(serve):
