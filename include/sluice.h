@@ -59,6 +59,15 @@ typedef bool sluice_progress(void *user, uint64_t done, uint64_t total);
 
 typedef struct sluice_model sluice_model;
 
+/* The vision tower, which is a file of its own. */
+typedef struct sluice_vision_info {
+    const char *path;
+    const char *type; /* of its matrices, such as "F16" */
+    int blocks;
+    int min_image_tokens, max_image_tokens; /* a smaller or larger image is resized */
+    uint64_t parameters, file_bytes;
+} sluice_vision_info;
+
 typedef struct sluice_model_info {
     const char *name;         /* as the file gives it; may be empty */
     const char *architecture; /* such as "glm5-next" */
@@ -81,6 +90,9 @@ typedef struct sluice_model_info {
     uint64_t file_bytes;
     uint64_t tensor_bytes; /* can exceed file_bytes, since tensors may share bytes */
     uint64_t expert_bytes; /* the routed experts' part of tensor_bytes */
+
+    const sluice_vision_info *vision; /* NULL if the model reads no images */
+    const char *vision_warning;       /* why a vision file beside the model was passed over, or NULL */
 } sluice_model_info;
 
 typedef struct sluice_tensor_info {
@@ -94,6 +106,18 @@ typedef struct sluice_tensor_info {
 /* Reads headers only. `path` is a single file, or any shard of a set. */
 sluice_status sluice_model_open(sluice_model **out, const char *path, sluice_error *err);
 void sluice_model_close(sluice_model *m);
+
+typedef struct sluice_model_options {
+    size_t size;
+    /* By default, a file that suits the model and has "mmproj" or "vision" in its name, in the model's
+     * folder. For a set of shards, the folder above is searched next. */
+    const char *vision_path;
+    bool no_vision;
+} sluice_model_options;
+
+/* As sluice_model_open(), which opens no vision file, but with one. `options` may be NULL. */
+sluice_status sluice_model_open_with(sluice_model **out, const char *path,
+                                     const sluice_model_options *options, sluice_error *err);
 
 /* Valid until the model is closed. An index past the last tensor gives NULL. */
 const sluice_model_info *sluice_model_describe(const sluice_model *m);
@@ -121,6 +145,22 @@ typedef struct sluice_call {
     const char *arguments; /* a JSON object; NULL for none */
 } sluice_call;
 
+typedef struct sluice_image {
+    sluice_text file; /* the bytes of a PNG, JPEG, WebP or GIF file */
+    size_t offset;    /* in a message: the bytes of its text that come before the image */
+} sluice_image;
+
+typedef struct sluice_image_info {
+    size_t size;
+    int width, height; /* upright, before any resizing */
+    int tokens;        /* that it adds to a conversation, the two that enclose it included */
+} sluice_image_info;
+
+/* Fills `info`, whose size is set, without decoding any pixel, or refuses the image as a prompt would. Damage
+ * to the pixels shows only when a request needs them: see sluice_result.bad_image. */
+sluice_status sluice_image_check(const sluice_model *m, sluice_text file, sluice_image_info *info,
+                                 sluice_error *err);
+
 typedef struct sluice_message {
     size_t size; /* the same in every message of an array */
     sluice_role role;
@@ -135,6 +175,10 @@ typedef struct sluice_message {
     const char *call_id;           /* may be NULL */
     const char *const *tool_names; /* deferred tools that a search found: shown in place of `text` */
     size_t tool_name_count;
+
+    /* Any but an assistant's, in the order of their offsets. */
+    const sluice_image *images;
+    size_t image_count;
 } sluice_message;
 
 /* How long the model reasons. A level that it lacks becomes the nearest one. */
@@ -178,6 +222,11 @@ sluice_status sluice_prompt_from_tokens(sluice_prompt **out, const sluice_model 
 /* As sluice_prompt_from_text(), with a `token_limit` as in sluice_chat. */
 sluice_status sluice_prompt_from_text_within(sluice_prompt **out, const sluice_model *m, sluice_text text,
                                              size_t token_limit, sluice_error *err);
+/* As sluice_prompt_from_tokens(). The ids hold a run of placeholders for each image, of just its length. */
+sluice_status sluice_prompt_from_tokens_and_images(sluice_prompt **out, const sluice_model *m,
+                                                   const int32_t *tokens, size_t count,
+                                                   const sluice_image *images, size_t image_count,
+                                                   sluice_error *err);
 void sluice_prompt_free(sluice_prompt *prompt);
 
 size_t sluice_prompt_length(const sluice_prompt *prompt);
@@ -326,6 +375,10 @@ typedef struct sluice_memory_plan {
     bool drafts;      /* the draft block is counted, and its experts are among `experts` */
 
     uint64_t reserved_host_bytes; /* as in the options */
+
+    /* For images, beside the figures above. The host's part includes room to decode one. */
+    uint64_t vision_device_bytes, vision_host_bytes;
+    bool vision_in_ram; /* the tower's weights go to the device for each image */
 } sluice_memory_plan;
 
 /* Fills `plan`, whose size is set, as sluice_engine_open() would plan now. It reads no weights. With
@@ -388,6 +441,10 @@ typedef struct sluice_result {
     double reply_seconds;                /* from the first token to the last */
     int cached_tokens;                   /* those of prompt_tokens that the prefix cache supplied */
     int drafted_tokens, accepted_tokens; /* drafts that were checked, and those of them that held */
+
+    int encoded_images;   /* those that the prefix cache did not supply */
+    double image_seconds; /* that the vision tower took for them */
+    int bad_image; /* if one could not be decoded: which, from 1, in the order of the messages; otherwise 0 */
 } sluice_result;
 
 typedef enum sluice_event_kind {
