@@ -51,7 +51,7 @@ typedef enum {
     /* `rows` for each sequence, indexed by position, of which `tokens_per_row` must outlast a token's drafts.
      */
     CACHE_RING,
-    /* A row for each row of the latest decode step, for a rollback. Only a model that drafts has these. */
+    /* A row for each row of the latest decode step, for a rollback. */
     CACHE_STEP_LOG
 } cache_kind;
 

@@ -8,7 +8,7 @@
 
 typedef struct backend backend;
 
-#define AS_BACKEND_OP(NAME, name) void (*name)(backend * be, const step *s, const name##_op *op);
+#define AS_BACKEND_OP(NAME, name) void (*(name))(backend * be, const step *s, const name##_op *op);
 typedef struct {
     void (*close)(backend *be);
     OPERATIONS(AS_BACKEND_OP)
