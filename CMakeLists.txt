@@ -31,14 +31,20 @@ find_dependency(PCRE2 pcre2-8)
 find_dependency(JSON_C json-c)
 find_dependency(XXHASH xxhash)
 find_dependency(URING uring)
+find_dependency(PNG png)
+find_dependency(ZLIB z)
+find_dependency(JPEG jpeg)
+find_dependency(WEBP webp)
+find_dependency(GIF gif)
 
 file(GLOB_RECURSE arithmetic_sources CONFIGURE_DEPENDS src/formats/quant/*.c src/ops/cpu/*.c)
 file(GLOB backend_sources CONFIGURE_DEPENDS src/device/*.c src/ops/*.c)
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.c src/formats/gguf/*.c src/text/*.c src/runtime/*.c
-  src/models/*.c src/diagnose/*.c src/engine/*.c)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/base/*.c src/formats/gguf/*.c src/formats/image/*.c
+  src/text/*.c src/runtime/*.c src/models/*.c src/diagnose/*.c src/engine/*.c)
 add_library(sluice_core STATIC ${library_sources} ${backend_sources} ${arithmetic_sources})
 target_include_directories(sluice_core PUBLIC include src)
-target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} ${URING} Threads::Threads m)
+target_link_libraries(sluice_core PUBLIC ${PCRE2} ${JSON_C} ${XXHASH} ${URING} ${PNG} ${ZLIB} ${JPEG} ${WEBP} ${GIF}
+  Threads::Threads m)
 include(cmake/gpu.cmake)
 
 # An include that points against the layering fails the build.

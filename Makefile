@@ -9,7 +9,7 @@ DESTDIR     ?=
 PYTHON      ?= /usr/bin/python3
 
 BUILD_PACKAGES := build-essential cmake libpcre2-dev libjson-c-dev liburing-dev libmicrohttpd-dev libedit-dev \
-                  libxxhash-dev libcurl4-openssl-dev libssl-dev
+                  libxxhash-dev libpng-dev libjpeg-dev libwebp-dev libgif-dev libcurl4-openssl-dev libssl-dev
 # Ubuntu's Chromium is a snap, which we leave to the user. Without a browser, the page's test skips.
 BROWSER_PACKAGES := $(if $(shell grep -sx ID=debian /etc/os-release),chromium chromium-driver python3-selenium)
 TEST_PACKAGES  := $(BUILD_PACKAGES) $(BROWSER_PACKAGES) check libboost-context-dev libsimde-dev python3-pytest \

@@ -1,7 +1,7 @@
 # libsluice, shared and static. Both are made from one object, in which the library's parts and the CUDA runtime
 # are already linked and every name but sluice_* is local. So no name can clash with one of the user's, and
 # linking needs no CUDA toolkit.
-set(library_needs pcre2-8 json-c xxhash uring pthread m)
+set(library_needs pcre2-8 json-c xxhash uring png jpeg webp gif pthread m)
 if(SLUICE_CUDA_RUNTIME)
   list(APPEND library_needs stdc++ dl rt)
 endif()

@@ -53,6 +53,7 @@ END
 write_notices() {
     local archive licence seen=
     echo "Sluice's binaries hold code from these libraries, each under its own licence."
+    echo "This software is based in part on the work of the Independent JPEG Group." # libjpeg's licence asks for it
     for archive in $(sed -n 's|^\(/[^(]*\.a\)(.*|\1|p' "$build/sluice.map" | xargs -r realpath | sort -u); do
         [[ $archive != "$build"/* && $archive != */libc_nonshared.a && $archive != */gcc/* ]] || continue
         licence=$(licence_of "$archive")

@@ -27,6 +27,10 @@ target_link_options(runtime_streaming PRIVATE LINKER:--wrap=malloc,--wrap=calloc
 add_executable(text_driver text/driver.c)
 target_link_libraries(text_driver PRIVATE sluice_core)
 
+# Lets Python tests decode and resize image files.
+add_executable(image_driver image/driver.c)
+target_link_libraries(image_driver PRIVATE sluice_core)
+
 add_test(NAME demo COMMAND sluice run --device cpu -m ${PROJECT_SOURCE_DIR}/models/demo.gguf --temp 0
   -p "What is the capital of France?")
 set_tests_properties(demo PROPERTIES PASS_REGULAR_EXPRESSION "The capital of France is Paris\\.")

@@ -20,7 +20,7 @@ ci | coverage) ;;
     ;;
 esac
 shift
-[ $# -gt 0 ] || set -- gguf tokenizer request reply prefix schema
+[ $# -gt 0 ] || set -- gguf tokenizer request reply prefix schema image
 
 # For a target: the longest input, the number of inputs in CI, and the sources under src/ that it is for.
 describe() {
@@ -36,6 +36,7 @@ describe() {
         text/chat/lookahead.c text/chat/arguments.c text/chat/tools.c text/stop.c" ;;
     prefix) bytes=128 runs=1000 sources="engine/prefix/file.c engine/prefix/folder.c engine/prefix/index.c engine/prefix/disk.c" ;;
     schema) bytes=1024 runs=3000 sources=$(cd "$root/src" && echo text/grammar/*.c) ;;
+    image) bytes=2048 runs=10000 sources=$(cd "$root/src" && echo formats/image/*.c) ;;
     *)
         echo "$0: there is no target called $1" >&2
         exit 2
