@@ -96,6 +96,7 @@ static void draft_ahead(sluice_engine *e, const request_step *s) {
         candidates[count++] = (draft_candidate){.sequence = r->sequence,
                                                 .row = row + commit->kept - 1,
                                                 .token = commit->next,
+                                                .tokens = r->tokens.ids,
                                                 .room = r->max_tokens - r->result.reply_tokens - 1};
     }
     drafter_draft(&e->scheduler.drafter, candidates, count);

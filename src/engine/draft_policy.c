@@ -53,7 +53,7 @@ static void learn_cost(cycle_cost *cost, double seconds) {
 
 void draft_policy_learn(draft_policy *p, int users, int depth, double seconds, const int *accepted) {
     int tokens = users;
-    for (int i = 0; i < MAX_DRAFTS; i++) {
+    for (int i = 0; i < MAX_MTP_DRAFTS; i++) {
         p->tried[i] *= FADING;
         p->held[i] *= FADING;
         for (int user = 0; user < users && i < depth; user++) {

@@ -15,9 +15,9 @@ typedef struct {
 
 /* Starts as {0}. */
 typedef struct {
-    cycle_cost cost[MAX_DRAFTING][MAX_DRAFTS + 1]; /* [users - 1][depth] */
+    cycle_cost cost[MAX_DRAFTING][MAX_MTP_DRAFTS + 1]; /* [users - 1][depth] */
     /* Drafts that were checked, all before them having held, and those of them that held too. */
-    double tried[MAX_DRAFTS], held[MAX_DRAFTS];
+    double tried[MAX_MTP_DRAFTS], held[MAX_MTP_DRAFTS];
     double forced_miss_rate; /* of guesses at text that a grammar forces, lately */
     double trial_seconds;    /* that trials may still lose */
     unsigned choices;

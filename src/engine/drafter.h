@@ -29,9 +29,10 @@ typedef struct {
 
 typedef struct {
     sequence *sequence;
-    int row;       /* of its last token, in the step */
-    int32_t token; /* drawn there */
-    int room;      /* the most drafts that it can use */
+    int row;               /* of its last token, in the step */
+    int32_t token;         /* drawn there */
+    int room;              /* the most drafts that it can use */
+    const int32_t *tokens; /* [sequence->length + 1]: its prompt and reply so far; NULL to copy nothing */
 } draft_candidate;
 
 /* Follows stage_commit(), and gives each candidate's sequence its drafts, if any. It cannot fail: whatever

@@ -92,9 +92,13 @@ static token_adjustment adjustment_of(const sampler *s, token_state token) {
                               p->repeat_penalty};
 }
 
+static bool table_holds(const sampler *s, int32_t id, token_adjustment wanted) {
+    return wanted.bias == s->table[id].bias && wanted.penalty == s->table[id].penalty;
+}
+
 static void update_table(sampler *s, int32_t id) {
     const token_adjustment wanted = adjustment_of(s, s->token[id]);
-    if (wanted.bias == s->table[id].bias && wanted.penalty == s->table[id].penalty) return;
+    if (table_holds(s, id, wanted)) return;
     s->table[id] = wanted;
     if (s->change_count < MOST_CHANGES) s->changed[s->change_count] = id;
     s->change_count++;
@@ -127,12 +131,14 @@ void sampler_count(sampler *s, int32_t token) {
     update_table(s, token);
 }
 
+/* The device looks through the overrides for every token of the vocabulary, so only changes are listed. */
 static void count_drafts(const sampler *s, draft_tokens drafts, sample_request *request) {
     for (int i = 0; i < drafts.count; i++) {
         token_state token = s->token[drafts.ids[i]];
         for (int j = 0; j < drafts.count; j++) token.appearances += drafts.ids[j] == drafts.ids[i];
-        request->overrides[request->override_count++] =
-            (token_override){drafts.ids[i], adjustment_of(s, token)};
+        const token_override wanted = {drafts.ids[i], adjustment_of(s, token)};
+        if (!table_holds(s, wanted.token, wanted.adjustment))
+            request->overrides[request->override_count++] = wanted;
     }
 }
 

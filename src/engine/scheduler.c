@@ -28,7 +28,7 @@ void scheduler_open(sluice_engine *e) {
     s->admission_tokens = ADMISSION_TOKENS;
     s->shared_slice_seconds = SHARED_SLICE_SECONDS;
     s->lone_slice_seconds = LONE_SLICE_SECONDS;
-    s->drafter = (drafter){.most = asked == SLUICE_DRAFT_AUTO ? MAX_DRAFTS : MAX_OF(asked, 0),
+    s->drafter = (drafter){.most = asked == SLUICE_DRAFT_AUTO ? MAX_MTP_DRAFTS : MAX_OF(asked, 0),
                            .automatic = asked == SLUICE_DRAFT_AUTO};
 }
 

@@ -10,7 +10,7 @@
 #include "models/config.h"
 #include "ops/ops.h"
 
-enum { MAX_KIND_TENSORS = 16, MAX_KIND_CACHES = 3, MAX_KIND_OPS = 10 };
+enum { MAX_KIND_TENSORS = 16, MAX_KIND_CACHES = 4, MAX_KIND_OPS = 10 };
 
 /* ---- Tensors */
 

@@ -264,7 +264,7 @@ typedef struct {
 
     /* Which row of the op's adjustments applies, and what the drafts before this draw would change in it. */
     int32_t adjustments, override_count;
-    token_override overrides[SLUICE_MAX_DRAFTS];
+    token_override overrides[MAX_DRAFTS];
 
     bool masked; /* only the tokens in its row of the op's masks may be drawn */
     bool logprobs;

@@ -10,7 +10,8 @@
 #include "ops/shapes.h"
 
 enum {
-    DECODE_ROWS = 16, /* the most rows in a decode step */
+    DECODE_ROWS = 16,             /* the most rows in a decode step */
+    MAX_DRAFTS = DECODE_ROWS - 1, /* in one of its segments */
     PAGE_TOKENS = 64,
     /* Convolution inputs and raw index keys are kept in rings by position. A ring holds the three
      * positions of history and five more, so a short run of rows can be taken back. */

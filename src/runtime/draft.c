@@ -92,7 +92,7 @@ static void reuse_selection(step_run *run, int round) {
 }
 
 sluice_status stage_draft(stage *s, int round, draft_slot *slots, int count, sluice_error *err) {
-    assert(s->plan.limits.drafts && count <= MAX_DRAFTING && round < MAX_DRAFTS);
+    assert(s->plan.limits.drafts && count <= MAX_DRAFTING && round < MAX_MTP_DRAFTS);
     batch_segment segments[MAX_DRAFTING];
     for (int i = 0; i < count; i++)
         segments[i] = (batch_segment){.sequence = slots[i].sequence,

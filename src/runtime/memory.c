@@ -63,7 +63,7 @@ static uint64_t cache_bytes(const cache_spec *spec, const plan_limits *limits) {
     switch (spec->kind) {
     case CACHE_PAGED: return limits->pages * cache_page_bytes(spec);
     case CACHE_STEP_LOG: return DECODE_ROWS * spec->row_bytes;
-    case CACHE_RING: assert(spec->rows >= spec->tokens_per_row + MAX_DRAFTS); break;
+    case CACHE_RING: assert(spec->rows >= spec->tokens_per_row + MAX_MTP_DRAFTS); break;
     default: break;
     }
     return spec->rows * spec->row_bytes;

@@ -13,7 +13,7 @@
 enum {
     /* A whole context is allocated at open, and few runs fill the million tokens that a file allows. */
     DEFAULT_CONTEXT = 32768,
-    MAX_DRAFTS = SLUICE_MAX_DRAFTS,
+    MAX_MTP_DRAFTS = SLUICE_MAX_DRAFTS, /* of a segment's MAX_DRAFTS, the most that the MTP head makes */
     /* Sequences that check drafts in one step. Beyond a few, a step's time is mostly experts, which drafts
      * do not save. */
     MAX_DRAFTING = 4

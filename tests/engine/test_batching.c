@@ -46,7 +46,7 @@ static void meddle(sluice_engine *e, user *users, uint64_t *random, events *seen
     int drafting = 0;
     for (request *const *r = s->running; r < s->running + PARALLEL; r++) {
         if (!*r) continue;
-        plant_drafts(*r, &users[(*r)->id - 1].alone, (int)random_below(random, MAX_DRAFTS + 2));
+        plant_drafts(*r, &users[(*r)->id - 1].alone, (int)random_below(random, MAX_MTP_DRAFTS + 2));
         drafting += (*r)->sequence->draft_count > 0;
     }
     seen->shared_checks += drafting > 1;
@@ -61,7 +61,7 @@ START_TEST(a_reply_depends_on_nothing_around_it) {
     make_users(index, users);
     const sluice_engine_options options = {.context = CONTEXT,
                                            .parallel = PARALLEL,
-                                           .draft = (_i + 3) % (MAX_DRAFTS + 1),
+                                           .draft = (_i + 3) % (MAX_MTP_DRAFTS + 1),
                                            .prefix_cache = _i % 3 == 0};
     const rig r = rig_for_case(index, streamed, options);
     scheduler *s = &r.engine->scheduler;

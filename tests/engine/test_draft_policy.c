@@ -69,7 +69,7 @@ START_TEST(it_finds_nearly_the_best_depth_and_follows_a_change) {
     double total = 0;
     for (int i = 0; i < 100; i++) {
         draft_policy p = {0};
-        const int users = 1 + i % MAX_DRAFTING, most = 1 + i / 4 % MAX_DRAFTS;
+        const int users = 1 + i % MAX_DRAFTING, most = 1 + i / 4 % MAX_MTP_DRAFTS;
         for (int phase = 0; phase < 2; phase++) {
             const world w = random_world(&random);
             const double share = simulate(&p, w, users, most, 2000, &random) / best_rate(w, most);

@@ -40,7 +40,7 @@ static double draft_error(sequence *s, int round, int32_t token, const float *ex
     sluice_error err;
     float logits[MOST_VOCAB];
     draft_slot draft = {.position = s->length - 1, .token = token, .sampling.request.top_p = 1};
-    ASSERT_OK(sequence_reserve(s, MAX_DRAFTS, &err));
+    ASSERT_OK(sequence_reserve(s, MAX_MTP_DRAFTS, &err));
     ASSERT_OK(stage_draft(s->stage, round, &draft, 1, &err));
     ASSERT_OK(stage_logits(s->stage, 0, 1, logits, &err));
     double difference = 0, size = 0;
@@ -69,7 +69,7 @@ START_TEST(the_draft_block_agrees_with_pytorch) {
     const double bound = on_gpu() ? 0.05 : 2e-4;
     int first_beyond = 0, later_beyond = 0;
     for (int row = 0; row < REFERENCE_ROWS; row++) {
-        feed(s, tokens, 1, row % (MAX_DRAFTS + 1));
+        feed(s, tokens, 1, row % (MAX_MTP_DRAFTS + 1));
         first_beyond += !(draft_error(s, 0, tokens[s->length], first + row * vocab, (int)vocab) < bound);
     }
     for (int round = 0; round < LATER_ROUNDS; round++)
@@ -109,10 +109,10 @@ START_TEST(a_draft_may_fail_at_any_position) {
     sluice_prompt_free(prompt);
     rig_close(r);
 
-    options.draft = MAX_DRAFTS;
+    options.draft = MAX_MTP_DRAFTS;
     r = rig_for_case(index, _i % 2, options);
     prompt = random_prompt(r, PROMPT, 1);
-    for (int depth = 1, run = 0; depth <= MAX_DRAFTS; depth++)
+    for (int depth = 1, run = 0; depth <= MAX_MTP_DRAFTS; depth++)
         for (int wrong_at = 0; wrong_at <= depth; wrong_at++)
             for (int plain_steps = 0; plain_steps < INDEX_POOL; plain_steps++) {
                 if (on_emulator() && run++ % 23 != 5 + _i) continue;
@@ -132,15 +132,15 @@ END_TEST
 
 START_TEST(penalties_count_the_drafts_that_held) {
     enum { REPLY = 12 };
-    const rig r = rig_for_case(_i, false, (sluice_engine_options){.context = 64, .draft = MAX_DRAFTS});
+    const rig r = rig_for_case(_i, false, (sluice_engine_options){.context = 64, .draft = MAX_MTP_DRAFTS});
     sluice_prompt *prompt = random_prompt(r, 5, 2);
     sluice_sampling sampling = sampling_at(0.7f, 3);
     sampling.frequency_penalty = -1;
     sampling.presence_penalty = -2;
     r.engine->scheduler.drafter.most = 0;
     const record truth = answer_scored(r, prompt, sampling, REPLY);
-    r.engine->scheduler.drafter.most = MAX_DRAFTS;
-    const record heard = answer_with_planted(r, prompt, sampling, &truth, 0, MAX_DRAFTS);
+    r.engine->scheduler.drafter.most = MAX_MTP_DRAFTS;
+    const record heard = answer_with_planted(r, prompt, sampling, &truth, 0, MAX_MTP_DRAFTS);
     ck_assert(same_bits(&heard, &truth));
     ck_assert_int_eq(heard.result.accepted_tokens, heard.result.drafted_tokens);
 
@@ -192,7 +192,7 @@ static record answer_shaped(rig r, int users) {
 
 /* Without the MTP head, the only drafts are forced text. */
 START_TEST(a_reply_to_a_schema_depends_on_no_draft_and_no_company) {
-    const int draft = _i % 2 ? MAX_DRAFTS : SLUICE_DRAFT_OFF;
+    const int draft = _i % 2 ? MAX_MTP_DRAFTS : SLUICE_DRAFT_OFF;
     const rig r = rig_for_case(
         _i / 2, false, (sluice_engine_options){.context = 64, .parallel = SHAPED_USERS, .draft = draft});
     drafter *d = &r.engine->scheduler.drafter;
@@ -201,7 +201,7 @@ START_TEST(a_reply_to_a_schema_depends_on_no_draft_and_no_company) {
     ck_assert_int_eq(truth.result.end, SLUICE_END_TURN);
     ck_assert_msg(strlen(truth.text) == 10 && strstr("\"one qzxj\" \"two jxzq\" \"ten zzqq\"", truth.text),
                   "%s", truth.text);
-    for (d->most = on_emulator() ? MAX_DRAFTS : 1; d->most <= MAX_DRAFTS; d->most++)
+    for (d->most = on_emulator() ? MAX_MTP_DRAFTS : 1; d->most <= MAX_MTP_DRAFTS; d->most++)
         for (int users = 1; users <= (on_emulator() ? 1 : SHAPED_USERS); users++) {
             const record heard = answer_shaped(r, users);
             ck_assert_msg(same_bits(&heard, &truth), "%d drafts, %d users", d->most, users);

@@ -58,7 +58,7 @@ static sluice_status read_options(bench *b, const sluice_model *file, const slui
     if (o->depth_count == 0 || longest == 0)
         return FAIL(err, SLUICE_E_ARGUMENT, "there is nothing to measure");
     if (o->drafts) /* room for the last cycle's drafts */
-        longest = MAX_OF(longest, MIN_OF(o->decode_tokens, file->info.max_context) + 1 + MAX_DRAFTS);
+        longest = MAX_OF(longest, MIN_OF(o->decode_tokens, file->info.max_context) + 1 + MAX_MTP_DRAFTS);
     if (deepest > file->info.max_context - longest)
         return FAIL(err, SLUICE_E_CONTEXT, "%d tokens at a depth of %d are past this model's context of %d",
                     longest, deepest, file->info.max_context);

@@ -103,7 +103,7 @@ static sluice_status decode(bench_steps *b, bool cycle, timing *time, sluice_err
         draft_candidate candidates[DECODE_ROWS];
         for (int user = 0; user < b->users; user++)
             candidates[user] =
-                (draft_candidate){&b->sequences[user], user * rows, commits[user].next, MAX_DRAFTS};
+                (draft_candidate){&b->sequences[user], user * rows, commits[user].next, MAX_MTP_DRAFTS, NULL};
         drafter_learn(&b->drafter, &work, commits, clock_seconds() - start);
         drafter_draft(&b->drafter, candidates, b->users);
     }
