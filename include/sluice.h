@@ -161,6 +161,11 @@ typedef struct sluice_image_info {
 sluice_status sluice_image_check(const sluice_model *m, sluice_text file, sluice_image_info *info,
                                  sluice_error *err);
 
+/* Decodes the file and keeps nothing, to find such damage beforehand. The second gives the most memory that
+ * this takes, or 0 if the header is refused. */
+sluice_status sluice_image_verify(sluice_text file, sluice_error *err);
+uint64_t sluice_image_verify_bytes(sluice_text file);
+
 typedef struct sluice_message {
     size_t size; /* the same in every message of an array */
     sluice_role role;

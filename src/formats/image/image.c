@@ -179,3 +179,12 @@ sluice_status image_decode(span file, const image_canvas *canvas, uint8_t *pixel
     free(rows);
     return name_damage(codec, status, err);
 }
+
+sluice_status sluice_image_verify(sluice_text file, sluice_error *err) {
+    return image_decode(file, NULL, NULL, err);
+}
+
+uint64_t sluice_image_verify_bytes(sluice_text file) {
+    image_header header;
+    return image_read_header(file, &header, NULL) == SLUICE_OK ? header.decode_bytes : 0;
+}

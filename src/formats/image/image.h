@@ -49,7 +49,7 @@ static inline size_t image_canvas_bytes(const image_canvas *canvas) {
 uint64_t image_working_bytes(const image_header *header, const image_canvas *canvas);
 
 /* Fills `pixels`, [height][width][red, green, blue], for the canvas that image_fit() gave for this file. With
- * NULL for `pixels` it only finds whether the file decodes. */
+ * NULL for `pixels` it needs no canvas, and only finds whether the file decodes. */
 sluice_status image_decode(span file, const image_canvas *canvas, uint8_t *pixels, sluice_error *err);
 
 #endif
