@@ -9,7 +9,7 @@ With --load it measures instead how much badly behaved clients (load.py) delay a
 and a client with the key still get their answers. Give the server a key, so that some clients can lack it.
 
 It starts no server, and talks only to a loopback address. SLUICE_API_KEY is sent if it is set.
-Random weights will do: logit_bias makes every token a letter, so each is one event and none ends the reply.
+Random weights will do: logit_bias makes every token a letter, so they can be counted and none ends the reply.
 """
 
 import argparse
@@ -97,7 +97,7 @@ class Client:
                 if "usage" in event:
                     timing.usage = event["usage"]
                 elif text := event["choices"][0]["delta"].get("content"):
-                    timing.arrivals.append(now)
+                    timing.arrivals += [now] * len(text)  # what may begin a tool's name comes with the next
                     timing.text += text
                     yield
 

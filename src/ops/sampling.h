@@ -13,18 +13,30 @@
 #include "ops/ops.h"
 #include "ops/rank.h"
 
-PORTABLE const token_adjustment *adjustments_of(const sample_op *op, int64_t row) {
-    return op->adjustments + (int64_t)op->requests[row].adjustments * op->vocab;
+/* All that a row's logits are adjusted by, looked up once. */
+typedef struct {
+    const float *logits;
+    const token_adjustment *adjustments;
+    const token_override *overrides;
+    int override_count;
+    const uint32_t *mask; /* or NULL */
+} logit_row;
+
+PORTABLE logit_row logit_row_of(const sample_op *op, int64_t row) {
+    const sample_request *request = &op->requests[row];
+    const logit_row result = {op->logits + row * op->vocab,
+                              op->adjustments + (int64_t)request->adjustments * op->vocab, request->overrides,
+                              request->override_count,
+                              request->masked ? op->masks + row * token_mask_words(op->vocab) : NULL};
+    return result;
 }
 
-PORTABLE float adjusted_logit(const sample_op *op, int64_t row, int32_t token) {
-    const sample_request *request = &op->requests[row];
-    const float logit = op->logits[row * op->vocab + token];
-    token_adjustment a = adjustments_of(op, row)[token];
-    for (int i = 0; i < request->override_count; i++)
-        if (request->overrides[i].token == token) a = request->overrides[i].adjustment;
-    if (request->masked && !mask_allows(op->masks + row * token_mask_words(op->vocab), token))
-        return -INFINITY;
+PORTABLE float adjusted_logit(logit_row row, int32_t token) {
+    const float logit = row.logits[token];
+    token_adjustment a = row.adjustments[token];
+    for (int i = 0; i < row.override_count; i++)
+        if (row.overrides[i].token == token) a = row.overrides[i].adjustment;
+    if (row.mask && !mask_allows(row.mask, token)) a.bias = -INFINITY;
     return (logit > 0 ? logit / a.penalty : logit * a.penalty) + a.bias;
 }
 
@@ -58,9 +70,9 @@ PORTABLE float gumbel_noise(uint64_t seed, int32_t token) {
 /* ---- Logprobs, which no adjustment or mask changes */
 
 /* The rank_with_index() of a raw logit; 0 for padding. */
-PORTABLE uint64_t raw_rank(const sample_op *op, int64_t row, int32_t token) {
-    const float logit = op->logits[row * op->vocab + token];
-    return adjustments_of(op, row)[token].bias == -INFINITY ? 0 : rank_with_index(logit, token);
+PORTABLE uint64_t raw_rank(logit_row row, int32_t token) {
+    const float logit = row.logits[token];
+    return row.adjustments[token].bias == -INFINITY ? 0 : rank_with_index(logit, token);
 }
 
 PORTABLE uint64_t raw_mass(uint64_t rank, uint64_t best) {

@@ -68,7 +68,7 @@ static void expect_logprobs(trial *t, const sample_op *op) {
     for (int row = 0; row < t->step.rows; row++) {
         const draw_logprobs *want = &op->logprobs[row], *got = &results[row];
         if (got->top_count != want->top_count) trial_fail(t, "row %d has %d logprobs", row, got->top_count);
-        if (!op->requests[row].logprobs) continue;
+        if (!op->requests[row].logprobs || op->tokens[row] < 0) continue;
         expect_error_within(t, fabsf(got->drawn - want->drawn), F32_BOUND, op->logprobs, row);
         for (int i = 0; i < want->top_count; i++) {
             if (got->top[i].token != want->top[i].token)

@@ -44,10 +44,11 @@ static int32_t draw(const candidates *c, const sample_request *request) {
 
 static int32_t sample_row(const sample_op *op, int64_t row, float *adjusted) {
     const sample_request *request = &op->requests[row];
+    const logit_row raw = logit_row_of(op, row);
     int32_t best = 0;
     for (int t = 0; t < op->vocab; t++) {
-        if (!isfinite(op->logits[row * op->vocab + t])) return SAMPLE_NOT_FINITE;
-        adjusted[t] = adjusted_logit(op, row, t);
+        if (!isfinite(raw.logits[t])) return SAMPLE_NOT_FINITE;
+        adjusted[t] = adjusted_logit(raw, t);
         if (adjusted[t] > adjusted[best]) best = t;
     }
     if (adjusted[best] == -INFINITY) return SAMPLE_ALL_BANNED;
@@ -56,25 +57,26 @@ static int32_t sample_row(const sample_op *op, int64_t row, float *adjusted) {
 }
 
 /* The highest raw rank under `limit`; 0 if there is none. */
-static uint64_t rank_below(const sample_op *op, int64_t row, uint64_t limit) {
+static uint64_t rank_below(logit_row raw, int vocab, uint64_t limit) {
     uint64_t best = 0;
-    for (int t = 0; t < op->vocab; t++) {
-        const uint64_t rank = raw_rank(op, row, t);
+    for (int t = 0; t < vocab; t++) {
+        const uint64_t rank = raw_rank(raw, t);
         if (rank < limit) best = MAX_OF(best, rank);
     }
     return best;
 }
 
 static void write_logprobs(const sample_op *op, int64_t row) {
-    const uint64_t best = rank_below(op, row, UINT64_MAX);
+    const logit_row raw = logit_row_of(op, row);
+    const uint64_t best = rank_below(raw, op->vocab, UINT64_MAX);
     uint64_t total = 0;
-    for (int t = 0; t < op->vocab; t++) total += raw_mass(raw_rank(op, row, t), best);
+    for (int t = 0; t < op->vocab; t++) total += raw_mass(raw_rank(raw, t), best);
 
     draw_logprobs *out = &op->logprobs[row];
-    out->drawn = logprob_of(raw_rank(op, row, op->tokens[row]), best, total).logprob;
+    out->drawn = logprob_of(raw_rank(raw, op->tokens[row]), best, total).logprob;
     out->top_count = 0;
     for (uint64_t rank = best; rank && out->top_count < op->requests[row].top_logprobs;
-         rank = rank_below(op, row, rank))
+         rank = rank_below(raw, op->vocab, rank))
         out->top[out->top_count++] = logprob_of(rank, best, total);
 }
 

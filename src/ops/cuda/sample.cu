@@ -43,7 +43,7 @@ DEVICE wide over_parts(const wide (&values)[SAMPLE_PARTS], Combine combine) {
 
 /* A row, as the blocks of one launch divide it. */
 struct row_view {
-    const sample_request &request;
+    sample_request request;
     const float *logits;
     part_results *parts;
     int first, stride, vocab;
@@ -108,19 +108,20 @@ DEVICE wide highest_below(wide limit, int first, int stride, int count, ValueAt 
 }
 
 DEVICE void list_likeliest(const sample_op &op, int64_t row, part_results *parts) {
+    const logit_row raw = logit_row_of(&op, row);
     wide rank = ~0ull;
     for (int i = 0; i < max(op.requests[row].top_logprobs, 1); i++) {
         rank = highest_below(rank, blockIdx.x * PART_THREADS + threadIdx.x, SAMPLE_PARTS * PART_THREADS,
-                             op.vocab, [&](int t) { return (wide)raw_rank(&op, row, t); });
+                             op.vocab, [&](int t) { return (wide)raw_rank(raw, t); });
         if (threadIdx.x == 0) parts->likeliest[i][blockIdx.x] = rank;
     }
 }
 
 DEVICE void sum_raw_mass(const sample_op &op, const row_view &row) {
     const wide best = over_parts(row.parts->likeliest[0], larger_value());
+    const logit_row raw = logit_row_of(&op, blockIdx.y);
     wide mass = 0;
-    for (int t = row.first; t < op.vocab; t += row.stride)
-        mass += raw_mass(raw_rank(&op, blockIdx.y, t), best);
+    for (int t = row.first; t < op.vocab; t += row.stride) mass += raw_mass(raw_rank(raw, t), best);
     mass = block_sum(mass);
     if (threadIdx.x == 0) row.parts->raw_mass[blockIdx.x] = mass;
 }
@@ -138,7 +139,7 @@ DEVICE void write_logprobs(const sample_op &op, const row_view &row, int32_t tok
     }
     if (threadIdx.x != 0) return;
     out->top_count = count;
-    out->drawn = logprob_of(raw_rank(&op, blockIdx.y, token), best, total).logprob;
+    out->drawn = logprob_of(raw_rank(logit_row_of(&op, blockIdx.y), token), best, total).logprob;
 }
 
 /* ---- The launches */
@@ -146,12 +147,13 @@ DEVICE void write_logprobs(const sample_op &op, const row_view &row, int32_t tok
 static __global__ void __launch_bounds__(PART_THREADS) adjust_kernel(KERNEL_PARAMETERS(sample_args)) {
     const sample_op &op = a.op;
     const int64_t row = blockIdx.y;
+    const logit_row raw = logit_row_of(&op, row);
     const bool logprobs = op.requests[row].logprobs;
     begin_kernel(stamp);
     wide best = 0;
 #pragma unroll 5
     for (int t = blockIdx.x * PART_THREADS + threadIdx.x; t < op.vocab; t += SAMPLE_PARTS * PART_THREADS) {
-        const float logit = op.logits[row * op.vocab + t], adjusted = adjusted_logit(&op, row, t);
+        const float logit = raw.logits[t], adjusted = adjusted_logit(raw, t);
         a.adjusted[row * op.vocab + t] = adjusted;
         best = larger_value()(best, isfinite(logit) ? (wide)rank_with_index(adjusted, t) : NOT_FINITE);
     }
