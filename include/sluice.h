@@ -665,7 +665,7 @@ typedef struct sluice_synth_options {
     void *user;
 } sluice_synth_options;
 
-/* NULL past the last. */
+/* NULL past the last. Names that begin with "vision" are of vision files, and come after the models. */
 const char *sluice_synth_name(size_t index);
 
 /* Writes random weights in the named model's tensor table. A failure leaves `path` as it was. */

@@ -12,6 +12,9 @@
 /* Replies get a step after each slice of the prompts, and more until they have had this share of its time. */
 #define REPLY_SHARE (1.0 / 3)
 
+/* How long a slice with no replies waits for an image to be decoded, and so may delay another request. */
+enum { IDLE_DECODE_WAIT_MS = 2 };
+
 typedef struct {
     int count;
     request *request[SLUICE_MAX_PARALLEL];
@@ -36,8 +39,7 @@ static void sort_requests(request_list *list, uint64_t key(const request *)) {
     }
 }
 
-/* The requests that want a step of one kind. If one step cannot sample for them all, those that have
- * waited longest. */
+/* The requests that want a step of one kind, with those that have waited longest first. */
 static request_list ready_requests(const sluice_engine *e, bool decode) {
     request_list list = {0};
     for (int i = 0; i < e->info.parallel; i++) {
@@ -45,7 +47,6 @@ static request_list ready_requests(const sluice_engine *e, bool decode) {
         if (r && !r->ended && request_is_decoding(r) == decode) list.request[list.count++] = r;
     }
     sort_requests(&list, by_last_step);
-    list.count = MIN_OF(list.count, DECODE_ROWS);
     return list;
 }
 
@@ -56,6 +57,7 @@ static void make_step(sluice_engine *e, request_list *ready, bool decode, reques
     *b = (batch){.decode = decode, .segment = out->segment};
     int rows = decode ? DECODE_ROWS : e->plan.limits.step_rows, drafting = 0;
     e->scheduler.steps++;
+    ready->count = MIN_OF(ready->count, DECODE_ROWS); /* that one step can sample for */
     sort_requests(ready, by_pending);
     for (int i = 0; i < ready->count; i++) {
         request *r = ready->request[i];
@@ -136,8 +138,26 @@ static sluice_status run_layers(stage *m, request_step *s, double slice_seconds,
     return SLUICE_OK;
 }
 
-static void run_prompts(sluice_engine *e, request_list *ready, double slice_seconds) {
+/* Images come before the step that reads them. Returns false if the slice went to the vision tower. Otherwise
+ * the requests that wait for an image have left the list. */
+static bool prepare_images(sluice_engine *e, request_list *ready, double slice_seconds, bool replying) {
+    const double deadline = clock_seconds() + slice_seconds;
+    const int wait_ms = replying ? 0 : IDLE_DECODE_WAIT_MS, listed = ready->count;
+    ready->count = 0;
+    for (int i = 0; i < listed; i++) {
+        request *r = ready->request[i];
+        const image_progress progress = request_encode(r, e->plan.limits.step_rows, deadline, wait_ms);
+        if (progress == IMAGES_WORKED) return false;
+        if (progress == IMAGES_READY && request_pending(r) > 0) ready->request[ready->count++] = r;
+    }
+    return e->encoder.state != ENCODER_IN_TOWER; /* for a request that has just been cancelled */
+}
+
+static void run_prompts(sluice_engine *e, request_list *ready, bool replying) {
     request_step *s = &e->scheduler.prompts;
+    const double slice_seconds =
+        replying ? e->scheduler.shared_slice_seconds : e->scheduler.lone_slice_seconds;
+    if (!s->paused_at && !prepare_images(e, ready, slice_seconds, replying)) return;
     if (!s->paused_at) make_step(e, ready, false, s);
     if (s->batch.segments == 0) return;
     sluice_error err;
@@ -151,7 +171,7 @@ void scheduler_run_slice(sluice_engine *e, bool replies_may_grow) {
     const bool replying = replies.count > 0 && replies_may_grow;
     const double start = clock_seconds();
     if (prompts.count > 0 && (!replying || s->owed_seconds < 0)) {
-        run_prompts(e, &prompts, replying ? s->shared_slice_seconds : s->lone_slice_seconds);
+        run_prompts(e, &prompts, replying);
         s->owed_seconds = REPLY_SHARE * MIN_OF(clock_seconds() - start, s->shared_slice_seconds);
     } else if (replying) {
         run_replies(e, &replies);

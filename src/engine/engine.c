@@ -146,6 +146,7 @@ static sluice_status start_engine(sluice_engine *e, const sluice_engine_options 
             (sequence){.stage = e->stage, .pool = &e->pages, .number = i, .context = e->info.context};
         TRY(sequence_open(&e->sequences[i], e->file->info.vocab, e->file->tok, err));
     }
+    TRY(encoder_open(&e->encoder, e->stage, err));
     TRY(prefixes_open(&e->prefixes, &e->sequences[0], err));
     const uint64_t unpinned_bytes = e->backend->device->unpinned_bytes;
     if (unpinned_bytes > 0)
@@ -174,6 +175,7 @@ void sluice_engine_close(sluice_engine *engine) {
     if (!engine) return;
     scheduler_close(engine);
     prefixes_close(&engine->prefixes);
+    encoder_close(&engine->encoder);
     stage_close(engine->stage);
     diagnostics_free(&engine->diagnostics);
     for (int i = 0; i < engine->info.parallel; i++) sequence_close(&engine->sequences[i]);

@@ -19,6 +19,7 @@ struct sluice_engine {
     page_pool pages;
     sequence sequences[SLUICE_MAX_PARALLEL]; /* [info.parallel] */
     prefixes prefixes;
+    image_encoder encoder;
     scheduler scheduler;
 };
 

@@ -1,4 +1,5 @@
 /* logits.c - every row of a prompt's logits, from the same steps that generation runs. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/arith.h"
@@ -11,6 +12,7 @@ enum { FETCHED_ROWS = 16 };
 
 typedef struct {
     sequence *sequence;
+    image_reader reader;
     int vocab;
     float *rows; /* [FETCHED_ROWS][vocab] */
     sluice_logits_row *on_row;
@@ -23,10 +25,20 @@ static sluice_status deliver_row(const logits_job *job, int position, const floa
     return SLUICE_OK;
 }
 
-static sluice_status run_chunk(const logits_job *job, bool decode, const int32_t *tokens, int count,
+/* Runs up to `count` tokens: fewer if their images do not fit the encoder's buffer together. */
+static sluice_status run_chunk(logits_job *job, bool decode, const int32_t *tokens, int count,
                                sluice_error *err) {
     const int start = job->sequence->length;
-    TRY(sequence_run(job->sequence, (batch){.decode = decode}, tokens, count, err));
+    const encoding_slice slice = {start, count, INFINITY, WORKER_THREAD_FOREVER};
+    for (image_progress progress = IMAGES_WORKED; progress != IMAGES_READY;)
+        TRY(reader_encode(&job->reader, slice, &progress, err));
+    count = reader_ready_tokens(&job->reader, start, count);
+
+    batch_segment segment;
+    TRY(sequence_segment(job->sequence, tokens, count, &segment, err));
+    reader_fill_segment(&job->reader, &segment);
+    TRY(sequence_run_segment(job->sequence, (batch){.decode = decode}, &segment, err));
+    reader_advance(&job->reader, start + count);
     for (int first = 0; first < count; first += FETCHED_ROWS) {
         const int rows = MIN_OF(FETCHED_ROWS, count - first);
         TRY(stage_logits(job->sequence->stage, first, rows, job->rows, err));
@@ -52,9 +64,12 @@ sluice_status sluice_logits(sluice_engine *engine, const sluice_prompt *prompt, 
     const int step_rows = engine->plan.limits.step_rows, length = (int)sluice_prompt_length(prompt);
     if (!decode && (chunk == 0 || chunk > step_rows)) chunk = step_rows;
     sluice_status status = SLUICE_OK;
-    for (int start = 0; start < length && status == SLUICE_OK; start += chunk)
+    sluice_result figures = {0};
+    job.reader = (image_reader){&engine->encoder, prompt->images, &figures};
+    for (int start = 0; start < length && status == SLUICE_OK; start = job.sequence->length)
         status =
             run_chunk(&job, decode, sluice_prompt_tokens(prompt) + start, MIN_OF(chunk, length - start), err);
+    reader_release(&job.reader);
     sequence_truncate(job.sequence, 0);
     free(job.rows);
     return status;

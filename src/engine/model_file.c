@@ -149,6 +149,7 @@ void sluice_model_close(sluice_model *m) {
     if (!m) return;
     if (m->tok) tokenizer_close(m->tok);
     if (m->source) source_close(m->source);
+    tower_close(m->tower);
     buffer_free(&m->name);
     buffer_free(&m->architecture);
     free(m->tensors);

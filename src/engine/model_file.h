@@ -3,7 +3,7 @@
 #ifndef SLUICE_ENGINE_MODEL_FILE_H
 #define SLUICE_ENGINE_MODEL_FILE_H
 
-#include "models/source.h"
+#include "models/vision/tower.h"
 #include "text/chat/chat.h"
 
 struct sluice_model {
@@ -16,6 +16,10 @@ struct sluice_model {
     sluice_model_info info;
     sluice_tensor_info *tensors;
     buffer name, architecture;
+
+    tower_source *tower; /* NULL if it reads no images */
+    sluice_vision_info vision;
+    sluice_error vision_error;
 };
 
 /* For whatever reads or writes text: fails with the reason why `tok` is NULL. */

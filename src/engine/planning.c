@@ -28,6 +28,7 @@ static sluice_status plan_context(sluice_engine *e, const plan_machine *machine,
                           .host_reserve_bytes = o->reserved_host_bytes,
                           .allocation_bytes = e->allocation_bytes,
                           .streaming = o->streaming,
+                          .tower = e->file->tower,
                           .cpu_experts = o->cpu_experts == SLUICE_CPU_EXPERTS_AUTO};
     prefixes_add_limits(&e->prefixes, &limits, machine);
     e->info.context = context;
@@ -151,6 +152,9 @@ sluice_memory_plan engine_describe_plan(const sluice_engine *e, bool imagined) {
                         e->options.reserved_host_bytes,
         .program_bytes = plan->program_bytes,
         .reserved_host_bytes = e->options.reserved_host_bytes,
+        .vision_device_bytes = plan->tower_bytes,
+        .vision_host_bytes = plan->vision_bytes,
+        .vision_in_ram = plan->limits.tower_in_ram,
         .device_budget_bytes = plan->unified ? plan->both.bytes : plan->device.bytes,
         .host_budget_bytes = plan->unified ? 0 : plan->host.bytes,
     };

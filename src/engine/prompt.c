@@ -23,8 +23,19 @@ static sluice_status keep_if_ok(sluice_prompt **out, sluice_status status) {
 void sluice_prompt_free(sluice_prompt *prompt) {
     if (!prompt) return;
     chat_prompt_free(&prompt->rendered);
+    image_set_release(prompt->images);
     free(prompt->tools);
     free(prompt);
+}
+
+/* The caller's files are copied, so nothing may go on pointing to them. */
+static sluice_status keep_images(sluice_prompt *p, sluice_error *err) {
+    chat_prompt *rendered = &p->rendered;
+    const sluice_status status = image_set_new(&p->images, rendered->images, rendered->image_count, err);
+    free(rendered->images);
+    rendered->images = NULL;
+    rendered->image_count = 0;
+    return status;
 }
 
 /* ---- From a conversation */
@@ -54,6 +65,7 @@ static sluice_status render(sluice_prompt *p, sluice_chat *chat, sluice_message 
                        err));
     chat->messages = messages;
     TRY(chat_render(&p->file->chat, chat, &p->rendered, err));
+    TRY(keep_images(p, err));
     find_marks(p, messages, chat->message_count);
     p->start = p->rendered.in_reasoning ? REPLY_START_REASONING : REPLY_START_TEXT;
     p->continues = chat->continue_last && messages[chat->message_count - 1].text.size > 0;
@@ -120,6 +132,48 @@ sluice_status sluice_prompt_from_tokens(sluice_prompt **out, const sluice_model 
                                         size_t count, sluice_error *err) {
     TRY(prompt_new(out, m, err));
     return keep_if_ok(out, fill_from_tokens(*out, tokens, count, err));
+}
+
+/* The run of placeholders that is next from `*position` on, which moves past it. Returns its length. */
+static size_t next_placeholders(const sluice_prompt *p, size_t *position) {
+    const token_list *tokens = &p->rendered.tokens;
+    const int32_t placeholder = p->file->chat.image_token;
+    while (*position < tokens->count && tokens->ids[*position] != placeholder) ++*position;
+    const size_t start = *position;
+    while (*position < tokens->count && tokens->ids[*position] == placeholder) ++*position;
+    return *position - start;
+}
+
+static sluice_status fill_placeholders(sluice_prompt *p, const sluice_image *images, size_t count,
+                                       sluice_error *err) {
+    if (count == 0) return SLUICE_OK;
+    p->rendered.images = calloc(count, sizeof *p->rendered.images);
+    if (!p->rendered.images) return FAIL(err, SLUICE_E_MEMORY, "no memory for %zu images", count);
+    size_t position = 0;
+    for (size_t i = 0; i < count; i++) {
+        placed_image *image = &p->rendered.images[p->rendered.image_count++];
+        TRY(chat_admit_image(&p->file->chat, images[i].file, (int)i + 1, image, err));
+        const size_t length = next_placeholders(p, &position);
+        if (length != (size_t)image->canvas.tokens)
+            return FAIL(err, SLUICE_E_ARGUMENT,
+                        "image %d needs a run of %d placeholders (id %d), and the next has %zu",
+                        image->number, image->canvas.tokens, p->file->chat.image_token, length);
+        image->start = position - length;
+    }
+    if (position == sluice_prompt_length(p))
+        return FAIL(err, SLUICE_E_ARGUMENT, "the ids end with an image: add the token that closes it");
+    if (next_placeholders(p, &position) > 0)
+        return FAIL(err, SLUICE_E_ARGUMENT, "the ids have placeholders for more images than the %zu given",
+                    count);
+    return keep_images(p, err);
+}
+
+sluice_status sluice_prompt_from_tokens_and_images(sluice_prompt **out, const sluice_model *m,
+                                                   const int32_t *tokens, size_t count,
+                                                   const sluice_image *images, size_t image_count,
+                                                   sluice_error *err) {
+    TRY(sluice_prompt_from_tokens(out, m, tokens, count, err));
+    return keep_if_ok(out, fill_placeholders(*out, images, image_count, err));
 }
 
 /* ---- Questions about one */

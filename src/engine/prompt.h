@@ -1,7 +1,8 @@
-/* prompt.h - what a sluice_prompt is: valid ids, and how to read the reply to them. Immutable. */
+/* prompt.h - what a sluice_prompt is: valid ids, any images, and how to read the reply to them. Immutable. */
 #ifndef SLUICE_ENGINE_PROMPT_H
 #define SLUICE_ENGINE_PROMPT_H
 
+#include "engine/images.h"
 #include "engine/model_file.h"
 #include "text/chat/reply.h"
 
@@ -16,6 +17,7 @@ enum {
 struct sluice_prompt {
     const sluice_model *file;
     chat_prompt rendered;       /* has no boundaries unless it came from a conversation */
+    image_set *images;          /* NULL for none. These replace those in `rendered`. */
     size_t marks[PROMPT_MARKS]; /* in tokens; 0 for none */
     reply_start start;
     bool continues; /* the reply goes on from text of the caller's */

@@ -65,6 +65,20 @@ static sluice_status read_logprobs(request *r, const sluice_request *asked, slui
     return SLUICE_OK;
 }
 
+static sluice_status read_images(request *r, image_set *images, sluice_error *err) {
+    if (!images) return SLUICE_OK;
+    r->reader.images = image_set_hold(images);
+    r->keys = calloc(r->tokens.count, sizeof *r->keys);
+    if (!r->keys) return FAIL(err, SLUICE_E_MEMORY, "no memory for a prompt of %zu tokens", r->tokens.count);
+    memcpy(r->keys, r->tokens.ids, r->tokens.count * sizeof *r->keys);
+    image_set_write_keys(images, r->reader.encoder->stage->tower.identity, r->keys);
+    return SLUICE_OK;
+}
+
+static const int32_t *keys_of(const request *r) {
+    return r->keys ? r->keys : r->tokens.ids;
+}
+
 static sluice_status read_request(request *r, const sluice_model *file, int context,
                                   const sluice_request *theirs, sluice_error *err) {
     sluice_request asked;
@@ -84,6 +98,7 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
     const token_list *prompt = &asked.prompt->rendered.tokens;
     for (size_t i = 0; i < prompt->count; i++) TRY(token_list_push(&r->tokens, prompt->ids[i], err));
     r->result.prompt_tokens = (int)prompt->count;
+    TRY(read_images(r, asked.prompt->images, err));
     prefix_cursor_init(&r->cursor, asked.prompt);
     const int room = context - r->result.prompt_tokens;
     r->max_tokens = asked.max_tokens ? MIN_OF(asked.max_tokens, room) : room;
@@ -96,14 +111,17 @@ static sluice_status read_request(request *r, const sluice_model *file, int cont
 static void request_free(request *r) {
     if (r->drawing.reply) reply_close(r->drawing.reply);
     token_list_free(&r->tokens);
+    free(r->keys);
+    image_set_release(r->reader.images);
     free(r->drawing.biases);
     free(r);
 }
 
-sluice_status request_open(request **out, const sluice_model *file, int context, const sluice_request *theirs,
-                           sluice_error *err) {
+sluice_status request_open(request **out, const sluice_model *file, image_encoder *encoder, int context,
+                           const sluice_request *theirs, sluice_error *err) {
     request *r = calloc(1, sizeof *r);
     if (!r) return FAIL(err, SLUICE_E_MEMORY, "no memory for a request");
+    r->reader = (image_reader){.encoder = encoder, .result = &r->result};
     const sluice_status status = read_request(r, file, context, theirs, err);
     if (status == SLUICE_OK)
         *out = r;
@@ -113,7 +131,8 @@ sluice_status request_open(request **out, const sluice_model *file, int context,
 }
 
 void request_preempt(request *r) {
-    prefix_cursor_finish(&r->cursor, r->sequence, r->tokens.ids, !r->faulted);
+    reader_release(&r->reader);
+    prefix_cursor_finish(&r->cursor, r->sequence, keys_of(r), !r->faulted);
     sequence_truncate(r->sequence, 0);
     r->sequence = NULL;
 }
@@ -144,7 +163,7 @@ void request_start(request *r, sequence *s, const prefixes *shared) {
     r->sequence = s;
     if (first) r->started_at = clock_seconds();
     sluice_error err;
-    if (prefix_cursor_start(&r->cursor, shared, r->id, s, r->tokens.ids, &err) != SLUICE_OK)
+    if (prefix_cursor_start(&r->cursor, shared, r->id, s, keys_of(r), &err) != SLUICE_OK)
         request_fail(r, &err);
     if (first) r->result.cached_tokens = r->cursor.resumed_at;
     sampler_begin(s->sampler, &r->drawing);
@@ -162,14 +181,27 @@ static int tokens_ahead(const request *r) {
     return (int)r->tokens.count - r->sequence->length;
 }
 
+image_progress request_encode(request *r, int count, double deadline, int wait_ms) {
+    const int wanted = prefix_cursor_next(&r->cursor, r->sequence);
+    const encoding_slice slice = {r->sequence->length, MIN_OF(count, wanted), deadline, wait_ms};
+    image_progress progress;
+    sluice_error err;
+    if (reader_encode(&r->reader, slice, &progress, &err) == SLUICE_OK) return progress;
+    reader_release(&r->reader);
+    end_with_error(r, &err); /* what it has read so far is sound, and stays cached */
+    return IMAGES_WORKED;
+}
+
 int request_pending(const request *r) {
     const sequence *s = r->sequence;
-    return request_is_decoding(r) ? tokens_ahead(r) + s->draft_count : prefix_cursor_next(&r->cursor, s);
+    if (request_is_decoding(r)) return tokens_ahead(r) + s->draft_count;
+    return reader_ready_tokens(&r->reader, s->length, prefix_cursor_next(&r->cursor, s));
 }
 
 static sluice_status describe_segment(request *r, int count, batch_segment *segment, sluice_error *err) {
     sequence *s = r->sequence;
     TRY(sequence_segment(s, r->tokens.ids + s->length, count, segment, err));
+    reader_fill_segment(&r->reader, segment);
     if (!request_is_decoding(r)) return SLUICE_OK;
 
     /* Copied, since `tokens` may move as the reply grows. */
@@ -275,7 +307,8 @@ void request_commit(request *r, segment_commit commit) {
     const bool prefill = !request_is_decoding(r);
     s->length += commit.kept;
     if (!prefill) return;
+    reader_advance(&r->reader, s->length);
     sluice_error err;
-    if (prefix_cursor_advance(&r->cursor, s, r->tokens.ids, &err) != SLUICE_OK) request_fail(r, &err);
+    if (prefix_cursor_advance(&r->cursor, s, keys_of(r), &err) != SLUICE_OK) request_fail(r, &err);
     report_position(r, s->length);
 }

@@ -8,6 +8,7 @@
 #ifndef SLUICE_ENGINE_REQUEST_H
 #define SLUICE_ENGINE_REQUEST_H
 
+#include "engine/encoder.h"
 #include "engine/prefix/cursor.h"
 
 typedef struct request {
@@ -17,6 +18,8 @@ typedef struct request {
     uint64_t last_step; /* the latest that it had rows in */
 
     token_list tokens; /* the prompt, then the reply */
+    int32_t *keys;     /* the prompt's, for the prefix cache; NULL where they are its ids */
+    image_reader reader;
     prefix_cursor cursor;
     int max_tokens;
     sampler_options drawing; /* it owns their biases and their reply */
@@ -34,8 +37,8 @@ typedef struct request {
     double started_at, first_token_at;
 } request;
 
-sluice_status request_open(request **out, const sluice_model *file, int context, const sluice_request *theirs,
-                           sluice_error *err);
+sluice_status request_open(request **out, const sluice_model *file, image_encoder *encoder, int context,
+                           const sluice_request *theirs, sluice_error *err);
 
 /* Empties its sequence, sends the last event and frees it. It must have ended. */
 void request_close(request *r);
@@ -49,7 +52,10 @@ void request_preempt(request *r);
 /* Whether its next step is a decode step: for the prompt's last token, or for the reply's. */
 bool request_is_decoding(const request *r);
 
-/* The most tokens that its next step can take, drafts included. */
+/* Works on the images among its next `count` prompt tokens. A failure ends it. */
+image_progress request_encode(request *r, int count, double deadline, int wait_ms);
+
+/* The most tokens that its next step can take, drafts included. 0 while it waits for an image. */
 int request_pending(const request *r);
 
 /* Describes a step over the first `count` of those. False if that failed, which ends the request. */

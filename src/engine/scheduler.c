@@ -80,7 +80,7 @@ sluice_status sluice_submit(sluice_engine *engine, const sluice_request *options
     if (s->closing) return FAIL(err, SLUICE_E_CANCELLED, "the engine is closing");
     TRY(stage_outcome(engine->stage, SLUICE_OK, NULL, err));
     request *r;
-    TRY(request_open(&r, engine->file, engine->info.context, options, err));
+    TRY(request_open(&r, engine->file, &engine->encoder, engine->info.context, options, err));
     r->id = ++s->last_id;
     queue_push(&s->queue, r);
     if (id) *id = r->id;

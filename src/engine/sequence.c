@@ -62,16 +62,20 @@ sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, ba
     return SLUICE_OK;
 }
 
+sluice_status sequence_run_segment(sequence *s, batch kind, const batch_segment *segment, sluice_error *err) {
+    kind.segments = 1;
+    kind.segment = segment;
+    segment_result result;
+    TRY(stage_run(s->stage, &kind, &result, err));
+    TRY(segment_status(segment, &result, err));
+    s->length += segment->count;
+    return SLUICE_OK;
+}
+
 sluice_status sequence_run(sequence *s, batch kind, const int32_t *tokens, int count, sluice_error *err) {
     batch_segment segment;
     TRY(sequence_segment(s, tokens, count, &segment, err));
-    kind.segments = 1;
-    kind.segment = &segment;
-    segment_result result;
-    TRY(stage_run(s->stage, &kind, &result, err));
-    TRY(segment_status(&segment, &result, err));
-    s->length += count;
-    return SLUICE_OK;
+    return sequence_run_segment(s, kind, &segment, err);
 }
 
 void sequence_truncate(sequence *s, int length) {

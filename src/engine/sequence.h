@@ -41,6 +41,9 @@ sluice_status sequence_segment(sequence *s, const int32_t *tokens, int count, ba
  * gives its flags. */
 sluice_status sequence_run(sequence *s, batch kind, const int32_t *tokens, int count, sluice_error *err);
 
+/* The same for a segment that sequence_segment() has described. */
+sluice_status sequence_run_segment(sequence *s, batch kind, const batch_segment *segment, sluice_error *err);
+
 /* Releases the pages past `length`. Recurrent state cannot be cut back, so unless `length` is 0 the caller
  * loads the state that was saved there. */
 void sequence_truncate(sequence *s, int length);

@@ -84,7 +84,7 @@ typedef struct {
     int64_t rows;
     float *residual; /* [streams][hidden] */
     float *x;        /* [hidden]: a sublayer's input; after the last, the final hidden state */
-    float *branch;   /* [hidden]: a sublayer's result */
+    float *branch;   /* [hidden]: a sublayer's result; before the first, any given embeddings */
     uint8_t *temporary, *carried[MAX_KINDS];
     float *logits; /* [DECODE_ROWS][vocab] in all */
     void *scratch;

@@ -34,6 +34,18 @@ static shape_text show_shape(const uint64_t *ne, int dims) {
     return shape;
 }
 
+sluice_status check_stored_tensor(const gguf *file, const gguf_tensor *tensor, const stored_tensor *wanted,
+                                  sluice_error *err) {
+    if (!tensor)
+        return FAIL(err, SLUICE_E_FORMAT, "%s: tensor %s (%s) is missing", gguf_shard_path(file, 0),
+                    wanted->name, show_shape(wanted->ne, wanted->dims).text);
+    if (memcmp(tensor->ne, wanted->ne, sizeof wanted->ne) != 0)
+        return FAIL(err, SLUICE_E_FORMAT, "%s: tensor %s has shape %s, but the model's keys call for %s",
+                    gguf_shard_path(file, tensor->shard), tensor->name,
+                    show_shape(tensor->ne, tensor->dims).text, show_shape(wanted->ne, wanted->dims).text);
+    return SLUICE_OK;
+}
+
 static sluice_status bind_tensor(const gguf_tensor **out, const model_source *source, const sublayer *s,
                                  const tensor_spec *spec, sluice_error *err) {
     const gguf *file = source->file;
@@ -48,13 +60,7 @@ static sluice_status bind_tensor(const gguf_tensor **out, const model_source *so
         return tensor ? FAIL(err, SLUICE_E_FORMAT, "%s: tensor %s is %s", gguf_shard_path(file, 0),
                              wanted.name, spec->refusal)
                       : SLUICE_OK;
-    if (!tensor)
-        return FAIL(err, SLUICE_E_FORMAT, "%s: tensor %s (%s) is missing", gguf_shard_path(file, 0),
-                    wanted.name, show_shape(wanted.ne, wanted.dims).text);
-    if (memcmp(tensor->ne, wanted.ne, sizeof wanted.ne) != 0)
-        return FAIL(err, SLUICE_E_FORMAT, "%s: tensor %s has shape %s, but the model's keys call for %s",
-                    gguf_shard_path(file, tensor->shard), tensor->name,
-                    show_shape(tensor->ne, tensor->dims).text, show_shape(wanted.ne, wanted.dims).text);
+    TRY(check_stored_tensor(file, tensor, &wanted, err));
     *out = tensor;
     return SLUICE_OK;
 }

@@ -42,4 +42,8 @@ typedef struct {
 
 stored_tensor tensor_as_stored(const model_config *config, const sublayer *s, const tensor_spec *spec);
 
+/* Fails by name if `tensor` is NULL, or has another shape. */
+sluice_status check_stored_tensor(const gguf *file, const gguf_tensor *tensor, const stored_tensor *wanted,
+                                  sluice_error *err);
+
 #endif

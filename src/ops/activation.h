@@ -22,6 +22,10 @@ PORTABLE float silu(float x) {
     return x * sigmoid(x);
 }
 
+PORTABLE float gelu(float x) {
+    return 0.5f * x * (1 + erff(x * 0.70710678f));
+}
+
 PORTABLE float relu(float x) {
     return x < 0 ? 0 : x;
 }

@@ -9,6 +9,7 @@
 
 #include "formats/quant/quant.h"
 #include "ops/step.h"
+#include "ops/vision.h"
 #include "sluice.h"
 
 /* `rows` rows of `cols` weights, in the file's block format; `cols` is a multiple of WIDTH_STEP.
@@ -19,13 +20,18 @@ typedef struct {
     int rows, cols;
 } matrix;
 
+static inline uint64_t matrix_bytes(const matrix *w) {
+    return w->rows * quant_bytes(w->type, w->cols);
+}
+
 /* ---- Embedding: each residual stream of a row starts as its token's row of the table.
  * A GPU rounds it to 11 bits, like any other weights. */
 
 typedef struct {
     matrix table;
     int streams;
-    float *residual; /* out [rows][streams][table.cols] */
+    float *residual;    /* out [rows][streams][table.cols] */
+    const float *given; /* [rows][table.cols]: taken as it is, for the rows whose token is TOKEN_GIVEN */
 } embed_op;
 
 /* ---- Residual: adds one sublayer's result to the streams, then makes the next sublayer's input. */
@@ -302,7 +308,12 @@ typedef struct {
     X(SPARSE_ATTENTION, sparse_attention)                                                                    \
     X(ROUTE, route)                                                                                          \
     X(EXPERTS, experts)                                                                                      \
-    X(SAMPLE, sample)
+    X(SAMPLE, sample)                                                                                        \
+    X(PATCHIFY, patchify)                                                                                    \
+    X(ADD_NORM, add_norm)                                                                                    \
+    X(BIASED_SWIGLU, biased_swiglu)                                                                          \
+    X(ROPE_2D, rope_2d)                                                                                      \
+    X(FULL_ATTENTION, full_attention)
 
 #define AS_OPERATION_KIND(NAME, name) OP_##NAME,
 typedef enum { OPERATIONS(AS_OPERATION_KIND) } operation_kind;

@@ -27,6 +27,8 @@ typedef struct {
     int32_t tentative; /* if not 0, in decode, KDA leaves the sequence's state as it was */
 } step_segment;
 
+enum { TOKEN_GIVEN = -1 }; /* in place of an id: the row's embedding is given, as an image's are */
+
 typedef struct {
     int32_t token, position, sequence, segment;
 } step_row;

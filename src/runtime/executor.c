@@ -113,6 +113,24 @@ static void send_masks(const step_run *run) {
     if (end > 0) device_copy(s->device, STREAM_COMPUTE, s->memory.masks, s->host_masks.data, end);
 }
 
+/* Marks the rows whose embeddings are given, and sends those to where the embedding looks for them. */
+static void send_embeddings(const step_run *run) {
+    const int64_t hidden = run->stage->config->hidden;
+    for (int i = 0; i < run->batch->segments; i++) {
+        const batch_segment *g = &run->batch->segment[i];
+        for (int k = 0; k < g->span_count; k++) {
+            const embedding_span *given = &g->spans[k];
+            const int start = MAX_OF(given->start, g->start);
+            const int count = MIN_OF(given->start + given->count, g->start + g->count) - start;
+            if (count <= 0) continue;
+            const int first_row = run->host.segment[i].first_row + start - g->start;
+            for (int t = 0; t < count; t++) run->host.row[first_row + t].token = TOKEN_GIVEN;
+            device_copy(run->stage->device, STREAM_COMPUTE, run->pass.work.branch + first_row * hidden,
+                        given->rows + (start - given->start) * hidden, count * hidden * sizeof(float));
+        }
+    }
+}
+
 static void send_description(const step_run *run) {
     stage *s = run->stage;
     if (s->stale_from < s->stale_to)
@@ -120,6 +138,7 @@ static void send_description(const step_run *run) {
                     (const int32_t *)s->host_page_table.data + s->stale_from,
                     (s->stale_to - s->stale_from) * sizeof(int32_t));
     s->stale_from = s->stale_to = 0;
+    if (run->kind != STEP_COMMIT && run->experts.first_layer == 0) send_embeddings(run);
     device_copy(s->device, STREAM_COMPUTE, s->memory.step_block, s->host_step.data, run->host.bytes);
     if (run->kind != STEP_COMMIT) send_masks(run);
 }

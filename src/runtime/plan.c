@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "runtime/experts/dispatch.h"
 #include "runtime/memory.h"
+#include "runtime/vision.h"
 
 enum {
     GPU_STEP_ROWS = 4096, /* enough that each expert's weights serve about a hundred rows */
@@ -34,11 +35,11 @@ static uint64_t less(uint64_t a, uint64_t b) {
 
 uint64_t plan_device_bytes(const memory_plan *plan) {
     return plan->dense_bytes + plan->expert_bytes + plan->cache_bytes + plan->state_bytes +
-           plan->activation_bytes;
+           plan->activation_bytes + plan->tower_bytes;
 }
 
 uint64_t plan_host_bytes(const memory_plan *plan) {
-    return plan->ram_expert_bytes + plan->buffer_bytes + plan->program_bytes +
+    return plan->ram_expert_bytes + plan->buffer_bytes + plan->vision_bytes + plan->program_bytes +
            plan->limits.host_reserve_bytes;
 }
 
@@ -139,6 +140,17 @@ static sluice_status describe_experts(memory_plan *plan, const model_source *sou
     return SLUICE_OK;
 }
 
+static uint64_t tower_workspace_bytes(const memory_plan *plan) {
+    return vision_sizes_of(&plan->limits, plan->is_gpu).workspace_bytes;
+}
+
+static void count_vision(memory_plan *plan) {
+    if (!plan->limits.tower) return;
+    const vision_sizes sizes = vision_sizes_of(&plan->limits, plan->is_gpu);
+    plan->vision_bytes = IMAGE_MAX_WORKING_BYTES + sizes.pixel_bytes + sizes.embedding_bytes;
+    *(plan->limits.tower_in_ram ? &plan->vision_bytes : &plan->tower_bytes) += sizes.weight_bytes;
+}
+
 /* Everything but the store's region and its RAM. */
 static void count_bytes(memory_plan *plan, const model_source *source) {
     const plan_limits *limits = &plan->limits;
@@ -173,7 +185,8 @@ static bool fit_resident(memory_plan *plan, const model_source *source, const pl
     for (;;) {
         limits->pages = asked->pages + limits->spare_pages;
         count_bytes(plan, source);
-        const uint64_t workspace_bytes = long_workspace_bytes(&source->config, limits);
+        const uint64_t workspace_bytes =
+            MAX_OF(long_workspace_bytes(&source->config, limits), tower_workspace_bytes(plan));
         plan->store.slots[TIER_DEVICE] = slots_for_all(&plan->layout);
         plan->expert_bytes = slots_bytes(&plan->layout, &plan->store.slots[TIER_DEVICE]);
         plan->activation_bytes += workspace_bytes;
@@ -208,7 +221,7 @@ static bool size_reservation(memory_plan *plan, const model_config *config, uint
     const uint64_t wanted = MIN_OF(MOST_CHUNK_BYTES, layout->experts * record_bytes);
     const uint64_t affordable = less(reservable, borrowed) / 2 / DISK_BLOCK_BYTES * DISK_BLOCK_BYTES;
     plan->chunk_bytes = MAX_OF(MIN_OF(wanted, affordable), record_bytes);
-    plan->reserved_bytes = borrowed + 2 * plan->chunk_bytes;
+    plan->reserved_bytes = MAX_OF(borrowed + 2 * plan->chunk_bytes, tower_workspace_bytes(plan));
     return true;
 }
 
@@ -264,10 +277,11 @@ static sluice_status refuse(const memory_plan *plan, const char *memory, uint64_
         stream = "drop --no-ssd-streaming, ";
     return FAIL(err, SLUICE_E_MEMORY,
                 "the model needs %.2f GiB of %s%s, with a context of %d tokens, and %.2f GiB is available; "
-                "%s%s%s%s, or use a smaller quantisation",
+                "%s%s%s%s%s, or use a smaller quantisation",
                 in_gib(needed_bytes), memory,
                 on_device && !plan->layout.resident ? " even with its experts streamed" : "",
                 plan->limits.context, in_gib(budget.bytes), stream, context_matters ? "lower --ctx, " : "",
+                plan->limits.tower ? "do without images (--no-mmproj), " : "",
                 budget.option ? "raise " : "free some memory", budget.option ? budget.option : "");
 }
 
@@ -322,6 +336,7 @@ static sluice_status plan_as_asked(memory_plan *plan, const model_source *source
     *plan = (memory_plan){.limits = *limits};
     TRY(fill_defaults(&plan->limits, &source->config, machine->is_gpu, err));
     set_budgets(plan, machine);
+    count_vision(plan);
     const plan_limits asked = plan->limits;
     TRY(describe_experts(plan, source, true, err));
     const bool resident_fits = fit_resident(plan, source, &asked);
@@ -347,8 +362,9 @@ static int slowest_tier(const memory_plan *plan, sluice_status status) {
     return status != SLUICE_OK ? 3 : !plan->layout.resident + plan->needs_disk;
 }
 
-sluice_status plan_for(memory_plan *plan, const model_source *source, const plan_limits *limits,
-                       const plan_machine *machine, sluice_error *err) {
+static sluice_status plan_with_best_drafts(memory_plan *plan, const model_source *source,
+                                           const plan_limits *limits, const plan_machine *machine,
+                                           sluice_error *err) {
     const sluice_status status = plan_as_asked(plan, source, limits, machine, err);
     const int with_drafts = slowest_tier(plan, status);
     if (with_drafts == 0 || !limits->drafts || !limits->drafts_optional) return status;
@@ -358,4 +374,22 @@ sluice_status plan_for(memory_plan *plan, const model_source *source, const plan
     const sluice_status plain = plan_as_asked(plan, source, &without, machine, err);
     if (status != SLUICE_OK || slowest_tier(plan, plain) < with_drafts) return plain;
     return plan_as_asked(plan, source, limits, machine, err);
+}
+
+/* VRAM is short if the tower's weights would cost text anything there. */
+static bool has_vram_to_spare(const memory_plan *plan, const plan_machine *machine) {
+    const uint64_t weight_bytes = vision_sizes_of(&plan->limits, machine->is_gpu).weight_bytes;
+    return plan->layout.resident && device_bytes_left(plan) >= weight_bytes;
+}
+
+sluice_status plan_for(memory_plan *plan, const model_source *source, const plan_limits *limits,
+                       const plan_machine *machine, sluice_error *err) {
+    plan_limits chosen = *limits;
+    chosen.tower_in_ram = limits->tower && !machine->shares_host_memory && !limits->unified_bytes;
+    const sluice_status status = plan_with_best_drafts(plan, source, &chosen, machine, err);
+    if (!chosen.tower_in_ram || (status == SLUICE_OK && !has_vram_to_spare(plan, machine))) return status;
+    chosen.tower_in_ram = false;
+    if (plan_with_best_drafts(plan, source, &chosen, machine, NULL) == SLUICE_OK) return SLUICE_OK;
+    chosen.tower_in_ram = true;
+    return plan_with_best_drafts(plan, source, &chosen, machine, err);
 }

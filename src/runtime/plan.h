@@ -7,7 +7,7 @@
 #define SLUICE_RUNTIME_PLAN_H
 
 #include "base/machine.h"
-#include "models/source.h"
+#include "models/vision/tower.h"
 #include "runtime/experts/store.h"
 
 enum {
@@ -38,6 +38,9 @@ typedef struct {
     uint64_t allocation_bytes;      /* a cap on plan_device_bytes(), after a larger allocation failed */
     sluice_streaming streaming;
     bool cpu_experts; /* the CPU may compute experts that lie in RAM */
+
+    const tower_source *tower; /* NULL to read no images */
+    bool tower_in_ram;         /* the plan chooses this */
 } plan_limits;
 
 /* The layers that are loaded: the trunk's, and then perhaps the draft layer. */
@@ -78,11 +81,13 @@ typedef struct {
     uint64_t cache_bytes;      /* the KV cache's pages */
     uint64_t state_bytes;      /* what each sequence holds outside pages, for all of them */
     uint64_t activation_bytes; /* the workspace; if streamed, only a decode step's */
+    uint64_t tower_bytes;      /* its weights, unless they are in RAM */
     uint64_t driver_bytes;     /* an allowance: the GPU's context, code, graphs and page tables */
 
     /* On the host, beside limits.host_reserve_bytes. */
     uint64_t ram_expert_bytes;
     uint64_t buffer_bytes;  /* pinned buffers and tables */
+    uint64_t vision_bytes;  /* one image's decoding, pixels and embeddings, and any tower in RAM */
     uint64_t program_bytes; /* the process as it is, and an allowance for its working memory */
 
     expert_layout layout;
@@ -92,7 +97,7 @@ typedef struct {
     bool needs_disk;
     bool cpu_offload;
     uint64_t chunk_bytes;    /* of each buffer for prefetching */
-    uint64_t reserved_bytes; /* the most that a prefill step takes from the store's region */
+    uint64_t reserved_bytes; /* the most that a prefill step or an image takes from the store's region */
 } memory_plan;
 
 /* What the model allocates on the device: all but `driver_bytes`. */

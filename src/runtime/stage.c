@@ -17,6 +17,7 @@ enum { MOST_DEVICE_FAILURES = 3 };
 static uint8_t *lay_out(stage *s, arena *all) {
     const memory_plan *plan = &s->plan;
     memory_lay_out(&s->memory, s->source, &plan->limits, (stage_arenas){all, all, all, all});
+    s->tower.weights = arena_take(all, plan->tower_bytes);
     s->region = arena_take(all, plan->store.region_bytes + store_table_bytes(&plan->layout));
     return arena_take(all, dispatch_device_bytes(&plan->layout));
 }
@@ -109,8 +110,9 @@ sluice_status stage_load(stage *s, const stage_loading *options, sluice_error *e
                                       .progress = options->progress,
                                       .user = options->user};
     store_lock(s->store); /* the dense weights come first */
-    const sluice_status status = weights_load(
+    sluice_status status = weights_load(
         s->memory.sublayer, s->source, loaded_sublayers(s->config, &plan->limits), s->store, &uploading, err);
+    if (status == SLUICE_OK && plan->limits.tower) status = stage_load_tower(s, err);
     store_unlock(s->store, status);
     TRY(gguf_watch_check(s->watch, err));
     TRY(status);
@@ -124,6 +126,7 @@ void stage_close(stage *s) {
     for (int stream = 0; stream < STREAMS; stream++) device_synchronize(s->device, stream, NULL);
     device_drop_graphs(s->device);
     dispatch_close(&s->dispatch);
+    host_buffer_close(&s->tower.ram, s->device);
     host_buffer_close(&s->host_step, s->device);
     host_buffer_close(&s->host_masks, s->device);
     host_buffer_close(&s->host_page_table, s->device);

@@ -12,6 +12,7 @@
 
 #include "runtime/experts/dispatch.h"
 #include "runtime/memory.h"
+#include "runtime/vision.h"
 
 typedef struct {
     const model_source *source;
@@ -26,6 +27,7 @@ typedef struct {
     uint8_t *region; /* a long step's workspace starts it, and the store has the rest */
     expert_store *store;
     expert_dispatch dispatch;
+    stage_tower tower;
 
     /* Entries [stale_from, stale_to) of the device's page table are behind the host's. */
     host_buffer host_page_table;
@@ -36,7 +38,7 @@ typedef struct {
     op_list ops;
     step_hook *hooks;
     float rope_frequency[ROPE_DIMS / 2];
-    bool prefill_paused;
+    bool prefill_paused; /* or the tower: what it has in the region must stay */
     struct {
         workspace work;
         int rows;
@@ -84,6 +86,12 @@ typedef struct {
     const uint32_t *mask;   /* the tokens that may be drawn; NULL for any */
 } draw;
 
+/* Positions whose embeddings are given, in place of their tokens'. */
+typedef struct {
+    int start, count;
+    const float *rows; /* on the host: [count][hidden] */
+} embedding_span;
+
 typedef struct {
     int sequence;
     int start; /* 0 begins the sequence anew; otherwise the number of tokens that it holds */
@@ -91,6 +99,8 @@ typedef struct {
     int drafts; /* the last so many can be rolled back. Decode only, and in at most MAX_DRAFTING segments. */
     const int32_t *tokens; /* [count] valid ids */
     const draw *sampling;  /* [1 + drafts]: for a token after each of the last so many; NULL to draw none */
+    const embedding_span *spans; /* they may reach outside the segment. The MTP head sees only `tokens`. */
+    int span_count;
 } batch_segment;
 
 typedef struct {
@@ -128,6 +138,15 @@ sluice_status stage_logits(stage *s, int first_row, int count, float *logits, sl
 /* Sets `count` of a sequence's sampling adjustments, from token `first` on. They start as no change. This
  * does not wait, so `adjustments` must stay as they are until the next step has run. */
 void stage_adjust(stage *s, int sequence, int32_t first, int count, const token_adjustment *adjustments);
+
+/* ---- Images: vision.c. These need a plan with a tower. */
+
+/* Part of stage_load(). */
+sluice_status stage_load_tower(stage *s, sluice_error *err);
+
+/* Runs the tower until the job has finished, or has passed the deadline on clock_seconds(). In between it is
+ * like a paused prefill step, and is abandoned like one. */
+sluice_status stage_encode(stage *s, tower_job *job, double deadline, sluice_error *err);
 
 /* ---- Drafts: draft.c. The draft layer's row for a position joins the trunk's result there with the next
  * token, and drafts the token after that. A wrong draft costs only time. */

@@ -175,7 +175,7 @@ START_TEST(bad_tensors_are_named) {
     static const struct {
         uint32_t type;
         int dims;
-        uint64_t ne[5], offset;
+        uint64_t ne[6], offset;
         sluice_status code;
         const char *text;
     } cases[] = {
@@ -184,7 +184,7 @@ START_TEST(bad_tensors_are_named) {
         {200, 1, {32}, 0, SLUICE_E_UNSUPPORTED, "tensor t has the unknown type 200"},
         {QUANT_Q4_K, 2, {128, 2}, 0, SLUICE_E_FORMAT, "rows of 128 weights, but Q4_K comes in blocks of 256"},
         {QUANT_F32, 0, {0}, 0, SLUICE_E_FORMAT, "0 dimensions"},
-        {QUANT_F32, 5, {1, 1, 1, 1, 1}, 0, SLUICE_E_FORMAT, "5 dimensions"},
+        {QUANT_F32, 6, {1, 1, 1, 1, 1, 1}, 0, SLUICE_E_FORMAT, "6 dimensions"},
         {QUANT_F32, 2, {4, 0}, 0, SLUICE_E_FORMAT, "impossible dimension 0"},
         {QUANT_F32, 2, {1ULL << 32, 1ULL << 32}, 0, SLUICE_E_FORMAT, "impossible dimension"},
         {QUANT_F32, 1, {1ULL << 62}, 0, SLUICE_E_FORMAT, "impossible dimension"},

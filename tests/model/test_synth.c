@@ -343,7 +343,7 @@ START_TEST(bad_options_and_paths_are_named) {
     ASSERT_FAILS(sluice_synth("", &good, &err), SLUICE_E_ARGUMENT, "empty");
     ASSERT_FAILS(sluice_synth(scratch_path("").text, &good, &err), SLUICE_E_IO, "not a regular file");
     ASSERT_FAILS(sluice_synth(scratch_path("absent/m.gguf").text, &good, &err), SLUICE_E_IO, "No such file");
-    ck_assert(access(path.text, F_OK) != 0 && !sluice_synth_name(5) && !sluice_synth_name(-1));
+    ck_assert(access(path.text, F_OK) != 0 && !sluice_synth_name(8) && !sluice_synth_name(-1));
 }
 END_TEST
 

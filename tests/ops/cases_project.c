@@ -14,10 +14,11 @@ static void embed_case(trial_suite *suite, trial_size size, layout shape, quant_
     if (!trial_begin(&t, suite, size, &shape, "embed/%s/%dx%d", quant_name(type), streams, hidden)) return;
     step_row *rows = (step_row *)t.step.row;
     for (int i = 0; i < t.step.rows; i++)
-        rows[i].token = i == 0 ? TOKENS - 1 : (int)random_below(&t.random, TOKENS);
+        rows[i].token = i == 0 ? TOKENS - 1 : i % 3 == 2 ? TOKEN_GIVEN : (int)random_below(&t.random, TOKENS);
     const operation op = {
         OP_EMBED, .embed = {.table = random_matrix(&t, type, TOKENS, hidden),
                             .streams = streams,
+                            .given = random_rows(&t, "given", INPUT, hidden, 1),
                             .residual = new_rows(&t, "residual", OUTPUT, sizeof(float) * streams * hidden)}};
     if (trial_run(&t, &op, 0))
         expect_rows(&t, op.embed.residual, (int64_t)t.step.rows * streams, hidden, F16_BOUND);

@@ -33,6 +33,7 @@ static void run_cases(trial_suite *suite) {
     indexer_topk_cases(suite);
     sparse_attention_cases(suite);
     sample_cases(suite);
+    vision_cases(suite);
     printf("%d passed, %d failed\n", suite->passed, suite->failed);
 }
 

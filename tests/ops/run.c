@@ -256,6 +256,6 @@ bool trial_run(trial *t, const operation *op, uint64_t scratch_bytes) {
     expect_equal(t, t->step.faults, t->step.segments);
     const int rows = t->step.rows, cuts[] = {rows / 3, rows / 3 + 1, rows};
     const bool pieces_add_up = !t->step.segment[0].tentative; /* or one leaves no state for the next */
-    if (rows > 1 && pieces_add_up) repeat(t, op, 1, cuts, "when the step is cut up");
+    if (rows > 1 && pieces_add_up && !t->whole_only) repeat(t, op, 1, cuts, "when the step is cut up");
     return true;
 }

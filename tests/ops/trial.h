@@ -66,6 +66,7 @@ typedef struct {
     char name[128];
     trial_size size;
     uint64_t random; /* seeded by the name */
+    bool whole_only; /* its results depend on where a row lies in the step, so that is not cut up */
     step step;       /* in host memory */
     int sequences, first_page, pages;
     int arrays;
@@ -157,5 +158,6 @@ void kv_write_cases(trial_suite *suite);
 void indexer_topk_cases(trial_suite *suite);
 void sparse_attention_cases(trial_suite *suite);
 void sample_cases(trial_suite *suite);
+void vision_cases(trial_suite *suite);
 
 #endif

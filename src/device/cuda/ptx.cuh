@@ -70,6 +70,13 @@ DEVICE float quick_inverse(float x) {
     return r;
 }
 
+/* 2^x to 22 bits. What would be denormal is 0. */
+DEVICE float quick_exp2(float x) {
+    float r;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
+    return r;
+}
+
 /* ---- Tensor cores. With g = lane / 4 and t = lane % 4:
  *   a0, a2: row g, columns 2t and 2t+1, then 2t+8 and 2t+9;  a1, a3: the same of row g+8
  *   b0, b1: column g, rows 2t and 2t+1, then 2t+8 and 2t+9

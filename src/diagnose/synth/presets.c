@@ -138,15 +138,15 @@ static const preset presets[] = {
 };
 
 const char *sluice_synth_name(size_t index) {
-    return index < COUNT_OF(presets) ? presets[index].name : NULL;
+    return index < COUNT_OF(presets) ? presets[index].name : synth_tower_name(index - COUNT_OF(presets));
 }
 
-static sluice_status find_preset(const preset **out, const char *name, sluice_error *err) {
+static sluice_status find_preset(size_t *index, const char *name, sluice_error *err) {
     char known[256];
-    for (size_t i = 0, at = 0; i < COUNT_OF(presets); i++) {
-        *out = &presets[i];
-        if (name && strcmp(name, presets[i].name) == 0) return SLUICE_OK;
-        at += (size_t)snprintf(known + at, sizeof known - at, "%s%s", i ? ", " : "", presets[i].name);
+    for (size_t i = 0, at = 0; sluice_synth_name(i); i++) {
+        *index = i;
+        if (name && strcmp(name, sluice_synth_name(i)) == 0) return SLUICE_OK;
+        at += (size_t)snprintf(known + at, sizeof known - at, "%s%s", i ? ", " : "", sluice_synth_name(i));
     }
     return FAIL(err, SLUICE_E_ARGUMENT, "there is no model \"%.64s\" to imitate; choose one of %s",
                 name ? name : "", known);
@@ -193,13 +193,7 @@ static void make_config(model_config *c, const sizes *s, int layers) {
 
 /* ---- Keys ---- */
 
-typedef struct {
-    const char *key;
-    gguf_kind kind;
-    double value;
-} number_key;
-
-static void put_numbers(gguf_writer *w, const char *architecture, const number_key *keys, size_t count) {
+void synth_put_numbers(gguf_writer *w, const char *architecture, const number_key *keys, size_t count) {
     for (size_t i = 0; i < count; i++) {
         char name[96];
         snprintf(name, sizeof name, "%s.%s", architecture, keys[i].key);
@@ -221,7 +215,7 @@ static void put_flash_keys(gguf_writer *w, const model_config *c, const sizes *s
     };
     static const char *const clamps[] = {"glm5-next.swiglu_clamp_exp", "glm5-next.swiglu_clamp_shexp"};
     const int blocks = c->layers + c->draft_layers;
-    put_numbers(w, "glm5-next", keys, COUNT_OF(keys));
+    synth_put_numbers(w, "glm5-next", keys, COUNT_OF(keys));
     gguf_put_number(w, "glm5-next.expert_shared_feed_forward_length", GGUF_U32, c->expert_width);
     gguf_put_array(w, "glm5-next.attention.head_count_kv", GGUF_I32, (uint64_t)blocks);
     for (int i = 0; i < blocks; i++) gguf_push_number(w, attends(s, i, c->layers));
@@ -274,7 +268,7 @@ static void put_keys(gguf_writer *w, const model_config *c, const preset *like) 
         {"expert_weights_scale", GGUF_F32, 2.5},
         {"expert_weights_norm", GGUF_BOOL, true},
     };
-    put_numbers(w, architecture, keys, COUNT_OF(keys));
+    synth_put_numbers(w, architecture, keys, COUNT_OF(keys));
     if (s->is_flash) {
         put_flash_keys(w, c, s);
     } else {
@@ -327,8 +321,11 @@ static const synth_tensor *find_owner(const synth_plan *plan, const synth_tensor
 
 sluice_status synth_plan_make(synth_plan *plan, const sluice_synth_options *options, sluice_error *err) {
     memset(plan, 0, sizeof *plan);
-    const preset *like;
-    TRY(find_preset(&like, options->like, err));
+    size_t index = 0;
+    TRY(find_preset(&index, options->like, err));
+    if (index >= COUNT_OF(presets))
+        return synth_plan_tower(plan, index - COUNT_OF(presets), options->layers, err);
+    const preset *like = &presets[index];
     if (options->layers < 0 || options->layers > like->size->layers)
         return FAIL(err, SLUICE_E_ARGUMENT, "cannot keep %d layers of %s, which has %d", options->layers,
                     like->name, like->size->layers);

@@ -29,6 +29,19 @@ typedef struct {
 sluice_status synth_plan_make(synth_plan *plan, const sluice_synth_options *options, sluice_error *err);
 void synth_plan_free(synth_plan *plan);
 
+/* The part of that for vision towers: towers.c. Names are NULL past the last, and 0 blocks means all. */
+const char *synth_tower_name(size_t index);
+sluice_status synth_plan_tower(synth_plan *plan, size_t index, int blocks, sluice_error *err);
+
+typedef struct {
+    const char *key;
+    gguf_kind kind;
+    double value;
+} number_key;
+
+/* Adds keys under a prefix. */
+void synth_put_numbers(gguf_writer *w, const char *architecture, const number_key *keys, size_t count);
+
 /* Adds the tokenizer.ggml.* keys of a made-up vocabulary of `vocab` ids, which ends as GLM's does. */
 void synth_put_vocabulary(gguf_writer *w, int vocab, bool pads_with_mask);
 

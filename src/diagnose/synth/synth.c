@@ -66,7 +66,7 @@ static uint64_t row_bytes(const synth_tensor *t) {
 }
 
 static uint64_t row_count(const synth_tensor *t) {
-    return t->spec.ne[1] * t->spec.ne[2];
+    return t->spec.ne[1] * t->spec.ne[2] * t->spec.ne[3];
 }
 
 static uint32_t stock_blocks(quant_type type) {

@@ -15,6 +15,15 @@ void prefix_cursor_init(prefix_cursor *c, const sluice_prompt *prompt) {
         if (prompt->marks[i] > 0 && prompt->marks[i] < (size_t)c->end) add_mark(c, (int)prompt->marks[i]);
 }
 
+/* A match that ends in an image's first few keys has not shown that the image is the same. */
+static prefix_match match_whole_hashes(const prefix_cache *cache, const int32_t *keys, int length) {
+    const prefix_match match = prefix_cache_match(cache, keys, length);
+    int start = match.length;
+    while (keys[match.length] < 0 && start > 0 && keys[start - 1] < 0) start--;
+    const bool doubtful = start < match.length && match.length - start < SHA256_WORDS;
+    return doubtful ? prefix_cache_match(cache, keys, start) : match;
+}
+
 sluice_status prefix_cursor_start(prefix_cursor *c, const prefixes *shared, uint64_t request, sequence *s,
                                   const int32_t *tokens, sluice_error *err) {
     c->prefixes = shared;
@@ -22,7 +31,7 @@ sluice_status prefix_cursor_start(prefix_cursor *c, const prefixes *shared, uint
     prefix_cache *cache = shared->cache;
     if (!cache) return SLUICE_OK;
     if (shared->disk) prefix_disk_fetch(shared->disk, tokens, c->end);
-    const prefix_match match = prefix_cache_match(cache, tokens, c->end);
+    const prefix_match match = match_whole_hashes(cache, tokens, c->end);
     TRY(prefix_cache_restore(cache, match, s, err));
     c->resumed_at = c->kept_at = s->length;
 

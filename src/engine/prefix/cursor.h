@@ -5,6 +5,8 @@
  * token, so prefill ends one token early without being cut. That is where both the same prompt and the
  * conversation's next turn resume.
  *
+ * `tokens`, here and in the cache, are the prompt's keys: its ids, but for images (see engine/images.h).
+ *
  * Every other cut costs a step, so one is made only where it would save a later prompt `least_gap` tokens. */
 #ifndef SLUICE_ENGINE_PREFIX_CURSOR_H
 #define SLUICE_ENGINE_PREFIX_CURSOR_H

@@ -9,7 +9,9 @@
  *      0  "SLUICEPX"           16  u32 tokens            32  u64 bytes of state
  *      8  u32 format           20  u32 zero              40  the parent's key: u64 low, u64 high
  *     12  u32 first position   24  u64 bytes of pages    56  u64 XXH3 of every other byte of the file
- *     64  i32 tokens[], then the pages, then the state, both as model.h saves them */
+ *     64  i32 tokens[], then the pages, then the state, both as stage.h saves them
+ *
+ * An image's tokens are its keys, which are negative, so they equal no id in any file. */
 #ifndef SLUICE_ENGINE_PREFIX_FILE_H
 #define SLUICE_ENGINE_PREFIX_FILE_H
 

@@ -12,7 +12,8 @@
 #include "base/error.h"
 #include "formats/quant/quant.h"
 
-enum { GGUF_MAX_DIMS = 4 };
+/* Some converters write a fifth dimension for a convolution over video. It is joined to the fourth. */
+enum { GGUF_MAX_DIMS = 4, GGUF_MAX_STORED_DIMS = 5 };
 
 typedef struct gguf gguf;
 typedef struct gguf_value gguf_value; /* a scalar, a string, or an array of either */

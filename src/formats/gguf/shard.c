@@ -206,16 +206,18 @@ static sluice_status parse_tensor(parser *p, named_tensor *entry) {
 
     uint32_t dims, type;
     TRY(take(p, &dims, sizeof dims));
-    if (dims < 1 || dims > GGUF_MAX_DIMS)
+    if (dims < 1 || dims > GGUF_MAX_STORED_DIMS)
         return MALFORMED(p, "tensor %s has %" PRIu32 " dimensions, not 1 to %d", t->name, dims,
-                         GGUF_MAX_DIMS);
-    t->dims = (int)dims;
+                         GGUF_MAX_STORED_DIMS);
+    t->dims = dims < GGUF_MAX_DIMS ? (int)dims : GGUF_MAX_DIMS;
     uint64_t weights = 1;
-    for (int i = 0; i < GGUF_MAX_DIMS; i++) {
-        t->ne[i] = 1;
-        if (i < t->dims) TRY(take(p, &t->ne[i], sizeof t->ne[i]));
-        if (t->ne[i] == 0 || !checked_mul(weights, t->ne[i], &weights) || weights > INT64_MAX / sizeof(float))
-            return MALFORMED(p, "tensor %s has the impossible dimension %" PRIu64, t->name, t->ne[i]);
+    for (int i = 0; i < GGUF_MAX_DIMS; i++) t->ne[i] = 1;
+    for (int i = 0; i < (int)dims; i++) {
+        uint64_t size;
+        TRY(take(p, &size, sizeof size));
+        if (size == 0 || !checked_mul(weights, size, &weights) || weights > INT64_MAX / sizeof(float))
+            return MALFORMED(p, "tensor %s has the impossible dimension %" PRIu64, t->name, size);
+        t->ne[MIN_OF(i, GGUF_MAX_DIMS - 1)] *= size;
     }
 
     TRY(take(p, &type, sizeof type));

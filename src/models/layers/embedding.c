@@ -12,7 +12,8 @@ static tensor_specs embedding_tensors(const model_config *model, const sublayer 
 
 static void embed(const layer_pass *l) {
     add_op(l, "embedding",
-           (operation){.kind = OP_EMBED, .embed = {l->w[0], l->model->streams, l->work->residual}});
+           (operation){.kind = OP_EMBED,
+                       .embed = {l->w[0], l->model->streams, l->work->residual, l->work->branch}});
 }
 
 /* It is in the residual already. */

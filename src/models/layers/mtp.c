@@ -59,7 +59,7 @@ static void forward(const layer_pass *l) {
     right.rows = left.rows /= 2;
     right.data = (const uint8_t *)left.data + left.rows * quant_bytes(left.type, left.cols);
 
-    add_op(l, "embedding", (operation){.kind = OP_EMBED, .embed = {table, 1, l->work->residual}});
+    add_op(l, "embedding", (operation){.kind = OP_EMBED, .embed = {table, 1, l->work->residual, NULL}});
     normalize(l, a.embedding, l->work->residual, EMBEDDING_NORM);
     normalize(l, a.hidden, l->pass->previous_hidden, HIDDEN_NORM);
     PROJECT(l, LABEL_JOIN, product(l->work->residual, left, a.embedding),

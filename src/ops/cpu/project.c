@@ -12,8 +12,12 @@ void cpu_embed(backend *be, const step *s, const embed_op *op) {
     const uint64_t row_bytes = quant_bytes(op->table.type, hidden);
     for (int row = 0; row < s->rows; row++) {
         float *streams = op->residual + hidden * op->streams * row;
-        quant_decode(op->table.type, (const uint8_t *)op->table.data + s->row[row].token * row_bytes, streams,
-                     hidden);
+        const int32_t token = s->row[row].token;
+        if (token == TOKEN_GIVEN)
+            memcpy(streams, op->given + row * hidden, hidden * sizeof(float));
+        else
+            quant_decode(op->table.type, (const uint8_t *)op->table.data + token * row_bytes, streams,
+                         hidden);
         for (int i = 1; i < op->streams; i++) memcpy(streams + i * hidden, streams, hidden * sizeof(float));
     }
 }

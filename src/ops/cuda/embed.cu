@@ -7,9 +7,22 @@ struct embed_args {
     const codebooks *books;
 };
 
+DEVICE void copy_given(const embed_op &op, int64_t row, int span) {
+    const int cols = op.table.cols, end = min((span + 1) * SPAN_COLS, cols);
+    for (int col = span * SPAN_COLS + 4 * lane_id(); col < end; col += 4 * WARP)
+        for (int stream = 0; stream < op.streams; stream++)
+            store4(op.residual + (row * op.streams + stream) * cols + col,
+                   load4(op.given + row * cols + col));
+}
+
 static __global__ void __launch_bounds__(WARP) embed_kernel(KERNEL_PARAMETERS(embed_args)) {
     const matrix &table = a.op.table;
     const int row = blockIdx.x, span = blockIdx.y, token = a.s.row[row].token;
+    if (token == TOKEN_GIVEN) {
+        begin_kernel(stamp);
+        copy_given(a.op, row, span);
+        return;
+    }
     const int t = lane_id() % 4;
     uint4 weights[8];
     visit_type(table.type, [&](auto type) {

@@ -81,6 +81,82 @@ void render_boundary(renderer *r) {
     r->out->boundaries[r->out->boundary_count++] = r->out->tokens.count;
 }
 
+/* ---- Images */
+
+sluice_status chat_template_allow_images(chat_template *t, image_budget budget, sluice_error *err) {
+    const char *const tags[] = {t->format->image.begin, t->format->image.placeholder, t->format->image.end};
+    for (size_t i = 0; i < COUNT_OF(tags); i++)
+        if (tokenizer_special(t->tok, tags[i]) == TOKEN_NONE)
+            return FAIL(err, SLUICE_E_UNSUPPORTED,
+                        "images need the token %s, which this model's vocabulary lacks", tags[i]);
+    t->image_budget = budget;
+    t->image_token = tokenizer_special(t->tok, t->format->image.placeholder);
+    return SLUICE_OK;
+}
+
+sluice_status chat_measure_image(const chat_template *t, span file, image_header *header,
+                                 image_canvas *canvas, sluice_error *err) {
+    if (t->image_budget.cell == 0)
+        return FAIL(
+            err, SLUICE_E_UNSUPPORTED,
+            "this model has no vision file, so it cannot read images: GLM-5.3-Flash takes one with --mmproj");
+    if (!file.data) return FAIL(err, SLUICE_E_ARGUMENT, "an image's bytes are needed, not NULL");
+    TRY(image_read_header(file, header, err));
+    *canvas = image_fit(header, &t->image_budget);
+    if (image_working_bytes(header, canvas) <= IMAGE_MAX_WORKING_BYTES) return SLUICE_OK;
+    return FAIL(err, SLUICE_E_UNSUPPORTED,
+                "resizing this %d x %d image would take more than %d MiB: make it smaller", header->width,
+                header->height, (int)(IMAGE_MAX_WORKING_BYTES / MIB));
+}
+
+sluice_status chat_admit_image(const chat_template *t, span file, int number, placed_image *out,
+                               sluice_error *err) {
+    *out = (placed_image){.file = file, .number = number};
+    image_header header;
+    const sluice_status status = chat_measure_image(t, file, &header, &out->canvas, err);
+    if (status != SLUICE_OK) error_prefix(err, "image %d", number);
+    return status;
+}
+
+static sluice_status admit_images(renderer *r) {
+    const sluice_chat *chat = r->chat;
+    chat_prompt *out = r->out;
+    size_t count = 0;
+    for (size_t i = 0; i < chat->message_count; i++) count += chat->messages[i].image_count;
+    if (count == 0) return SLUICE_OK;
+    TRY(token_list_check(&out->tokens, count * IMAGE_FRAME_TOKENS, r->err));
+    r->first_image = calloc(chat->message_count, sizeof *r->first_image);
+    out->images = calloc(count, sizeof *out->images);
+    if (!r->first_image || !out->images)
+        return FAIL(r->err, SLUICE_E_MEMORY, "out of memory for %zu images", count);
+    for (size_t i = 0; i < chat->message_count; i++) {
+        r->first_image[i] = out->image_count;
+        for (size_t k = 0; k < chat->messages[i].image_count; k++, out->image_count++)
+            TRY(chat_admit_image(r->template, chat->messages[i].images[k].file, (int)out->image_count + 1,
+                                 &out->images[out->image_count], r->err));
+    }
+    return SLUICE_OK;
+}
+
+static void render_image(renderer *r, placed_image *image) {
+    render_special(r, r->template->format->image.begin);
+    image->start = r->out->tokens.count;
+    for (int i = 0; i < image->canvas.tokens && r->status == SLUICE_OK; i++)
+        r->status = token_list_push(&r->out->tokens, r->template->image_token, r->err);
+    render_special(r, r->template->format->image.end);
+}
+
+void render_content(renderer *r, const sluice_message *m, span text) {
+    size_t done = 0;
+    for (size_t i = 0; i < m->image_count; i++) {
+        const size_t offset = MIN_OF(m->images[i].offset, text.size);
+        render_text(r, span_after((span){text.data, offset}, done));
+        render_image(r, &r->out->images[r->first_image[m - r->chat->messages] + i]);
+        done = offset;
+    }
+    render_text(r, span_after(text, done));
+}
+
 /* ---- Tools, calls and results */
 
 void render_tool(renderer *r, json_object *tool) {
@@ -203,6 +279,20 @@ size_t *results_in_call_order(renderer *r, size_t first, size_t count) {
 
 /* ---- Conversations */
 
+static sluice_status check_image_places(const sluice_message *m, sluice_error *err) {
+    if (m->image_count > 0 && m->role == SLUICE_ROLE_ASSISTANT)
+        return FAIL(err, SLUICE_E_ARGUMENT, "an assistant's message cannot hold images");
+    for (size_t i = 0, least = 0; i < m->image_count; least = m->images[i++].offset) {
+        const size_t offset = m->images[i].offset;
+        if (offset < least || offset > m->text.size ||
+            utf8_check(span_after((span){m->text.data, offset}, least), NULL) != SLUICE_OK)
+            return FAIL(err, SLUICE_E_ARGUMENT,
+                        "an image has the offset %zu: use one from %zu to %zu that lies between characters",
+                        offset, least, m->text.size);
+    }
+    return SLUICE_OK;
+}
+
 static sluice_status check_message(const sluice_message *m, sluice_error *err) {
     if ((unsigned)m->role > SLUICE_ROLE_TOOL)
         return FAIL(err, SLUICE_E_ARGUMENT, "%d is not a role", m->role);
@@ -216,7 +306,7 @@ static sluice_status check_message(const sluice_message *m, sluice_error *err) {
     }
     for (size_t i = 0; i < m->tool_name_count; i++)
         if (!m->tool_names[i]) return FAIL(err, SLUICE_E_ARGUMENT, "tool name %zu is NULL", i);
-    return SLUICE_OK;
+    return check_image_places(m, err);
 }
 
 static sluice_status check_chat(const sluice_chat *chat, sluice_error *err) {
@@ -246,12 +336,14 @@ sluice_status chat_render(const chat_template *t, const sluice_chat *chat, chat_
     if (!out->boundaries)
         return FAIL(err, SLUICE_E_MEMORY, "out of memory for %zu messages", chat->message_count);
 
-    renderer r = {.tok = t->tok, .variant = t->variant, .chat = chat, .out = out, .err = err};
+    renderer r = {.tok = t->tok, .template = t, .variant = t->variant, .chat = chat, .out = out, .err = err};
     r.status = tool_set_parse(&r.tools, chat->tools, err);
+    if (r.status == SLUICE_OK) r.status = admit_images(&r);
     if (r.status == SLUICE_OK) t->format->render(&r);
     encode_text(&r);
     tool_set_free(&r.tools);
     buffer_free(&r.text);
+    free(r.first_image);
     if (r.status != SLUICE_OK) chat_prompt_free(out);
     return r.status;
 }
@@ -259,6 +351,7 @@ sluice_status chat_render(const chat_template *t, const sluice_chat *chat, chat_
 void chat_prompt_free(chat_prompt *prompt) {
     token_list_free(&prompt->tokens);
     free(prompt->boundaries);
+    free(prompt->images);
     *prompt = (chat_prompt){0};
 }
 

@@ -5,6 +5,7 @@
 #define SLUICE_TEXT_CHAT_CHAT_H
 
 #include "base/token_mask.h"
+#include "formats/image/image.h"
 #include "text/tokenizer.h"
 
 /* How a family of models writes conversations. format.h says what one consists of. */
@@ -22,11 +23,33 @@ typedef struct {
     const char *warning;           /* a constant sentence to show if that is a guess, or else NULL */
     int32_t stops[CHAT_MAX_STOPS]; /* the tokens that end a turn */
     int stop_count;
+    image_budget image_budget; /* zeros if the model reads no images */
+    int32_t image_token;       /* the placeholder */
 } chat_template;
 
 /* `tok` must outlive the template, which needs no closing. */
 sluice_status chat_template_load(chat_template *out, const chat_format *format, const tokenizer *tok,
                                  const gguf *file, sluice_error *err);
+
+/* For a model with a vision tower, before the template is used. */
+sluice_status chat_template_allow_images(chat_template *t, image_budget budget, sluice_error *err);
+
+enum { IMAGE_FRAME_TOKENS = 2 }; /* that enclose an image's placeholders */
+
+/* Reads an image's header, and refuses one that this model cannot read. */
+sluice_status chat_measure_image(const chat_template *t, span file, image_header *header,
+                                 image_canvas *canvas, sluice_error *err);
+
+typedef struct {
+    span file;
+    image_canvas canvas;
+    int number;   /* from 1, in the caller's order */
+    size_t start; /* of its placeholders */
+} placed_image;
+
+/* Fills all but `start`. A refusal names the image by its number. */
+sluice_status chat_admit_image(const chat_template *t, span file, int number, placed_image *out,
+                               sluice_error *err);
 
 bool chat_is_stop(const chat_template *t, int32_t token);
 
@@ -42,6 +65,8 @@ typedef struct {
     size_t boundary_count;
     size_t turn_opening_tokens; /* from the start of an assistant's message to its reasoning */
     bool in_reasoning;          /* the prompt leaves the reasoning open */
+    placed_image *images;       /* in the order of the messages, whose files they borrow */
+    size_t image_count;
 } chat_prompt;
 
 /* The messages have this library's size, whatever their `size` says. After a failure `out` is empty. */

@@ -24,6 +24,11 @@ struct chat_format {
         const char *spelling, *key;
     } stops[CHAT_MAX_STOPS];
 
+    /* An image is these, with the second repeated for each of its tokens. */
+    struct {
+        const char *begin, *placeholder, *end;
+    } image;
+
     /* Returns the variant, given the file's Jinja template, which may be empty. It may set a warning. */
     int (*detect)(span jinja, span architecture, const char **warning);
 
@@ -53,6 +58,8 @@ struct chat_format {
 
 struct renderer {
     const tokenizer *tok;
+    const chat_template *template;
+    size_t *first_image; /* of each message, among the prompt's; NULL if there are none */
     int variant;
     const sluice_chat *chat;
     tool_set tools;
@@ -67,6 +74,9 @@ void render_text(renderer *r, span text);
 void render_string(renderer *r, const char *text);
 void render_json(renderer *r, json_object *value);
 void render_special(renderer *r, const char *spelling);
+
+/* A message's text with its images in place. `text` is its own, or nothing. */
+void render_content(renderer *r, const sluice_message *m, span text);
 
 /* Marks where a message starts or the last one ends. A special token or the end must follow. */
 void render_boundary(renderer *r);

@@ -4,6 +4,8 @@
  *   <|assistant|><think>R</think>A<tool_call>f<arg_key>k</arg_key><arg_value>v</arg_value></tool_call>
  *   <|observation|><tool_response>T</tool_response><|assistant|><think>
  *
+ * An image is <|begin_of_image|><|image|>...<|image|><|end_of_image|>, at its place in S, U or T.
+ *
  * It departs from the vendor's templates where they are at fault:
  * - a developer message is rendered as a system message, not dropped;
  * - absent text renders as nothing, not as "None";
@@ -142,9 +144,8 @@ static void put_result(renderer *r, const sluice_message *m) {
         render_string(r, "<tools>\n");
         for (size_t i = 0; i < m->tool_name_count; i++) render_found_tool(r, m->tool_names[i]);
         render_string(r, "</tools>");
-    } else {
-        render_text(r, m->text);
     }
+    render_content(r, m, m->tool_name_count ? (span){0} : m->text);
     render_special(r, "</tool_response>");
 }
 
@@ -193,7 +194,7 @@ static void put_conversation(renderer *r) {
             i += put_results(r, i) - 1;
         } else {
             render_special(r, m->role == SLUICE_ROLE_USER ? "<|user|>" : "<|system|>");
-            render_text(r, m->text);
+            render_content(r, m, m->text);
         }
     }
     render_boundary(r);
@@ -226,6 +227,7 @@ static int detect(span jinja, span architecture, const char **warning) {
 const chat_format GLM_CHAT_FORMAT = {.stops = {{"<|endoftext|>", "tokenizer.ggml.eos_token_id"},
                                                {"<|user|>", "tokenizer.ggml.eot_token_id"},
                                                {"<|observation|>", "tokenizer.ggml.eom_token_id"}},
+                                     .image = {"<|begin_of_image|>", "<|image|>", "<|end_of_image|>"},
                                      .detect = detect,
                                      .render = put_conversation,
                                      .open_parser = glm_open_parser,

@@ -76,6 +76,10 @@ DEVICE float max_or_nan(float a, float b) {
     return isnan(a) || isnan(b) ? __uint_as_float(0x7fffffff) : a > b ? a : b;
 }
 
+DEVICE float quick_exp2(float x) {
+    return exp2f(x);
+}
+
 DEVICE float quick_inverse(float x) {
     return 1 / x;
 }
