@@ -30,7 +30,7 @@ static void embed_and_fetch(void *context) {
                     .max_length = 1,
                     .segment = &device->segment,
                     .row = &device->row};
-    const embed_op op = {{device->table, QUANT_F32, 1, VALUES}, 1, device->residual};
+    const embed_op op = {{device->table, QUANT_F32, 1, VALUES}, 1, device->residual, NULL};
     for (int i = 0; i < 2; i++) {
         device_timestamp(be->device, &device->times_ns[i]);
         be->ops->embed(be, &s, &op);
