@@ -191,9 +191,15 @@ void experts_cases(trial_suite *suite) {
         experts_case(suite, REAL, decode_rows(1, 0), &real_shapes[i]);
         experts_case(suite, REAL, decode_rows(i == 0 ? 16 : 3, 0), &real_shapes[i]);
         experts_case(suite, REAL, prefill_rows(i == 0 ? 70 : 17, 0), &real_shapes[i]);
-        experts_case(suite, TIMED, prefill_rows(512, 0), &real_shapes[i]);
-        experts_case(suite, TIMED, prefill_rows(4096, 0), &real_shapes[i]);
+        const int timed_rows[] = {24, 128, 512, 1024, 2048, 4096};
+        for (size_t j = 0; j < COUNT_OF(timed_rows); j++)
+            experts_case(suite, TIMED, prefill_rows(timed_rows[j], 0), &real_shapes[i]);
     }
+    /* One expert has every row and the others a few, so one launch has N tiles of several widths. There are
+     * more tasks than multiprocessors, and a matrix ends within a block's run of M tiles. */
+    const experts_shape skewed = {"skewed", PARTS(IQ2_XS, IQ2_XXS, IQ3_XXS), 1280, 768, 90, 8, FLASH_CLAMP,
+                                  CROWDED};
+    if (!suite->timing) experts_case(suite, REAL, prefill_rows(180, 0), &skewed);
 }
 
 /* ---- The router */

@@ -147,6 +147,12 @@ static void type_cases(trial_suite *suite, int index) {
     if (suite->timing) return;
     project_case(suite, REAL, decode_rows(16, 0), &real_trained);
     project_case(suite, REAL, prefill_rows(150, 0), &real_trained);
+    /* A GPU's tiles follow the rows. With the parts that a step is cut into, these meet every N tile, and K
+     * tiles and M tiles that the matrix ends within. */
+    const project_shape ragged = {
+        "ragged", {{.type = type, .rows = 8500, .cols = fine ? 1184 : 1280}}, PLAIN};
+    project_case(suite, REAL, prefill_rows(40, 0), &ragged);
+    project_case(suite, REAL, prefill_rows(250, 0), &ragged);
 }
 
 static const project_shape every_layout_shapes[] = {
@@ -249,8 +255,17 @@ void project_cases(trial_suite *suite) {
         project_case(suite, REAL, decode_rows(1, 0), &real_shapes[i]);
         project_case(suite, REAL, decode_rows(i % 2 ? 9 : 16, 0), &real_shapes[i]);
         if (!suite->timing) project_case(suite, REAL, prefill_rows(i == 2 ? 300 : 70, 0), &real_shapes[i]);
-        project_case(suite, TIMED, prefill_rows(2048, 0), &real_shapes[i]);
+        const int timed_rows[] = {24, 128, 512, 2048};
+        for (size_t j = 0; j < COUNT_OF(timed_rows); j++)
+            project_case(suite, TIMED, prefill_rows(timed_rows[j], 0), &real_shapes[i]);
     }
+    /* Enough work that a block takes several M tiles, with rows on and off 16-byte boundaries; and heads. */
+    const project_shape strips = {"strips",
+                                  {{JOB(Q5_K, 9000, 768)}, {JOB(IQ2_XS, 9300, 768)}, {JOB(F32, 288, 768)}},
+                                  PLAIN},
+                        wide_heads = {"wide-heads", {{JOB(Q6_K, 5 * 384, 768), HEADS(5, 768)}}, PLAIN};
+    if (!suite->timing) project_case(suite, REAL, prefill_rows(1300, 0), &strips);
+    if (!suite->timing) project_case(suite, REAL, prefill_rows(1300, 0), &wide_heads);
     const project_shape head = {"head", {{JOB(Q4_K, MODEL_VOCAB, FLASH_HIDDEN)}}, OUTLIERS};
     project_case(suite, REAL, decode_rows(1, 0), &head);
 }

@@ -144,6 +144,14 @@ DEVICE T *held(T *shared) {
     return (T *)__cvta_shared_to_generic((uint32_t)held((int)shared_address(shared)));
 }
 
+/* The opposite: the lane's number, read anew. What is worked out from it is not moved out of a loop, where it
+ * would take registers all the while. */
+DEVICE int fresh_lane_id(void) {
+    uint32_t lane;
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    return lane % 32;
+}
+
 /* Starts a copy of 16 aligned bytes. */
 DEVICE void async_copy(void *shared, const void *global) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)

@@ -11,6 +11,7 @@ enum {
     WARP_TILES = 2,
     BLOCK_ROWS = WARPS * WARP_TILES * TILE_ROWS,
     BLOCK_VECTORS = 64,
+    STAGE_PIECES = 16, /* of each vector, in shared memory at a time: half a span */
     STAGE_BYTES = BLOCK_VECTORS * STAGE_PIECES * 16
 };
 
@@ -39,7 +40,7 @@ template <quant_type TYPE>
 DEVICE void multiply(const matmul_batch &a, const block_task &task, const task_vectors &vectors,
                      int first_row, accumulators &c) {
     constexpr int TILE_BYTES = tile_bytes(TYPE);
-    const tiled_rows<TYPE> w(task.data, first_row, task.job->w.rows, task.job->w.cols);
+    const tiled_rows<TYPE> w(task.w.data, first_row, task.w.rows, task.w.cols);
     const int lane = lane_id(), spans = a.x.spans;
     uint8_t *tiles = dynamic_shared() + 2 * STAGE_BYTES + warp_id() * WARP_TILES * TILE_BYTES;
     uint8_t *book = dynamic_shared() + 2 * STAGE_BYTES + WARPS * WARP_TILES * TILE_BYTES;
@@ -91,11 +92,13 @@ DEVICE void multiply(const matmul_batch &a, const block_task &task, const task_v
 static __global__ void __launch_bounds__(THREADS, 3) matmul_kernel(KERNEL_PARAMETERS(matmul_batch)) {
     __shared__ task_vectors vectors;
     begin_kernel(stamp);
-    const block_task task = find_task(a, BLOCK_ROWS, blockIdx.z * BLOCK_VECTORS, BLOCK_VECTORS, vectors);
+    const block_place place = {(int)blockIdx.x,
+                               (int)(blockIdx.y * TASK_VECTORS + blockIdx.z * BLOCK_VECTORS)};
+    const block_task task = find_task(a, place, BLOCK_ROWS, BLOCK_VECTORS, vectors);
     if (task.count <= 0) return;
     const int first_row = task.first_row + warp_id() * WARP_TILES * TILE_ROWS;
     accumulators c = {};
-    visit_type(task.job->w.type,
+    visit_type(task.w.type,
                [&](auto type) { multiply<decltype(type)::value>(a, task, vectors, first_row, c); });
 #pragma unroll
     for (int m = 0; m < WARP_TILES; m++) store_tile(task, vectors, first_row + m * TILE_ROWS, c[m]);

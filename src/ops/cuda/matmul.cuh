@@ -41,7 +41,8 @@ struct matmul_batch {
     const codebooks *books; /* set at launch */
 };
 
-/* Which kernel runs depends on the GPU and the matrices, never on the vectors. */
+/* Which kernel runs depends on the GPU and the matrices. The vectors choose only its tiles, which change no
+ * bit of a result. */
 void matmul(cuda_backend *cuda, const matmul_batch &batch);
 
 /* Returns false if the batch does not suit it. Only for a Hopper GPU, in a build for one. */

@@ -1,20 +1,19 @@
-/* F32 matrices times many vectors, in f32: the router and the indexer's head weights, where rounding would
- * change discrete choices. Limited by reading shared memory, so a thread makes as many sums as it has
- * registers for: 8 rows of 8 vectors. A warp thus covers the block's 32 rows of 64 vectors, and the warps
- * divide the columns. */
+/* F32 matrices times vectors, in f32: the router and the indexer's head weights, where rounding would change
+ * discrete choices. A thread makes the sums of OWN rows and OWN vectors, so a warp covers the block's 4 * OWN
+ * rows and 8 * OWN vectors, and the warps divide the columns.
+ *
+ * With many vectors it is limited by reading shared memory, so OWN is 8, as many as there are registers for.
+ * With few it is limited by latency, and a smaller OWN gives more blocks, with fewer and longer K tiles. A
+ * warp always takes the same 8 of every 64 columns, so OWN changes no bit of a result. */
 #include "ops/cuda/collective.cuh"
 #include "ops/cuda/matmul.cuh"
 
 enum {
-    OWN = 8,
-    BLOCK_ROWS = 4 * OWN,
-    BLOCK_VECTORS = 8 * OWN,
+    MOST_OWN = 8,
     WARPS = 8,
     THREADS = WARPS * WARP,
     WARP_COLS = 8,
-    STEP_COLS = WARPS * WARP_COLS,
-    PITCH = STEP_COLS + 4,
-    READ_ROWS = 4 * THREADS / STEP_COLS /* at a time, four columns to a thread */
+    THREAD_LOADS = 6 /* of four columns each, for a K tile */
 };
 
 struct matmul_f32_args {
@@ -22,40 +21,50 @@ struct matmul_f32_args {
     int vectors;
 };
 
-/* A step's columns of the block's rows, and then of its vectors. */
-typedef float step_tile[BLOCK_ROWS + BLOCK_VECTORS][PITCH];
-typedef float4 step_share[(BLOCK_ROWS + BLOCK_VECTORS) / READ_ROWS];
+/* A K tile of the block's rows, and then of its vectors. */
+template <int OWN>
+struct f32_tile {
+    static constexpr int ROWS = 4 * OWN, VECTORS = 8 * OWN, COLS = WARPS * WARP_COLS * MOST_OWN / OWN;
+    static constexpr int LOADED_ROWS = 4 * THREADS / COLS; /* at a time */
+    static_assert(THREAD_LOADS * LOADED_ROWS == ROWS + VECTORS && ROWS % LOADED_ROWS == 0,
+                  "as they are dealt");
+    float value[ROWS + VECTORS][COLS + 4];
+};
 
-DEVICE void read_step(step_share &share, const matmul_f32_args &a, int head_offset, int first_col) {
+template <int OWN>
+DEVICE void load_tile(float4 (&share)[THREAD_LOADS], const matmul_f32_args &a, int head_offset,
+                      int first_col) {
+    typedef f32_tile<OWN> tile;
     const projection &job = a.job;
-    const int first_row = blockIdx.x * BLOCK_ROWS, own = threadIdx.x / (STEP_COLS / 4),
-              col = first_col + threadIdx.x % (STEP_COLS / 4) * 4;
+    const int first_row = blockIdx.x * tile::ROWS, own = threadIdx.x / (tile::COLS / 4),
+              col = first_col + threadIdx.x % (tile::COLS / 4) * 4;
     for (float4 &four : share) four = splat4(0);
     if (col >= job.w.cols) return;
 #pragma unroll
-    for (int i = 0; i < BLOCK_ROWS; i += READ_ROWS)
-        share[i / READ_ROWS] = load4((const float *)job.w.data +
-                                     (int64_t)min(first_row + own + i, job.w.rows - 1) * job.w.cols + col);
+    for (int i = 0; i < tile::ROWS; i += tile::LOADED_ROWS)
+        share[i / tile::LOADED_ROWS] = load4(
+            (const float *)job.w.data + (int64_t)min(first_row + own + i, job.w.rows - 1) * job.w.cols + col);
 #pragma unroll
-    for (int i = 0; i < BLOCK_VECTORS; i += READ_ROWS) {
-        const int vector = min((int)blockIdx.y * BLOCK_VECTORS + own + i, a.vectors - 1);
+    for (int i = 0; i < tile::VECTORS; i += tile::LOADED_ROWS) {
+        const int vector = min((int)blockIdx.y * tile::VECTORS + own + i, a.vectors - 1);
         const int64_t at = (int64_t)vector * job.x_stride + head_offset + col;
-        share[(BLOCK_ROWS + i) / READ_ROWS] =
+        share[(tile::ROWS + i) / tile::LOADED_ROWS] =
             job.up ? swiglu4(load4(job.x + at), load4(job.up + at), job.clamp) : load4(job.x + at);
     }
 }
 
 /* sum[v][r] is of vector 8v + lane / 4 and row 4r + lane % 4. */
-DEVICE void multiply_step(float (&sum)[OWN][OWN], const step_tile &tile) {
+template <int OWN>
+DEVICE void multiply_tile(float (&sum)[OWN][OWN], const f32_tile<OWN> &tile) {
 #pragma unroll
-    for (int k = 0; k < WARP_COLS; k += 4) {
-        const int col = warp_id() * WARP_COLS + k;
+    for (int k = 0; k < tile.COLS / WARPS; k += 4) {
+        const int col = (k / WARP_COLS * WARPS + warp_id()) * WARP_COLS + k % WARP_COLS;
         float4 w[OWN];
 #pragma unroll
-        for (int r = 0; r < OWN; r++) w[r] = load4(&tile[4 * r + lane_id() % 4][col]);
+        for (int r = 0; r < OWN; r++) w[r] = load4(&tile.value[4 * r + lane_id() % 4][col]);
 #pragma unroll
         for (int v = 0; v < OWN; v++) {
-            const float4 x = load4(&tile[BLOCK_ROWS + 8 * v + lane_id() / 4][col]);
+            const float4 x = load4(&tile.value[tile.ROWS + 8 * v + lane_id() / 4][col]);
 #pragma unroll
             for (int r = 0; r < OWN; r++) sum[v][r] = dot4(w[r], x, sum[v][r]);
         }
@@ -63,48 +72,64 @@ DEVICE void multiply_step(float (&sum)[OWN][OWN], const step_tile &tile) {
 }
 
 /* Adds up the warps' sums, eight vectors at a time: then a warp has a vector, and a lane a row. */
-DEVICE void store_sums(const matmul_f32_args &a, const float (&sum)[OWN][OWN], step_tile &tile) {
-    static_assert(WARPS == 8 && BLOCK_ROWS == (int)WARP && 8 * WARPS <= BLOCK_ROWS + BLOCK_VECTORS,
-                  "as they are dealt");
-    const int row = blockIdx.x * BLOCK_ROWS + lane_id();
+template <int OWN>
+DEVICE void store_sums(const matmul_f32_args &a, const float (&sum)[OWN][OWN], f32_tile<OWN> &tile) {
+    typedef float warp_sums[WARPS][8][WARP + 4]; /* by warp, vector and row */
+    static_assert(WARPS == 8 && sizeof(warp_sums) <= sizeof tile, "as they are dealt");
+    warp_sums &parts = *(warp_sums *)tile.value;
+    const int row = blockIdx.x * tile.ROWS + lane_id();
 #pragma unroll
     for (int v = 0; v < OWN; v++) {
 #pragma unroll
-        for (int r = 0; r < OWN; r++) tile[8 * warp_id() + lane_id() / 4][4 * r + lane_id() % 4] = sum[v][r];
+        for (int r = 0; r < OWN; r++) parts[warp_id()][lane_id() / 4][4 * r + lane_id() % 4] = sum[v][r];
         __syncthreads();
-        float total = 0;
+        const int vector = blockIdx.y * tile.VECTORS + 8 * v + warp_id();
+        if (lane_id() < tile.ROWS && row < a.job.w.rows && vector < a.vectors) {
+            float total = 0;
 #pragma unroll
-        for (int warp = 0; warp < WARPS; warp++) total += tile[8 * warp + warp_id()][lane_id()];
-        const int vector = blockIdx.y * BLOCK_VECTORS + 8 * v + warp_id();
-        if (row < a.job.w.rows && vector < a.vectors) a.job.y[(int64_t)vector * a.job.w.rows + row] = total;
+            for (int warp = 0; warp < WARPS; warp++) total += parts[warp][warp_id()][lane_id()];
+            a.job.y[(int64_t)vector * a.job.w.rows + row] = total;
+        }
         __syncthreads();
     }
 }
 
-/* The next step waits in registers while this one is multiplied. */
+/* The next K tile waits in registers while this one is multiplied. */
+template <int OWN>
 static __global__ void __launch_bounds__(THREADS) matmul_f32_kernel(KERNEL_PARAMETERS(matmul_f32_args)) {
-    __shared__ __align__(16) step_tile tile;
+    __shared__ __align__(16) f32_tile<OWN> tile;
     begin_kernel(stamp);
     const projection &job = a.job;
     const int head_offset =
-        job.heads > 1 ? blockIdx.x * BLOCK_ROWS / (job.w.rows / job.heads) * job.head_stride : 0;
-    step_share next;
-    read_step(next, a, head_offset, 0);
+        job.heads > 1 ? blockIdx.x * tile.ROWS / (job.w.rows / job.heads) * job.head_stride : 0;
+    float4 next[THREAD_LOADS];
+    load_tile<OWN>(next, a, head_offset, 0);
     float sum[OWN][OWN] = {};
-    for (int col = 0; col < job.w.cols; col += STEP_COLS) {
+    for (int col = 0; col < job.w.cols; col += tile.COLS) {
 #pragma unroll
-        for (int i = 0; i < BLOCK_ROWS + BLOCK_VECTORS; i += READ_ROWS)
-            store4(&tile[i + threadIdx.x / (STEP_COLS / 4)][threadIdx.x % (STEP_COLS / 4) * 4],
-                   next[i / READ_ROWS]);
+        for (int i = 0; i < THREAD_LOADS; i++)
+            store4(&tile.value[i * tile.LOADED_ROWS + threadIdx.x / (tile.COLS / 4)]
+                              [threadIdx.x % (tile.COLS / 4) * 4],
+                   next[i]);
         __syncthreads();
-        read_step(next, a, head_offset, col + STEP_COLS);
-        multiply_step(sum, tile);
+        load_tile<OWN>(next, a, head_offset, col + tile.COLS);
+        multiply_tile(sum, tile);
         __syncthreads();
     }
     store_sums(a, sum, tile);
 }
 
+/* Takes the largest tile that still leaves no multiprocessor idle for long. */
+template <int OWN>
+static void launch_f32(cuda_backend *cuda, const matmul_f32_args &a) {
+    const dim3 blocks(CEIL_DIV(a.job.w.rows, f32_tile<OWN>::ROWS),
+                      CEIL_DIV(a.vectors, f32_tile<OWN>::VECTORS));
+    if constexpr (OWN > 1)
+        if (4 * (int64_t)blocks.x * blocks.y < 5 * cuda->gpu->multiprocessors)
+            return launch_f32<OWN / 2>(cuda, a);
+    launch(cuda, matmul_f32_kernel<OWN>, {blocks, THREADS, 0}, a);
+}
+
 void matmul_f32(cuda_backend *cuda, const projection &job, int rows) {
-    const dim3 blocks(CEIL_DIV(job.w.rows, BLOCK_ROWS), CEIL_DIV(rows, BLOCK_VECTORS));
-    launch(cuda, matmul_f32_kernel, {blocks, THREADS, 0}, matmul_f32_args{job, rows});
+    launch_f32<MOST_OWN>(cuda, {job, rows});
 }

@@ -6,6 +6,14 @@
 
 #include "device/cuda/ptx.cuh"
 
+enum { WARPGROUP_WARPS = 4 };
+
+/* dynamic_shared(), in a kernel that needs it aligned for describe_vectors(). */
+DEVICE uint8_t *aligned_shared(void) {
+    extern __shared__ __align__(1024) uint8_t aligned_bytes[];
+    return aligned_bytes;
+}
+
 /* Describes vectors of 128 bytes each, from a multiple of 1,024 on, whose 16-byte piece p lies at place
  * p ^ (vector % 8). Adding n to the result moves on by 16n bytes. */
 DEVICE uint64_t describe_vectors(const void *shared) {
@@ -15,7 +23,15 @@ DEVICE uint64_t describe_vectors(const void *shared) {
 
 #define FOUR(n) "+f"(c[n][0]), "+f"(c[n][1]), "+f"(c[n][2]), "+f"(c[n][3])
 
-/* c[64][8 * N] += a[64][16] * b[16][8 * N], for 32, 64 and 128 vectors. */
+/* c[64][8 * N] += a[64][16] * b[16][8 * N], for 16, 32, 64 and 128 vectors. */
+DEVICE void wgmma(float (&c)[2][4], f16x2 a0, f16x2 a1, f16x2 a2, f16x2 a3, uint64_t b) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {%0, %1, %2, %3, %4, %5, %6, %7}, "
+                 "{%8, %9, %10, %11}, %12, 1, 1, 1, 0;"
+                 : FOUR(0), FOUR(1)
+                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(b)
+                 : "memory");
+}
+
 DEVICE void wgmma(float (&c)[4][4], f16x2 a0, f16x2 a1, f16x2 a2, f16x2 a3, uint64_t b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
                  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15 "

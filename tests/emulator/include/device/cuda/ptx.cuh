@@ -123,6 +123,10 @@ DEVICE T *held(T *shared, emulator::site where = {}) {
     return shared;
 }
 
+DEVICE int fresh_lane_id(void) {
+    return emulator::running_lane;
+}
+
 DEVICE uint8_t *dynamic_shared(void) {
     return emulator::dynamic_shared_memory();
 }
