@@ -217,6 +217,34 @@ START_TEST(any_plan_keeps_every_limit_and_more_memory_never_hurts) {
 }
 END_TEST
 
+START_TEST(a_tower_takes_vram_only_where_text_has_no_use_for_it) {
+    synth_plan synth;
+    ASSERT_OK(synth_plan_make(&synth, &(sluice_synth_options){.like = "vision"}, &err));
+    tower_source *tower;
+    ASSERT_OK(tower_open(&tower, save_gguf(&synth.header, "vision").text, &err));
+    synth.header = (gguf_writer){0};
+    synth_plan_free(&synth);
+    const plan_limits seeing = {.tower = tower};
+
+    ASSERT_OK(make(FLASH, seeing, discrete(140 * GIB, 128 * GIB)));
+    ck_assert(plan.layout.resident && !plan.limits.tower_in_ram && plan.tower_bytes > GIB);
+    const uint64_t just_enough = plan_device_bytes(&plan) + plan.driver_bytes - plan.tower_bytes;
+    const plan_machine machines[] = {discrete(24 * GIB, 128 * GIB),
+                                     discrete(just_enough + 600 * MIB, 128 * GIB)};
+    for (size_t i = 0; i < COUNT_OF(machines); i++) {
+        ASSERT_OK(make(FLASH, (plan_limits){0}, machines[i]));
+        const memory_plan blind = plan;
+        ASSERT_OK(make(FLASH, seeing, machines[i]));
+        ck_assert(plan.limits.tower_in_ram && plan.vision_bytes > GIB && plan.layout.resident == (i == 1));
+        ck_assert(plan.expert_bytes == blind.expert_bytes && plan.limits.step_rows == blind.limits.step_rows);
+    }
+    ASSERT_OK(make(FLASH, seeing, unified(64 * GIB, 4 * GIB)));
+    ck_assert(!plan.limits.tower_in_ram && total_bytes() <= plan.both.bytes);
+    ASSERT_FAILS(make(FLASH, seeing, discrete(4 * GIB, 128 * GIB)), SLUICE_E_MEMORY, "--no-mmproj");
+    tower_close(tower);
+}
+END_TEST
+
 Suite *test_suite(void) {
     Suite *suite = suite_create("plan");
     TCase *cases = tcase_create("plan");
@@ -229,6 +257,7 @@ Suite *test_suite(void) {
     tcase_add_test(cases, optional_drafts_never_push_experts_to_a_slower_tier);
     tcase_add_test(cases, many_users_share_pages_and_leave_the_experts_room);
     tcase_add_test(cases, any_plan_keeps_every_limit_and_more_memory_never_hurts);
+    tcase_add_test(cases, a_tower_takes_vram_only_where_text_has_no_use_for_it);
     suite_add_tcase(suite, cases);
     return suite;
 }
