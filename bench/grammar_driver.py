@@ -72,7 +72,7 @@ class Tables:
         return self.schema_text(json.dumps(schema).encode())
 
     def choices(self, texts: Sequence[bytes]) -> "Matcher":
-        return Matcher(self, self.c.grammar_from_choices, spans(texts), c_size_t(len(texts)))
+        return Matcher(self, self.c.grammar_from_choices, spans(texts), c_size_t(len(texts)), c_size_t(0))
 
     def calls(
         self, terminals: Sequence[int | bytes], tools: Any, answer: Any = None, **flags: bool

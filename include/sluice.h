@@ -535,6 +535,7 @@ typedef struct sluice_request {
     size_t allowed_tool_count;
     sluice_grammar
         *grammar; /* what sluice_grammar_compile() made of this request; by default, it is made now */
+    size_t max_grammar_bytes; /* of memory for compiling, past which it is SLUICE_E_MEMORY; at most 32 MiB */
 } sluice_request;
 
 /* Checks and compiles a request's schema, choices, strict tools and choice of tool. sluice_submit() does that

@@ -93,7 +93,7 @@ static void write_float(buffer *out, double value) {
     buffer_append_string(out, text);
 }
 
-static void write_number(buffer *out, json_object *value) {
+static void write_number(buffer *out, json_object *value, bool exact) {
     if (json_object_is_type(value, json_type_int)) {
         char text[24];
         const int64_t integer = json_object_get_int64(value);
@@ -105,24 +105,26 @@ static void write_number(buffer *out, json_object *value) {
         return;
     }
     const char *source = json_object_get_userdata(value);
-    if (source && !strpbrk(source, ".eE"))
-        buffer_append_string(out, source); /* a long integer */
+    if (source && (exact || !strpbrk(source, ".eE"))) /* a long integer always keeps its digits */
+        buffer_append_string(out, source);
     else if (isfinite(json_object_get_double(value)))
         write_float(out, json_object_get_double(value));
     else
         buffer_append_string(out, "null");
 }
 
-static void write_array(buffer *out, json_object *array) {
+static void write_value(buffer *out, json_object *value, bool exact);
+
+static void write_array(buffer *out, json_object *array, bool exact) {
     buffer_append_byte(out, '[');
     for (size_t i = 0; i < json_length(array); i++) {
         if (i) buffer_append_string(out, ", ");
-        json_write(out, json_object_array_get_idx(array, i));
+        write_value(out, json_object_array_get_idx(array, i), exact);
     }
     buffer_append_byte(out, ']');
 }
 
-static void write_object(buffer *out, json_object *object) {
+static void write_object(buffer *out, json_object *object, bool exact) {
     const char *separator = "";
     buffer_append_byte(out, '{');
     json_object_iter member;
@@ -130,24 +132,32 @@ static void write_object(buffer *out, json_object *object) {
         buffer_append_string(out, separator);
         json_write_string(out, span_of(member.key));
         buffer_append_string(out, ": ");
-        json_write(out, member.val);
+        write_value(out, member.val, exact);
         separator = ", ";
     }
     buffer_append_byte(out, '}');
 }
 
-void json_write(buffer *out, json_object *value) {
+static void write_value(buffer *out, json_object *value, bool exact) {
     switch (json_object_get_type(value)) {
     case json_type_null: buffer_append_string(out, "null"); break;
     case json_type_boolean:
         buffer_append_string(out, json_object_get_boolean(value) ? "true" : "false");
         break;
     case json_type_int:
-    case json_type_double: write_number(out, value); break;
+    case json_type_double: write_number(out, value, exact); break;
     case json_type_string: json_write_string(out, json_text(value)); break;
-    case json_type_array: write_array(out, value); break;
-    case json_type_object: write_object(out, value); break;
+    case json_type_array: write_array(out, value, exact); break;
+    case json_type_object: write_object(out, value, exact); break;
     }
+}
+
+void json_write(buffer *out, json_object *value) {
+    write_value(out, value, false);
+}
+
+void json_write_exact(buffer *out, json_object *value) {
+    write_value(out, value, true);
 }
 
 /* ---- Patterns */

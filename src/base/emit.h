@@ -34,6 +34,9 @@ void emit_indented(buffer *out, span json);
  * trained on. Keys keep their order. */
 void json_write(buffer *out, json_object *value);
 
+/* Likewise, but a number with a fraction or an exponent keeps the digits that json_parse() read. */
+void json_write_exact(buffer *out, json_object *value);
+
 /* Writes valid UTF-8 as a JSON string, or as part of one without the quotes. */
 void json_write_string(buffer *out, span text);
 void json_write_escaped(buffer *out, span text);

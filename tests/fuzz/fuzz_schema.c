@@ -110,7 +110,7 @@ void fuzz_one(span input) {
     if (json_parse(take_until(&input, "\n\n"), &schema, NULL) != SLUICE_OK) return;
     sluice_error err;
     grammar *g;
-    sluice_status status = grammar_from_schema(&g, tables, schema, &err);
+    sluice_status status = grammar_from_schema(&g, tables, schema, 0, &err);
     write_reply(status, g, &err, input, true);
 
     const grammar_terminal value_close = {FIRST_SPECIAL + 4, input.size % 2 ? "</v>" : NULL};
@@ -125,7 +125,7 @@ void fuzz_one(span input) {
                                  .tool_count = 1,
                                  .argument_types = any_type,
                                  .required = true};
-    status = grammar_from_calls(&g, tables, &calls, &err);
+    status = grammar_from_calls(&g, tables, &calls, 0, &err);
     write_reply(status, g, &err, input, false);
     json_object_put(schema);
 }

@@ -14,7 +14,7 @@ void driver_slow_mask(grammar_matcher *m, int32_t count, uint32_t *mask);
 sluice_status driver_schema(grammar **out, const grammar_tables *tables, span text, sluice_error *err) {
     json_object *schema;
     TRY(json_parse(text, &schema, err));
-    const sluice_status status = grammar_from_schema(out, tables, schema, err);
+    const sluice_status status = grammar_from_schema(out, tables, schema, 0, err);
     json_object_put(schema);
     return status;
 }
@@ -38,7 +38,7 @@ sluice_status driver_calls(grammar **out, const grammar_tables *tables, grammar_
     }
     calls->tools = each;
     calls->argument_types = argument_types;
-    if (status == SLUICE_OK) status = grammar_from_calls(out, tables, calls, err);
+    if (status == SLUICE_OK) status = grammar_from_calls(out, tables, calls, 0, err);
     free(each);
     json_object_put(list);
     json_object_put(calls->answer);

@@ -100,8 +100,11 @@ static sluice_status compile(compilation *c, sluice_error *err) {
     const grammar_tables *tables;
     TRY(tokenizer_grammar_tables(out->chat->tok, &tables, err));
     TRY(out->chat->format->find_tags(out->chat->tok, c->callable_count > 0, &out->tags, err));
-    if (o->choice_count) return grammar_from_choices(&out->grammar, tables, o->choices, o->choice_count, err);
-    if (c->callable_count == 0) return grammar_from_schema(&out->grammar, tables, c->schema, err);
+    if (o->choice_count)
+        return grammar_from_choices(&out->grammar, tables, o->choices, o->choice_count, o->max_grammar_bytes,
+                                    err);
+    if (c->callable_count == 0)
+        return grammar_from_schema(&out->grammar, tables, c->schema, o->max_grammar_bytes, err);
     const grammar_calls calls = {.format = out->tags.call,
                                  .tools = c->callable,
                                  .tool_count = c->callable_count,
@@ -109,7 +112,7 @@ static sluice_status compile(compilation *c, sluice_error *err) {
                                  .required = out->must_call,
                                  .several = !o->single_call && o->tool_choice != SLUICE_TOOLS_NAMED,
                                  .answer = c->schema};
-    return grammar_from_calls(&out->grammar, tables, &calls, err);
+    return grammar_from_calls(&out->grammar, tables, &calls, o->max_grammar_bytes, err);
 }
 
 sluice_status constraint_compile(sluice_grammar **out, const chat_template *chat, reply_start start,

@@ -104,8 +104,9 @@ static bool completes(builder *b, void (*build)(builder *, void *), void *contex
     return true;
 }
 
-sluice_status builder_run(void (*build)(builder *, void *), void *context, pool *kept, sluice_error *err) {
-    builder b = {0};
+sluice_status builder_run(void (*build)(builder *, void *), void *context, size_t max_bytes, pool *kept,
+                          sluice_error *err) {
+    builder b = {.max_bytes = max_bytes ? MIN_OF(max_bytes, GRAMMAR_MAX_BYTES) : GRAMMAR_MAX_BYTES};
     const bool completed = completes(&b, build, context);
     pool_free(&b.scratch);
     buffer_free(&b.text);
@@ -126,14 +127,21 @@ void builder_spend(builder *b, size_t steps) {
         builder_refuse(b, "too complex: compiling takes more than %d steps; simplify the schema", MAX_STEPS);
 }
 
+static _Noreturn void refuse_size(builder *b) {
+    if (b->max_bytes == GRAMMAR_MAX_BYTES)
+        builder_refuse(b, "too large: compiling takes more than %d MiB; simplify the schema",
+                       GRAMMAR_MAX_BYTES >> 20);
+    error_set(&b->error, SLUICE_E_MEMORY,
+              "compiling a grammar takes more than the %zu bytes that it was given", b->max_bytes);
+    longjmp(b->exit, 1);
+}
+
 void *builder_take(builder *b, pool *from, size_t bytes) {
     bytes = ROUND_UP(MAX_OF(bytes, 1), _Alignof(max_align_t));
     if (bytes > from->free_bytes) {
         const size_t usual = MIN_OF(from->bytes + FIRST_CHUNK_BYTES, LARGEST_CHUNK_BYTES);
         const size_t size = MAX_OF(bytes, usual);
-        if (size > GRAMMAR_MAX_BYTES - b->kept.bytes - b->scratch.bytes)
-            builder_refuse(b, "too large: compiling takes more than %d MiB; simplify the schema",
-                           GRAMMAR_MAX_BYTES >> 20);
+        if (size > b->max_bytes - b->kept.bytes - b->scratch.bytes) refuse_size(b);
         struct pool_chunk *chunk = malloc(sizeof *chunk + size);
         if (!chunk) out_of_memory(b);
         chunk->next = from->chunks;

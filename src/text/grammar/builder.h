@@ -19,7 +19,7 @@ void pool_free(pool *p);
 typedef struct {
     pool kept, scratch;
     buffer text; /* for brief use by anyone */
-    size_t steps;
+    size_t steps, max_bytes;
 
     /* What is being compiled, for a refusal to name. Any may be missing. */
     span tool;
@@ -30,8 +30,9 @@ typedef struct {
     sluice_error error;
 } builder;
 
-/* Runs `build`. If it succeeds, the caller owns `*kept`. */
-sluice_status builder_run(void (*build)(builder *, void *), void *context, pool *kept, sluice_error *err);
+/* Runs `build`, with `max_bytes` as in grammar.h. If it succeeds, the caller owns `*kept`. */
+sluice_status builder_run(void (*build)(builder *, void *), void *context, size_t max_bytes, pool *kept,
+                          sluice_error *err);
 
 _Noreturn void builder_refuse(builder *b, const char *format, ...) __attribute__((format(printf, 2, 3)));
 

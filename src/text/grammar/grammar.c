@@ -13,7 +13,7 @@ sluice_status grammar_tables_build(grammar_tables **out, const span *tokens, int
     *out = NULL;
     if (!tables) return FAIL(err, SLUICE_E_MEMORY, "out of memory for a grammar's tables");
     sluice_status status = token_index_build(&tables->tokens, tokens, count, err);
-    if (status == SLUICE_OK) status = builder_run(build_formats, &tables->formats, &tables->memory, err);
+    if (status == SLUICE_OK) status = builder_run(build_formats, &tables->formats, 0, &tables->memory, err);
     if (status == SLUICE_OK)
         *out = tables;
     else
@@ -59,30 +59,31 @@ static void build_grammar(builder *b, void *context) {
     }
 }
 
-static sluice_status compile(grammar **out, const grammar_tables *tables, source from, sluice_error *err) {
+static sluice_status compile(grammar **out, const grammar_tables *tables, source from, size_t max_bytes,
+                             sluice_error *err) {
     pool memory;
     *out = NULL;
     from.tables = tables;
-    TRY(builder_run(build_grammar, &from, &memory, err));
+    TRY(builder_run(build_grammar, &from, max_bytes, &memory, err));
     from.made->memory = memory;
     *out = from.made;
     return SLUICE_OK;
 }
 
 sluice_status grammar_from_schema(grammar **out, const grammar_tables *tables, json_object *json,
-                                  sluice_error *err) {
-    return compile(out, tables, (source){.kind = FROM_SCHEMA, .schema = json}, err);
+                                  size_t max_bytes, sluice_error *err) {
+    return compile(out, tables, (source){.kind = FROM_SCHEMA, .schema = json}, max_bytes, err);
 }
 
 sluice_status grammar_from_choices(grammar **out, const grammar_tables *tables, const span *choices,
-                                   size_t count, sluice_error *err) {
+                                   size_t count, size_t max_bytes, sluice_error *err) {
     return compile(out, tables, (source){.kind = FROM_CHOICES, .choices = choices, .choice_count = count},
-                   err);
+                   max_bytes, err);
 }
 
 sluice_status grammar_from_calls(grammar **out, const grammar_tables *tables, const grammar_calls *calls,
-                                 sluice_error *err) {
-    return compile(out, tables, (source){.kind = FROM_CALLS, .calls = calls}, err);
+                                 size_t max_bytes, sluice_error *err) {
+    return compile(out, tables, (source){.kind = FROM_CALLS, .calls = calls}, max_bytes, err);
 }
 
 void grammar_free(grammar *g) {

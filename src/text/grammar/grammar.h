@@ -46,15 +46,15 @@ size_t grammar_mask_words(const grammar_tables *tables);
 
 /* ---- Grammars. A schema that is malformed, cannot be enforced, is past a limit or has no instance is
  * SLUICE_E_ARGUMENT; the message names the keyword and its JSON pointer. A grammar borrows only the tables.
- */
+ * `max_bytes`, unless it is 0, lowers GRAMMAR_MAX_BYTES; to reach that lower limit is SLUICE_E_MEMORY. */
 
 /* One JSON value. For "any JSON object", pass {"type": "object"}. */
 sluice_status grammar_from_schema(grammar **out, const grammar_tables *tables, json_object *json,
-                                  sluice_error *err);
+                                  size_t max_bytes, sluice_error *err);
 
 /* One of these texts, which are valid UTF-8, with no quotes. */
 sluice_status grammar_from_choices(grammar **out, const grammar_tables *tables, const span *choices,
-                                   size_t count, sluice_error *err);
+                                   size_t count, size_t max_bytes, sluice_error *err);
 
 /* A special token, or else ASCII text, which may be empty. */
 typedef struct {
@@ -94,7 +94,7 @@ typedef struct {
 } grammar_calls;
 
 sluice_status grammar_from_calls(grammar **out, const grammar_tables *tables, const grammar_calls *calls,
-                                 sluice_error *err);
+                                 size_t max_bytes, sluice_error *err);
 
 void grammar_free(grammar *g);
 size_t grammar_bytes(const grammar *g);

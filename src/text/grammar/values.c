@@ -191,7 +191,7 @@ static void add_number_constant(builder *b, rule_draft *draft, const conjunction
     }
     builder_spend(b, 1000);
     buffer_truncate(&b->text, 0);
-    json_write(&b->text, number);
+    json_write_exact(&b->text, number);
     add_word(b, &draft->numbers, builder_text(b));
 }
 
