@@ -13,8 +13,10 @@ typedef struct {
     reply_options options;
     bool raw;
     text_list stops;
+    const char *schema_path;
 
-    input input;
+    input input, schema;
+    sluice_grammar *grammar;
     sluice_prompt *prompt;
     reply_view view;
     sluice_error late_input; /* its status is SLUICE_OK unless text came too late for the prompt */
@@ -47,6 +49,20 @@ static bool make_prompt(run *r, sluice_error *err) {
     return sluice_prompt_check(r->prompt, context, err) == SLUICE_OK;
 }
 
+/* ---- The schema */
+
+/* Before the prompt, which would otherwise take a schema on standard input for more of its own text. */
+static bool read_schema(run *r, sluice_error *err) {
+    return !r->schema_path || input_read(&r->schema, r->schema_path, err);
+}
+
+static bool compile_schema(run *r, sluice_error *err) {
+    if (!r->schema_path) return true;
+    const sluice_request request = {
+        .size = sizeof request, .prompt = r->prompt, .json_schema = buffer_span(&r->schema.text).data};
+    return sluice_grammar_compile(&r->grammar, &request, err) == SLUICE_OK || input_blame(&r->schema, err);
+}
+
 /* ---- The reply */
 
 static void report_speeds(const run *r, const sluice_sampling *sampling) {
@@ -68,6 +84,8 @@ static void report_speeds(const run *r, const sluice_sampling *sampling) {
 static bool on_event(void *user, const sluice_event *event) {
     run *r = user;
     const bool whole = prompt_source_is_whole(&r->source, &r->late_input);
+    /* A program that reads JSON from a pipe must find nothing else there. */
+    if (r->grammar && !r->view.terminal && event->kind == SLUICE_EVENT_REASONING) return whole;
     return reply_view_show(&r->view, event) && whole;
 }
 
@@ -80,6 +98,7 @@ static bool generate(run *r, sluice_error *err) {
                                     .max_tokens = r->options.max_tokens,
                                     .stops = r->stops.item,
                                     .stop_count = r->stops.count,
+                                    .grammar = r->grammar,
                                     .on_event = on_event,
                                     .user = r};
     r->view = reply_view_begin(r->prompt);
@@ -89,6 +108,10 @@ static bool generate(run *r, sluice_error *err) {
     if (status == SLUICE_E_CANCELLED && !interrupted()) return true; /* a failed write: main() judges it */
     if (r->view.result.reply_tokens > 0 && (status == SLUICE_OK || interrupted()))
         report_speeds(r, &sampling);
+    if (status == SLUICE_OK && r->grammar && r->view.result.end == SLUICE_END_LENGTH)
+        return fail(err, "the reply was cut off after %d tokens, so its JSON may be incomplete: raise %s",
+                    r->view.result.reply_tokens,
+                    r->view.result.reply_tokens == r->options.max_tokens ? "--max-tokens" : "--ctx");
     return status == SLUICE_OK;
 }
 
@@ -100,6 +123,9 @@ static int run_main(char **arguments) {
                               FLAG_OPTION("raw", &r.raw, "continue the text as it is, with no chat format"),
                               {OPTION_OF(0, "stop", "TEXT", "end the reply before this text; may be repeated",
                                          parse_text_list, &r.stops)},
+                              {OPTION_OF(0, "schema", "FILE", "answer with JSON that fits this JSON schema",
+                                         parse_text, &r.schema_path),
+                               .once = true},
                               ENGINE_OPTIONS(&r.session, "32768, or the model's if that is less"),
                               {0}};
     int status;
@@ -108,11 +134,15 @@ static int run_main(char **arguments) {
     if (misuse) return usage_error(&run_command, "%s", misuse);
     if (r.raw && (r.options.system || r.options.effort != EFFORT_NOT_GIVEN))
         return usage_error(&run_command, "--system and --think belong to the chat format, which --raw skips");
+    if (r.schema_path && r.stops.count)
+        return usage_error(&run_command, "--stop would cut the JSON that --schema asks for");
 
     sluice_error err;
-    const bool ok = session_open(&r.session, &err) && make_prompt(&r, &err) &&
-                    session_load(&r.session, &err) && generate(&r, &err);
+    const bool ok = session_open(&r.session, &err) && read_schema(&r, &err) && make_prompt(&r, &err) &&
+                    compile_schema(&r, &err) && session_load(&r.session, &err) && generate(&r, &err);
     buffer_free(&r.input.text);
+    buffer_free(&r.schema.text);
+    sluice_grammar_free(r.grammar);
     sluice_prompt_free(r.prompt);
     session_close(&r.session);
     return conclude(ok, &err);

@@ -41,13 +41,13 @@ static void make_free_return_memory(void) {
     mallopt(M_MXFAST, 0); /* merging millions of fast bins at once would hold an arena's lock for long */
 }
 
-sluice_status budget_open(budget **out, uint64_t total_bytes, sluice_error *err) {
+sluice_status budget_open(budget **out, uint64_t total_bytes, size_t vocabulary_bytes, sluice_error *err) {
     budget *b = *out = calloc(1, sizeof *b);
     if (!b) return FAIL(err, SLUICE_E_MEMORY, "no memory for the server");
     b->connections = (int)MIN_OF(total_bytes / 4 / CONNECTION_BYTES, MAX_CONNECTIONS);
     const size_t eighth = (total_bytes - (size_t)b->connections * CONNECTION_BYTES) / 8;
     b->shares[SHARE_BODIES].capacity = eighth;
-    b->parsing_bytes = 5 * eighth;
+    b->parsing_bytes = 5 * eighth - MIN_OF(vocabulary_bytes, 4 * eighth);
     b->shares[SHARE_REPLIES].capacity = 2 * eighth;
 
     sem_init(&b->large_slot, 0, 1);
@@ -178,12 +178,16 @@ void claim_release(claim *c) {
 
 /* ---- Parsing. Few slots also keep clients from taking the CPUs that the engine computes on. */
 
+size_t budget_slot_bytes(const budget *b, bool large) {
+    return large ? large_limit(b->parsing_bytes) : b->parsing_bytes / 8 / SMALL_SLOTS;
+}
+
 static sem_t *slots_for(budget *b, size_t bytes) {
-    return bytes <= b->parsing_bytes / 8 / SMALL_SLOTS ? &b->small_slots : &b->large_slot;
+    return bytes <= budget_slot_bytes(b, false) ? &b->small_slots : &b->large_slot;
 }
 
 bool budget_start_parsing(budget *b, size_t bytes, refusal *why) {
-    if (!check_fits("parsing the body", bytes, large_limit(b->parsing_bytes), "send less", why)) return false;
+    if (!check_fits("parsing the body", bytes, budget_slot_bytes(b, true), "send less", why)) return false;
     while (sem_wait(slots_for(b, bytes)) != 0) continue;
     return true;
 }

@@ -2,7 +2,7 @@
  *
  *     connections   a fixed amount for each: its thread's stack, its headers, a small reply
  *     bodies        claimed as their bytes arrive, so a size that is only declared costs nothing
- *     parsing       one large slot and two small ones, for JSON trees and tokenizing
+ *     parsing       one large slot and two small ones, for JSON trees, tokenizing and compiling schemas
  *     replies       prompts in the queue, replies as they grow, and what a client has not read yet
  *
  * A request takes these in that order and no stage borrows from another, so uploads cannot end a reply that
@@ -17,7 +17,8 @@
 
 typedef struct budget budget;
 
-sluice_status budget_open(budget **out, uint64_t total_bytes, sluice_error *err);
+/* `vocabulary_bytes` are kept for good by the first schema. They come out of the share for parsing. */
+sluice_status budget_open(budget **out, uint64_t total_bytes, size_t vocabulary_bytes, sluice_error *err);
 void budget_close(budget *b);
 
 /* How many connections it has room for. */
@@ -55,6 +56,9 @@ bool claim_wait(claim *c, size_t bytes, refusal *why);
 void claim_release(claim *c);
 
 /* ---- Parsing */
+
+/* The size of a small slot, or of the large one. */
+size_t budget_slot_bytes(const budget *b, bool large);
 
 /* Waits for a slot of at least `bytes`. A 413 if there is none so large. */
 bool budget_start_parsing(budget *b, size_t bytes, refusal *why);

@@ -175,6 +175,13 @@ static uint64_t random_number(void) {
     return (uint64_t)(clock_seconds() * 1e9); /* early in a boot */
 }
 
+static void claim_task(exchange *x) {
+    /* A stream's first two events both repeat the settings, and so may its last. */
+    x->fixed_bytes = sizeof *x + task_bytes(&x->task) + 3 * x->task.settings.size + JOB_EVENT_BYTES +
+                     2 * (size_t)BATCH_BYTES;
+    claim_memory(x, 0);
+}
+
 /* The body and its tree are freed here. What the task keeps moves from the parsing slot to its own claim. */
 static void read_task(exchange *x, const api *from) {
     service *s = x->service;
@@ -192,14 +199,24 @@ static void read_task(exchange *x, const api *from) {
     for (size_t i = 0; i < x->task.remarks.count; i++)
         logger_say_once(s->options.log, x->task.remarks.line[i]);
 
-    if (!from->write_count && (!why.status || why.streamed)) {
-        /* A stream's first two events both repeat the settings, and so may its last. */
-        x->fixed_bytes = sizeof *x + task_bytes(&x->task) + 3 * x->task.settings.size + JOB_EVENT_BYTES +
-                         2 * (size_t)BATCH_BYTES;
-        claim_memory(x, 0);
-    }
+    if (!from->write_count && (!why.status || why.streamed)) claim_task(x);
     if (!x->failure.status) x->failure = why;
     budget_end_parsing(s->budget, parsing_bytes);
+}
+
+/* Only compiling tells how much memory a schema takes. Nearly all fit a small slot, so that is tried first.
+ */
+static void compile_task(exchange *x, bool large) {
+    budget *b = x->service->budget;
+    const size_t room_bytes = budget_slot_bytes(b, large);
+    if (!budget_start_parsing(b, room_bytes, &x->failure)) return;
+    refusal why = {0};
+    if (task_compile(&x->task, room_bytes, &why)) claim_task(x);
+    budget_end_parsing(b, room_bytes);
+    if (why.status == STATUS_TOO_LARGE && !large)
+        compile_task(x, true);
+    else if (why.status)
+        x->failure = why;
 }
 
 static void send_count(exchange *x) {
@@ -215,6 +232,7 @@ static void start(exchange *x, const api *from) {
     const double arrived_at = clock_seconds();
     if (!worker_admit(s->worker, !from->write_count, &x->failure)) return;
     read_task(x, from);
+    if (!x->failure.status && !from->write_count && task_is_constrained(&x->task)) compile_task(x, false);
     if (!x->failure.status && !from->write_count) {
         x->job = (job){.request = &x->task.request,
                        .name = from->name,

@@ -271,6 +271,11 @@ void field_each(body_reader *r, json_object *object, const char *key, field_visi
     visit_each(r, field_array(r, object, key), key, visit, true);
 }
 
+void field_each_as(body_reader *r, json_object *object, const char *key, const char *name,
+                   field_visitor *visit) {
+    visit_each(r, field_array(r, object, key), name, visit, true);
+}
+
 void field_each_value(body_reader *r, json_object *object, const char *key, field_visitor *visit) {
     visit_each(r, field_array(r, object, key), key, visit, false);
 }

@@ -94,6 +94,10 @@ typedef void field_visitor(body_reader *r, json_object *element);
 void field_each(body_reader *r, json_object *object, const char *key, field_visitor *visit);
 void field_each_value(body_reader *r, json_object *object, const char *key, field_visitor *visit);
 
+/* As field_each(), for a list that refusals must call by a longer `name`. */
+void field_each_as(body_reader *r, json_object *object, const char *key, const char *name,
+                   field_visitor *visit);
+
 /* The element that is being visited is dealt with as a whole, so its other members need no remarks. */
 void fields_skip_rest(body_reader *r);
 

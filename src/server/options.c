@@ -7,7 +7,7 @@
 /* ---- What we lack */
 
 static void refuse_lacking(body_reader *r, json_object *object) {
-    static const char unconstrained[] = "Sluice cannot hold a reply to a schema or a grammar",
+    static const char use_schema[] = "give a JSON schema in response_format, or texts in guided_choice",
                       no_sampler[] = "sample with temperature, top_k, top_p, min_p and the penalties",
                       one_reply[] = "send one request for each reply",
                       use_bias[] = "ban or favour tokens with logit_bias",
@@ -17,17 +17,12 @@ static void refuse_lacking(body_reader *r, json_object *object) {
                       whole_prompt[] = "Sluice never shortens a prompt",
                       no_adapters[] = "Sluice loads no adapters";
     static const lacking_field lacking[] = {
-        {"format", unconstrained, 0},
-        {"grammar", unconstrained, 0},
-        {"json_schema", unconstrained, 0},
-        {"regex", unconstrained, 0},
-        {"ebnf", unconstrained, 0},
-        {"guided_json", unconstrained, 0},
-        {"guided_regex", unconstrained, 0},
-        {"guided_choice", unconstrained, 0},
-        {"guided_grammar", unconstrained, 0},
-        {"structural_tag", unconstrained, 0},
-        {"structured_outputs", unconstrained, 0},
+        {"grammar", use_schema, 0},
+        {"regex", use_schema, 0},
+        {"ebnf", use_schema, 0},
+        {"guided_regex", use_schema, 0},
+        {"guided_grammar", use_schema, 0},
+        {"structural_tag", use_schema, 0},
         {"typical_p", no_sampler, 1},
         {"tfs_z", no_sampler, 1},
         {"top_a", no_sampler, 0},
@@ -67,12 +62,6 @@ static void refuse_lacking(body_reader *r, json_object *object) {
         {"moderation", "Sluice has no moderation model", 0},
         {0}};
     fields_refuse_lacking(r, object, lacking);
-}
-
-void options_read_format(body_reader *r, json_object *format, const char *key) {
-    if (format && json_object_object_length(format) > 0 && !type_is(format, "text"))
-        refuse_unsupported(r, key,
-                           "Sluice cannot hold a reply to JSON; name a function in tool_choice instead");
 }
 
 /* ---- Sampling and stopping */
@@ -267,10 +256,10 @@ void options_read(body_reader *r, uint64_t seed) {
         read_sampling(r, places[i]);
         read_max_tokens(r, places[i]);
         read_stops(r, places[i], "stop");
+        format_read(r, places[i]);
     }
     read_stops(r, r->body, "stop_sequences");
     read_biases(r);
-    options_read_format(r, field_object(r, r->body, "response_format"), "response_format");
     t->prefill_only |= field_flag(r, field_object(r, r->body, "prompt_cache_options"), "prewarm", false);
     if (!t->api->raw) read_reasoning(r);
 }

@@ -9,9 +9,6 @@
 /* Reads all of them. `seed` serves unless the request has its own. */
 void options_read(body_reader *r, uint64_t seed);
 
-/* Refuses any format but plain text. `key` names it to the client. */
-void options_read_format(body_reader *r, json_object *format, const char *key);
-
 /* For the member "effort" of an object inside the conversation. It is replayed, so it is never refused. */
 void options_change_effort(body_reader *r, json_object *object);
 

@@ -2,6 +2,7 @@
  *
  *     fields.h        members of the JSON, refusals that name them, and remarks for the log
  *     options.h       sampling, limits and reasoning, in every server's spelling
+ *     format.h        the schema or the choices that the answer is held to
  *     conversation.h  messages, and the prompt that they become
  *     content.h       the parts of a message, and notes in place of what the model cannot read
  *     toolset.h       the tools that the model is offered
@@ -13,6 +14,7 @@
 
 #include "server/content.h"
 #include "server/conversation.h"
+#include "server/format.h"
 #include "server/options.h"
 #include "server/task.h"
 #include "server/toolset.h"

@@ -28,7 +28,7 @@ static sluice_status start(server *s, sluice_error *err) {
     service *v = &s->service;
     const server_options *options = &v->options;
     v->started = (size_t)time(NULL);
-    TRY(budget_open(&v->budget, options->memory_bytes, err));
+    TRY(budget_open(&v->budget, options->memory_bytes, task_vocabulary_bytes(options->model), err));
     TRY(monitor_open(&v->monitor, sluice_model_describe(options->model), err));
 
     /* A connection that waits for the engine is never closed to make room, so those cannot be all. */

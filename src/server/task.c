@@ -1,5 +1,7 @@
 #include "server/task.h"
 
+#include <stdio.h>
+
 #include "base/arith.h"
 #include "server/api.h"
 #include "server/reader.h"
@@ -17,7 +19,9 @@ enum {
     CONTAINER_BYTES = 1536, /* json-c's 800 for an object, and the message or the note that it becomes */
     VALUE_BYTES = 192,      /* for a value, and as much again for its key */
     ALIAS_BYTES = 6 << 10,  /* a custom tool gains a schema, and one in a namespace a longer name */
-    TOKEN_BYTES = 12
+    TOKEN_BYTES = 12,
+    MATCHER_BYTES = 128 << 10, /* follows a constrained reply */
+    TRIE_BYTES = 160           /* for a token of the vocabulary: 90, and the rest while they are sorted */
 };
 
 typedef struct {
@@ -71,19 +75,26 @@ size_t task_read_bytes(span body, int context) {
            ALIAS_BYTES * MIN_OF(counts.containers, MAX_TOOL_ALIASES) + TOKEN_BYTES * tokens;
 }
 
-/* The prompt keeps the text, and the engine parses it again. */
-static size_t tool_bytes(span tools) {
+/* Of JSON that is kept as text, and that the library parses again. */
+static size_t reparsed_bytes(span json) {
     size_t unused;
-    return 3 * tools.size + tree_bytes(count_json(tools, &unused));
+    return 3 * json.size + tree_bytes(count_json(json, &unused));
 }
 
 size_t task_bytes(const task *t) {
     size_t bytes = sizeof *t + t->settings.capacity + t->tool_bytes +
                    t->aliases.capacity * (sizeof(tool_alias) + MAX_TOOL_NAME_BYTES) +
                    3 * t->biases.capacity * sizeof(sluice_logit_bias);
+    bytes += t->format.text.capacity + t->request.choice_count * sizeof(sluice_text) +
+             t->allowed_tools.capacity * (sizeof(char *) + MAX_TOOL_NAME_BYTES);
+    if (t->request.grammar) bytes += sluice_grammar_bytes(t->request.grammar) + MATCHER_BYTES;
     /* Matching a stop string takes a table with a word for each of its bytes. */
     for (size_t i = 0; i < t->request.stop_count; i++) bytes += (2 + sizeof(size_t)) * t->stops[i].size;
     return bytes + (t->prompt ? (size_t)2 * TOKEN_BYTES * sluice_prompt_length(t->prompt) : 0);
+}
+
+size_t task_vocabulary_bytes(const sluice_model *model) {
+    return FIXED_BYTES + TRIE_BYTES * (size_t)sluice_model_describe(model)->vocab;
 }
 
 /* ---- Reading */
@@ -124,7 +135,7 @@ bool task_read(task *t, const api *from, const sluice_model *model, span body, i
     free(r.cursor.lookups.item);
 
     const span tools = toolset_finish(&r);
-    t->tool_bytes = tool_bytes(tools);
+    t->tool_bytes = reparsed_bytes(tools);
     if (!why->status && !from->raw) conversation_render(&r, tools.data);
     conversation_free(&r.conversation);
     toolset_free(&r.tools);
@@ -145,4 +156,48 @@ void task_free(task *t) {
     for (size_t i = 0; i < t->request.stop_count; i++) free((char *)t->stops[i].data);
     free(t->biases.item);
     free(t->tool_name);
+    for (size_t i = 0; i < t->allowed_tools.count; i++) free(t->allowed_tools.item[i]);
+    free(t->allowed_tools.item);
+    format_free(&t->format);
+    sluice_grammar_free(t->request.grammar);
+}
+
+/* ---- Compiling */
+
+bool task_is_constrained(const task *t) {
+    const sluice_tool_choice choice = t->request.tool_choice;
+    if (t->format.field || choice == SLUICE_TOOLS_REQUIRED || choice == SLUICE_TOOLS_NAMED) return true;
+    return choice == SLUICE_TOOLS_AUTO && (t->has_strict_tool || t->allowed_tools.count > 0);
+}
+
+/* The library's message quotes the schema, so the log gets other words. It opens with the tool, if one is at
+ * fault. */
+static void refuse_grammar(const task *t, const sluice_error *err, refusal *why) {
+    const bool in_tools = !t->format.field || span_find(span_of(err->message), "tool \"") == 0;
+    snprintf(why->param, sizeof why->param, "%s", in_tools ? "tools" : t->format.field);
+    why->cause = in_tools ? "a tool's schema cannot be enforced" : "the reply's format cannot be enforced";
+    refuse(why, STATUS_BAD_REQUEST, "%s: %s", why->param, err->message);
+}
+
+bool task_compile(task *t, size_t room_bytes, refusal *why) {
+    const size_t json_bytes = t->tool_bytes + reparsed_bytes(span_of(t->request.json_schema));
+    sluice_error err = {.status = SLUICE_E_MEMORY};
+    if (json_bytes < room_bytes) {
+        t->request.max_grammar_bytes = room_bytes - json_bytes;
+        sluice_grammar *compiled;
+        if (sluice_grammar_compile(&compiled, &t->request, &err) == SLUICE_OK) {
+            t->request.grammar = compiled;
+            return true;
+        }
+    }
+    if (err.status == SLUICE_E_MEMORY)
+        refuse(why, STATUS_TOO_LARGE,
+               "compiling the schemas needs more than the %.1f MiB of memory that the server has for that: "
+               "simplify them, or give the server more RAM (--ram)",
+               (double)room_bytes / MIB);
+    else if (err.status == SLUICE_E_ARGUMENT)
+        refuse_grammar(t, &err, why);
+    else
+        refuse_error(why, &err);
+    return false;
 }

@@ -1,10 +1,12 @@
 /* task.h - the one request that every wire API maps to.
- * Reading is a function of the body and the model alone: no socket, no engine. It checks all that
- * sluice_submit() would, because a stream's headers leave before the engine has seen the request.
- * Any thread may read one. After that it does not change, so the threads that serve it may share it. */
+ * Reading is a function of the body and the model alone: no socket, no engine. With compiling, it checks all
+ * that sluice_submit() would, because a stream's headers leave before the engine has seen the request.
+ * Any thread may read and compile one. After that it does not change, so the threads that serve it may share
+ * it. */
 #ifndef SLUICE_SERVER_TASK_H
 #define SLUICE_SERVER_TASK_H
 
+#include "server/format.h"
 #include "server/toolset.h"
 
 enum { MAX_STOPS = 64, MAX_STOP_BYTES = 4096 };
@@ -39,6 +41,7 @@ typedef struct {
     bool prefill_only; /* the client only warms the prefix cache, and gets no token */
     bool compacts;     /* the reply is a summary, which the client will send in place of this history */
     bool has_history;  /* there are earlier messages, which a client could shorten */
+    bool has_strict_tool;
     reasoning_display reasoning;
     tool_aliases aliases;
     buffer settings; /* members of JSON that the reply repeats */
@@ -48,7 +51,9 @@ typedef struct {
     sluice_sampling sampling;
     sluice_text stops[MAX_STOPS];
     LIST_OF(sluice_logit_bias) biases;
+    answer_format format;
     char *tool_name;
+    LIST_OF(char *) allowed_tools;
     size_t tool_bytes; /* of memory, for the definitions in the prompt and in the engine */
 } task;
 
@@ -60,6 +65,15 @@ void task_free(task *t);
 
 /* The most memory that task_read() can take, beside the body itself. It allocates nothing. */
 size_t task_read_bytes(span body, int context);
+
+/* Whether the reply is held to a schema, to choices, or to certain calls. The task must then be compiled. */
+bool task_is_constrained(const task *t);
+
+/* Makes the request's grammar, within `room_bytes` of memory. A 413 means that more room might do. */
+bool task_compile(task *t, size_t room_bytes, refusal *why);
+
+/* The most that the first task_compile() adds for the model's vocabulary, and keeps until it is closed. */
+size_t task_vocabulary_bytes(const sluice_model *model);
 
 /* The memory that a read task holds, with the copies that the engine makes of it. */
 size_t task_bytes(const task *t);

@@ -130,12 +130,8 @@ static void write_parameters(buffer *out, const tool_offer *tool) {
         "{'type': 'object', 'properties': {'input': {'type': 'string'}}, 'required': ['input']}";
     const char *schema = tool->kind == TOOL_CUSTOM ? one_string : tool->schema;
     if (schema || tool->parameters) emit(out, ", 'parameters': ");
-    if (!schema && tool->parameters) json_write(out, tool->parameters);
+    if (!schema && tool->parameters) (tool->strict ? json_write_exact : json_write)(out, tool->parameters);
     for (; schema && *schema; schema++) buffer_append_byte(out, (char)(*schema == '\'' ? '"' : *schema));
-}
-
-static void remark_strict(body_reader *r, bool strict) {
-    if (strict) remark(r, "does not enforce strict: the model sees a tool's schema, but is not held to it");
 }
 
 static void define_tool(body_reader *r, span name, const tool_offer *offer) {
@@ -151,8 +147,9 @@ static void define_tool(body_reader *r, span name, const tool_offer *offer) {
     if (offer->examples) emit(&tools->json, ", 'input_examples': %p", (void *)offer->examples);
     tool->size = tools->json.size - tool->offset;
     tool->deferred = tools->place != TOOLS_AT_START || (offer->deferred && !tools->never_deferred);
+    if (offer->strict) emit(&tools->json, ", 'strict': true"); /* for the library: the model never sees it */
     emit(&tools->json, tool->deferred ? ", 'defer_loading': true}" : "}");
-    remark_strict(r, offer->strict);
+    r->task->has_strict_tool |= offer->strict;
 }
 
 void toolset_offer(body_reader *r, tool_offer tool) {
@@ -172,9 +169,12 @@ void toolset_offer(body_reader *r, tool_offer tool) {
 
 void toolset_offer_function(body_reader *r, json_object *function) {
     field_object(r, function, "parameters");
-    remark_strict(r, json_object_get_boolean(json_member(function, "strict")));
-    if (start_tool(r, span_of(field_required_string(r, function, "name"))))
-        emit(&r->tools.json, "{'function':%p}", (void *)function);
+    r->task->has_strict_tool |= field_flag(r, function, "strict", false);
+    if (start_tool(r, span_of(field_required_string(r, function, "name")))) {
+        emit(&r->tools.json, "{'function':");
+        json_write_exact(&r->tools.json, function);
+        emit(&r->tools.json, "}");
+    }
     fields_skip_rest(r);
 }
 
@@ -188,7 +188,36 @@ void toolset_leave_out(body_reader *r, json_object *tool, bool even_if_alone) {
     tools->hosted_index = r->cursor.index;
 }
 
-/* ---- The whole */
+/* ---- The choice of tool */
+
+static void refuse_unknown_choice(body_reader *r, const char *key, span name) {
+    if (!r->why->status) r->why->cause = "tool_choice names a tool that the model is not offered";
+    refuse_field(r, key, "names \"%s\", which is not among the tools that the model is offered",
+                 safe_name_of(name).text);
+}
+
+void toolset_allow(body_reader *r, span name) {
+    task *t = r->task;
+    offered_tool *tool = find_tool(&r->tools, name);
+    if (!tool) refuse_unknown_choice(r, NULL, name);
+    char **copy = tool && !tool->allowed ? allocated(r, LIST_ADD(t->allowed_tools)) : NULL;
+    if (!copy) return;
+    *copy = allocated(r, strdup(name.data));
+    tool->allowed = true;
+    t->request.allowed_tools = (const char *const *)t->allowed_tools.item;
+    t->request.allowed_tool_count = t->allowed_tools.count;
+}
+
+void toolset_allow_namespace(body_reader *r, span space) {
+    const tool_aliases *aliases = &r->task->aliases;
+    bool found = false;
+    for (const tool_alias *alias = aliases->item; alias && alias < aliases->item + aliases->count; alias++) {
+        if (!alias->space_bytes || !span_equal((span){alias->name, alias->space_bytes}, space)) continue;
+        if (!r->tools.offered.item[alias->index].allowed) toolset_allow(r, span_of(alias->name));
+        found = true;
+    }
+    if (!found) refuse_unknown_choice(r, NULL, space);
+}
 
 void toolset_choose(body_reader *r, sluice_tool_choice choice, span name) {
     task *t = r->task;
@@ -203,14 +232,13 @@ void toolset_choose(body_reader *r, sluice_tool_choice choice, span name) {
     if (choice == SLUICE_TOOLS_REQUIRED && tools->offered.count == 0)
         refuse_field(r, "tool_choice", "demands a call, but the request offers no function");
     if (choice != SLUICE_TOOLS_NAMED) return;
-    if (find_tool(tools, name)) {
+    if (find_tool(tools, name))
         t->request.tool_name = t->tool_name = allocated(r, strdup(name.data));
-        return;
-    }
-    r->why->cause = "tool_choice names a tool that the model is not offered";
-    refuse_field(r, "tool_choice", "names \"%s\", which is not among the tools that the model is offered",
-                 safe_name_of(name).text);
+    else
+        refuse_unknown_choice(r, "tool_choice", name);
 }
+
+/* ---- The whole */
 
 span toolset_finish(body_reader *r) {
     buffer *json = &r->tools.json;

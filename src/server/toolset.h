@@ -28,7 +28,7 @@ void tool_aliases_free(tool_aliases *aliases);
 typedef struct {
     size_t offset, size; /* of its definition in `json`, less the closing brace */
     size_t shown_in;     /* the number of the last message that showed it, from 1; 0 if none has */
-    bool deferred;
+    bool deferred, allowed;
 } offered_tool;
 
 /* Where the model learns of the tools that are being read. Those that come later than the start are shown
@@ -61,7 +61,7 @@ typedef struct {
     json_object *parameters; /* may be NULL */
     const char *schema;      /* in place of `parameters`: JSON in which ' stands for " */
     bool deferred;           /* shown only once a search has found it */
-    bool strict;
+    bool strict;             /* calls are held to the schema */
 } tool_offer;
 
 void toolset_offer(body_reader *r, tool_offer tool);
@@ -81,6 +81,10 @@ void toolset_withdraw(body_reader *r, span name);
 /* For a tool that would run on the server, or that needs images. Agents list such tools unasked beside their
  * own, so the model is just not told. A request that offers nothing else depends on it, and is refused. */
 void toolset_leave_out(body_reader *r, json_object *tool, bool even_if_alone);
+
+/* Once all are offered, adds to the only tools that may be called. The model is still shown them all. */
+void toolset_allow(body_reader *r, span name);
+void toolset_allow_namespace(body_reader *r, span space);
 
 /* Call it once all tools are offered. `name` is for SLUICE_TOOLS_NAMED. */
 void toolset_choose(body_reader *r, sluice_tool_choice choice, span name);

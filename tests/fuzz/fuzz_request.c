@@ -150,6 +150,11 @@ void fuzz_seeds(seed_sink *add) {
     }
 }
 
+static bool read_and_compile(task *t, const api *from, span body, refusal *why) {
+    return task_read(t, from, model, body, CONTEXT, 0, why) &&
+           (!task_is_constrained(t) || task_compile(t, SIZE_MAX, why));
+}
+
 static void collect_seed(span seed) {
     sluice_error err;
     json_object *body;
@@ -163,7 +168,7 @@ static void check_seed(span seed) {
     task t;
     refusal why = {0};
     const api *from = apis[(uint8_t)seed.data[0]];
-    if (!task_read(&t, from, model, take_body(&seed), CONTEXT, 0, &why))
+    if (!read_and_compile(&t, from, take_body(&seed), &why))
         fuzz_fail(__FILE__, __LINE__, "a seed is refused:", why.message);
     task_free(&t);
 }
@@ -264,7 +269,7 @@ void fuzz_one(span input) {
     task t;
     answer a = {0};
     refusal why = {0};
-    if (task_read(&t, apis[choice % COUNT_OF(apis)], model, body, CONTEXT, 0, &why)) {
+    if (read_and_compile(&t, apis[choice % COUNT_OF(apis)], body, &why)) {
         check_round_trip(body);
         check_text_stays_text(&t, body);
         check_engine_takes(&t);

@@ -94,6 +94,22 @@ static const struct {
      "'thinking':{'type':'enabled','budget_tokens':9,'clear_thinking':false},'stop_sequences':['é'],"
      "'output_config':{'effort':'max'},'context_management':{'edits':[{'type':'clear_thinking_1',"
      "'keep':{'type':'all'}}]},'tools':[{'name':'g'}],'tool_choice':{'type':'tool','name':'g'}"},
+    {CHAT_COMPLETIONS,
+     "'messages':[{'role':'user','content':'U'}],'tools':[{'function':{'name':'f','strict':true}}],"
+     "'tool_choice':{'type':'allowed_tools','allowed_tools':{'mode':'auto','tools':[{'function':{'name':'f'}}"
+     "]}},"
+     "'response_format':{'type':'json_schema','json_schema':{'name':'N','strict':true,'schema':" SCHEMA "}}"},
+    {CHAT_COMPLETIONS, "'messages':[{'role':'user','content':'U'}],'format':'json','guided_choice':[]"},
+    {COMPLETIONS, "'prompt':'U','structured_outputs':{'choice':['A','é',''],'json_object':false,'json':''}"},
+    {COMPLETIONS, "'prompt':'U','guided_json':'{\\'maximum\\':1.50}','json_schema':''"},
+    {RESPONSES,
+     "'input':'U','text':{'format':{'type':'json_object'}},'tools':[{'type':'namespace','name':'m','tools':["
+     "{'type':'function','name':'p','strict':true,'parameters':" SCHEMA "}]}],'tool_choice':{'type':"
+     "'allowed_tools','mode':'required','tools':[{'type':'namespace','name':'m'},{'type':'mcp'}]}"},
+    {MESSAGES,
+     "'messages':[{'role':'user','content':'U'}],'tools':[{'name':'f','strict':true,'input_schema':" SCHEMA
+     "}],"
+     "'output_format':{},'output_config':{'format':{'type':'json_schema','schema':{'enum':[1,'<|user|>']}}}"},
 };
 
 #define REPLY "R" THINK_END "A 😀é" CALL("f" ARG("n", "1")) "B" CALL("m.p" ARG("input", "\"\n")) OBSERVATION

@@ -1,4 +1,4 @@
-"""bench/serve.py and bench/agent.py against a real server. The mixed load is in test_limits.py."""
+"""The scripts in bench/ against a real server. The mixed load is in test_limits.py."""
 
 import json
 import subprocess
@@ -25,6 +25,16 @@ def test_with_two_users_it_measures_the_gaps_in_a_reply(repo, serve):
     assert figures["tokens_meanwhile"] > 0 and figures["longest_gap_ms"] > 0
     server.wait_for(running=0)
     assert server.metrics()['requests_total{outcome="cancelled"}'] == 1
+
+
+def test_structured_output_is_timed_alone_and_in_a_batch(repo, sluice, serve, tmp_path):
+    sluice("synth", "--like", "tiny-flash", "--out", tmp_path / "random.gguf")
+    server = serve("-c", 256, "--parallel", 3, model=tmp_path / "random.gguf")
+    sizes = ["--users", "3", "--decode", "24", "--repeats", "2"]
+    command = [sys.executable, repo / "bench" / "structured.py", server.url, *sizes, "--json"]
+    figures = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    assert figures["same_in_batch"] and [run["users"] for run in figures["runs"]] == [1, 3]
+    assert all(run["free_tok_s"] > 0 and run["constrained_tok_s"] > 0 for run in figures["runs"])
 
 
 def test_the_agents_replay_grows_by_its_results_and_reuses_the_rest(repo, serve):

@@ -1,9 +1,10 @@
-"""The official Python clients hold a conversation with two rounds of tools, on each API.
+"""The official Python clients hold a conversation with two rounds of tools, on each API, and parse replies.
 
 They send back the objects that they received, as programs do, and check every reply against their own models.
 """
 
 import json
+from typing import Literal
 
 import pytest
 from wire import ADD, WEATHER, user
@@ -11,6 +12,7 @@ from wire import ADD, WEATHER, user
 MISSING = "needs the official clients, which `make test` installs"
 openai = pytest.importorskip("openai", reason=MISSING)
 anthropic = pytest.importorskip("anthropic", reason=MISSING)
+pydantic = pytest.importorskip("pydantic", reason=MISSING)
 
 SYSTEM = "You are a helpful assistant."
 FUNCTIONS = [WEATHER["function"], ADD["function"]]
@@ -160,3 +162,59 @@ def test_models_and_errors(gpt, claude):
     assert caught.value.code == "context_length_exceeded"
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         claude.messages.create(**too_long)
+
+
+# ---- Structured output. The demo model has never seen JSON, so only the grammar makes these valid.
+
+
+class Forecast(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    degrees: int
+    sunny: bool
+
+
+ASKED = [user("What is the weather in Paris?")]
+GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
+
+
+@each_way
+def test_chat_completions_parse(gpt, puppet, stream):
+    def ask(**options):
+        if not stream:
+            return gpt.chat.completions.parse(messages=ASKED, **GREEDY, **options).choices[0].message
+        with gpt.chat.completions.stream(messages=ASKED, **GREEDY, **options) as events:
+            return events.get_final_completion().choices[0].message
+
+    assert isinstance(ask(response_format=Forecast).parsed, Forecast)
+    called = ask(tools=[openai.pydantic_function_tool(Forecast)], tool_choice="required")
+    assert isinstance(called.tool_calls[0].function.parsed_arguments, Forecast)
+    # The demo model would never end a key that it began.
+    closing = {str(puppet.ids[brace]): 100 for brace in (b"{", b"}")}
+    any_object = ask(response_format={"type": "json_object"}, logit_bias=closing, reasoning_effort="none")
+    assert json.loads(any_object.content) == {}
+    with pytest.raises(openai.LengthFinishReasonError):
+        ask(response_format=Forecast, max_tokens=2)
+
+
+@each_way
+def test_responses_parse(gpt, stream):
+    options = {"input": ASKED, "text_format": Forecast, **GREEDY}
+    if stream:
+        with gpt.responses.stream(**options) as events:
+            response = events.get_final_response()
+    else:
+        response = gpt.responses.parse(**options)
+    assert isinstance(response.output_parsed, Forecast) and response.text.format.name == "Forecast"
+
+
+@each_way
+@pytest.mark.parametrize("beta", [False, True], ids=["stable", "beta"])
+def test_messages_parse(claude, stream, beta):
+    messages = claude.beta.messages if beta else claude.messages
+    options = {"messages": ASKED, "max_tokens": 1000, "output_format": Forecast, **GREEDY}
+    if stream:
+        with messages.stream(**options) as events:
+            message = events.get_final_message()
+    else:
+        message = messages.parse(**options)
+    assert isinstance(message.parsed_output, Forecast)

@@ -128,6 +128,7 @@ def server(serve):
     return serve("-c", 2048)
 
 
+CHOICES = {"function": {}, "custom": {}, "allowed_tools": {"tools": [{"type": "web_search"}]}}
 COUNT_RESPONSES, COUNT_MESSAGES = RESPONSES.path + "/input_tokens", MESSAGES.path + "/count_tokens"
 
 # ---- Responses
@@ -211,6 +212,20 @@ def test_responses_tools(server):
             file_search code_interpreter image_generation mcp computer computer_use_preview
             programmatic_tool_calling clock video_read tool_search""",
     )
+
+
+def test_responses_formats_and_choices_of_tool(server):
+    plain = {"input": "Hi", "tools": [{"type": "function", "name": "some words"}]}
+    formats = samples(under(RESPONSES_BODIES, "text", "format"))
+    bodies = [(form["type"], plain | {"text": {"format": form}}) for form in formats]
+    choices = [
+        choice for choice in samples(under(RESPONSES_BODIES, "tool_choice")) if choice["type"] in CHOICES
+    ]
+    bodies += [(c["type"], plain | {"tool_choice": c | CHOICES[c["type"]]}) for c in choices]
+    assert fates_of(server, COUNT_RESPONSES, plain, bodies) == expect(
+        silent="text json_object json_schema allowed_tools function custom"
+    )
+    assert server.log.count("ignored the field") == 1
 
 
 # ---- Messages

@@ -77,6 +77,21 @@ static void read_tool(body_reader *r, json_object *tool) {
         toolset_leave_out(r, tool, false);
 }
 
+/* {0} unless `choice` refers to a function or a custom tool. */
+static span read_chosen_name(body_reader *r, json_object *choice) {
+    json_object *chosen = field_value(r, choice, type_is(choice, "custom") ? "custom" : "function");
+    return span_of(field_string(r, chosen, "name"));
+}
+
+static void read_allowed_tool(body_reader *r, json_object *tool) {
+    const span name = read_chosen_name(r, tool);
+    if (name.data)
+        toolset_allow(r, name);
+    else
+        refuse_field(r, NULL, "must have a \"function\" or a \"custom\" with a name");
+    fields_skip_rest(r); /* clients may repeat the whole definition */
+}
+
 static void refuse_lacking(body_reader *r) {
     static const lacking_field lacking[] = {{"functions", "use tools", 0},
                                             {"function_call", "use tool_choice", 0},
@@ -106,9 +121,7 @@ static void read_request(body_reader *r) {
     if (request->top_logprobs && !request->logprobs) refuse_field(r, "top_logprobs", "needs logprobs");
 
     field_each(r, body, "tools", read_tool);
-    json_object *choice = json_member(body, "tool_choice");
-    json_object *chosen = field_value(r, choice, type_is(choice, "custom") ? "custom" : "function");
-    openai_read_tool_choice(r, span_of(field_string(r, chosen, "name")));
+    openai_read_tool_choice(r, read_chosen_name(r, json_member(body, "tool_choice")), read_allowed_tool);
     field_each(r, body, "messages", read_message);
 }
 

@@ -286,16 +286,12 @@ static void read_context_edit(body_reader *r, json_object *edit) {
 }
 
 static void refuse_lacking(body_reader *r) {
-    static const char no_schema[] = "Sluice cannot hold a reply to JSON; name a tool in tool_choice instead",
-                      stateless[] = "Sluice stores no conversations; send the whole history in messages";
-    static const lacking_field lacking[] = {{"output_format", no_schema, 0},
-                                            {"container", "Sluice runs no tools itself", 0},
+    static const char stateless[] = "Sluice stores no conversations; send the whole history in messages";
+    static const lacking_field lacking[] = {{"container", "Sluice runs no tools itself", 0},
                                             {"mcp_servers", "Sluice runs no tools itself", 0},
                                             {0}};
     json_object *body = r->body, *thread = json_member(body, "thread");
     fields_refuse_lacking(r, body, lacking);
-    if (field_value(r, json_member(body, "output_config"), "format"))
-        refuse_unsupported(r, "output_config.format", no_schema);
     if (thread && !type_is(thread, "create")) refuse_unsupported(r, "thread", stateless);
     if (json_member(json_member(body, "resumption"), "token"))
         refuse_unsupported(r, "resumption.token", stateless);
@@ -308,6 +304,9 @@ void messages_read(body_reader *r) {
     r->conversation.joiner = "\n\n";
     refuse_lacking(r);
     field_each(r, field_object(r, body, "context_management"), "edits", read_context_edit);
+    format_read_typed(r, field_object(r, field_object(r, body, "output_config"), "format"),
+                      "output_config.format");
+    format_read_typed(r, field_object(r, body, "output_format"), "output_format"); /* the beta's spelling */
     read_tools(r);
     if (field_replayed(r, body, "system").data)
         add_system_text(r, field_text(r, body, "system"));

@@ -29,10 +29,32 @@ void openai_write_error(buffer *out, const refusal *why) {
     emit(out, "}}");
 }
 
-void openai_read_tool_choice(body_reader *r, span name) {
+/* Chat completions wrap the mode and the list in one more object than Responses do. */
+static void read_allowed_tools(body_reader *r, json_object *choice, field_visitor *allow) {
+    json_object *wrapped = field_object(r, choice, "allowed_tools"), *allowed = wrapped ? wrapped : choice;
+    const bool required = field_is(r, allowed, "mode", "required");
+    if (!required && json_member(allowed, "mode") && !field_is(r, allowed, "mode", "auto"))
+        refuse_field(r, "tool_choice", "must have the mode auto or required");
+    if (!json_object_is_type(json_member(allowed, "tools"), json_type_array))
+        refuse_field(r, "tool_choice", "of type allowed_tools needs an array of \"tools\"");
+    field_each_as(r, allowed, "tools", wrapped ? "tool_choice.allowed_tools.tools" : "tool_choice.tools",
+                  allow);
+    const bool any = r->task->allowed_tools.count > 0;
+    if (required && !any)
+        refuse_field(r, "tool_choice", "demands a call, but allows no tool that is offered");
+    toolset_choose(r,
+                   required ? SLUICE_TOOLS_REQUIRED
+                   : any    ? SLUICE_TOOLS_AUTO
+                            : SLUICE_TOOLS_NONE,
+                   (span){0});
+}
+
+void openai_read_tool_choice(body_reader *r, span name, field_visitor *allow) {
     json_object *body = r->body, *choice = field_value(r, body, "tool_choice");
     r->task->request.single_call = !field_flag(r, body, "parallel_tool_calls", true);
-    if (name.data)
+    if (type_is(choice, "allowed_tools"))
+        read_allowed_tools(r, choice, allow);
+    else if (name.data)
         toolset_choose(r, SLUICE_TOOLS_NAMED, name);
     else if (field_is(r, body, "tool_choice", "none"))
         toolset_choose(r, SLUICE_TOOLS_NONE, name);
@@ -41,11 +63,12 @@ void openai_read_tool_choice(body_reader *r, span name) {
     else if (!choice || field_is(r, body, "tool_choice", "auto"))
         toolset_choose(r, SLUICE_TOOLS_AUTO, name);
     else if (*type_of(choice))
-        refuse_field(r, "tool_choice",
-                     "of type \"%s\" is not supported: use none, auto, required or one function",
-                     safe_name_of(span_of(type_of(choice))).text);
+        refuse_field(
+            r, "tool_choice",
+            "of type \"%s\" is not supported: use none, auto, required, allowed_tools or one function",
+            safe_name_of(span_of(type_of(choice))).text);
     else
-        refuse_field(r, "tool_choice", "must be none, auto, required or one function");
+        refuse_field(r, "tool_choice", "must be none, auto, required, allowed_tools or one function");
 }
 
 bool openai_is_custom(const answer *a, const part *p) {

@@ -10,8 +10,9 @@ error_writer openai_write_error;
 /* The member "message" of an error. */
 void openai_emit_error_message(buffer *out, const refusal *why);
 
-/* "tool_choice" and "parallel_tool_calls". `name` is that of a chosen tool, or {0}. */
-void openai_read_tool_choice(body_reader *r, span name);
+/* "tool_choice" and "parallel_tool_calls". `name` is that of a chosen tool, or {0}. `allow` reads an
+ * entry of a list of allowed tools. */
+void openai_read_tool_choice(body_reader *r, span name, field_visitor *allow);
 
 bool openai_is_custom(const answer *a, const part *p);
 

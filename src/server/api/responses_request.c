@@ -106,20 +106,6 @@ static buffer read_flat_name(body_reader *r, json_object *object) {
     return name;
 }
 
-static void read_tool_choice(body_reader *r) {
-    json_object *choice = json_member(r->body, "tool_choice");
-    buffer name = read_flat_name(r, choice);
-    if (responses_built_in(type_of(choice), ""))
-        openai_read_tool_choice(r, span_of(type_of(choice)));
-    else if (type_is(choice, "function") || type_is(choice, "custom"))
-        openai_read_tool_choice(r, buffer_span(&name));
-    else
-        openai_read_tool_choice(r, (span){0});
-    buffer_free(&name);
-}
-
-/* ---- Changes in mid-conversation */
-
 /* The name by which the model knows what `reference` refers to: empty if it knows none. The caller frees it.
  */
 static buffer read_reference(body_reader *r, json_object *reference) {
@@ -130,6 +116,30 @@ static buffer read_reference(body_reader *r, json_object *reference) {
         type_is(reference, "function") || type_is(reference, "custom") || type_is(reference, "namespace");
     return read_flat_name(r, named ? reference : NULL);
 }
+
+/* A tool that the model was not told of needs no leave. */
+static void read_allowed_tool(body_reader *r, json_object *reference) {
+    buffer name = read_reference(r, reference);
+    if (*field_required_string(r, reference, "type") && is_run_by_client(reference))
+        (type_is(reference, "namespace") ? toolset_allow_namespace : toolset_allow)(r, buffer_span(&name));
+    else if (type_is(reference, "tool_search") && tool_alias_find(&r->task->aliases, buffer_span(&name)))
+        toolset_allow(r, buffer_span(&name)); /* only its definition says who runs it */
+    buffer_free(&name);
+}
+
+static void read_tool_choice(body_reader *r) {
+    json_object *choice = json_member(r->body, "tool_choice");
+    buffer flat = read_flat_name(r, choice);
+    span name = {0};
+    if (responses_built_in(type_of(choice), ""))
+        name = span_of(type_of(choice));
+    else if (type_is(choice, "function") || type_is(choice, "custom"))
+        name = buffer_span(&flat);
+    openai_read_tool_choice(r, name, read_allowed_tool);
+    buffer_free(&flat);
+}
+
+/* ---- Changes in mid-conversation */
 
 static void read_added_tool(body_reader *r, json_object *entry) {
     json_object *definition = field_value(r, entry, "definition"),
@@ -359,6 +369,12 @@ static void keep_settings(body_reader *r) {
         emit(out, "'max_output_tokens':%d,", t->request.max_tokens);
     else
         emit(out, "'max_output_tokens':null,");
+    emit(out, "'text':{'format':");
+    if (*type_of(r->format))
+        json_write_exact(out, r->format);
+    else
+        emit(out, "{'type':'text'}");
+    emit(out, "},");
     if (choice)
         emit(out, "'tool_choice':%p,'tools':[", (void *)choice);
     else
@@ -372,15 +388,19 @@ static void keep_settings(body_reader *r) {
     emit(out, "]");
     if (out->failed) refuse_memory(r->why);
     if (out->size <= MAX_SETTINGS_MIB * MIB) return;
-    refuse(r->why, STATUS_TOO_LARGE,
-           "tools and metadata, which every response repeats, take %zu bytes; the limit is %d MiB", out->size,
-           MAX_SETTINGS_MIB);
+    refuse(
+        r->why, STATUS_TOO_LARGE,
+        "tools, text.format and metadata, which every response repeats, take %zu bytes; the limit is %d MiB",
+        out->size, MAX_SETTINGS_MIB);
     buffer_free(out);
 }
 
 static void ask_for_summary(body_reader *r) {
     r->task->compacts = true;
     r->task->request.tool_choice = SLUICE_TOOLS_NONE;
+    r->task->request.json_schema = NULL; /* the format is for the turns, not for their summary */
+    r->task->request.choice_count = 0;
+    format_free(&r->task->format);
     r->conversation.reasoning_off = true; /* all the room that is left goes to the summary */
     conversation_start(r, SLUICE_ROLE_USER);
     conversation_add_paragraph(
@@ -409,7 +429,7 @@ void responses_read(body_reader *r) {
     } else {
         refuse_field(r, "input", "is required, as a string or an array");
     }
-    options_read_format(r, r->format, "text.format");
+    format_read_typed(r, r->format, "text.format");
     read_tool_choice(r);
     if (r->task->compacts) ask_for_summary(r);
     if (r->task->api->stream_begin && !r->why->status) keep_settings(r); /* the other routes repeat nothing */
