@@ -56,6 +56,15 @@ def sluice(sluice_path: Path) -> Callable[..., subprocess.CompletedProcess]:
     return run
 
 
+@pytest.fixture(scope="session")
+def seeing_model(sluice: Callable[..., object], tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A random Flash, with a random vision tower beside it that takes 16 to 64 tokens an image."""
+    folder = tmp_path_factory.mktemp("seeing")
+    sluice("synth", "--like", "tiny-flash", "--out", folder / "model.gguf")
+    sluice("synth", "--like", "vision-tiny", "--out", folder / "mmproj-F16.gguf")
+    return folder / "model.gguf"
+
+
 @pytest.fixture
 def preload(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> Callable[[str], None]:
     """preload(source) makes the programs that this test runs call those C functions in place of libc's."""

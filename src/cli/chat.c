@@ -3,14 +3,17 @@
 #include <ctype.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/utf8.h"
 #include "cli/chat_editor.h"
 #include "cli/console.h"
+#include "cli/images.h"
 #include "cli/reply.h"
 
 #define HELP                                                                                                 \
     "/undo takes back an exchange, /clear starts anew, and /exit or Ctrl-D leaves.\n"                        \
+    "/image FILE adds an image to the next message.\n"                                                       \
     "/send TEXT sends a message that begins like a command.\n"                                               \
     "Ctrl-C stops a reply. Alt-Enter adds a line, and a paste stays one message."
 
@@ -22,9 +25,10 @@ typedef struct {
     reply_options options;
 
     editor *editor;
-    /* Any system message, then pairs of a question and its reply. Each owns its text and its reasoning. */
+    /* Any system message, then pairs of a question and its reply. Each owns all that it points to. */
     sluice_message *messages;
     size_t count;
+    image_list attached; /* for the next message */
     reply_view view;
     bool out_of_memory; /* while a reply was being recorded */
     bool over;
@@ -53,8 +57,10 @@ static bool add_message(chat *c, sluice_role role, sluice_text text, sluice_erro
 
 static void keep_messages(chat *c, size_t count) {
     for (; c->count > count; c->count--) {
-        free((char *)c->messages[c->count - 1].text.data);
-        free((char *)c->messages[c->count - 1].reasoning.data);
+        const sluice_message *m = &c->messages[c->count - 1];
+        free((char *)m->text.data);
+        free((char *)m->reasoning.data);
+        image_list_free(&(image_list){(sluice_image *)m->images, m->image_count});
     }
 }
 
@@ -131,13 +137,26 @@ static bool generate(chat *c, const sluice_prompt *prompt, sluice_error *err) {
     return true;
 }
 
-/* A reply that was stopped stays as far as it came. A failure leaves the conversation as it was. */
+/* Hands the attached images to a message, or takes them back. */
+static void swap_images(chat *c, sluice_message *m) {
+    const image_list held = {(sluice_image *)m->images, m->image_count};
+    m->images = c->attached.item;
+    m->image_count = c->attached.count;
+    c->attached = held;
+}
+
+/* A reply that was stopped stays as far as it came. A failure leaves the conversation as it was, and the
+ * images attached. */
 static bool take_turn(chat *c, sluice_text question, sluice_error *err) {
     const size_t before = c->count;
     sluice_prompt *prompt = NULL;
-    const bool ok = add_message(c, SLUICE_ROLE_USER, question, err) &&
-                    add_message(c, SLUICE_ROLE_ASSISTANT, (sluice_text){"", 0}, err) &&
-                    make_prompt(c, &prompt, err) && generate(c, prompt, err);
+    bool ok = add_message(c, SLUICE_ROLE_USER, question, err) &&
+              add_message(c, SLUICE_ROLE_ASSISTANT, (sluice_text){"", 0}, err);
+    if (ok) {
+        swap_images(c, &c->messages[before]);
+        ok = make_prompt(c, &prompt, err) && generate(c, prompt, err);
+        if (!ok) swap_images(c, &c->messages[before]);
+    }
     sluice_prompt_free(prompt);
     if (!ok) keep_messages(c, before);
     return ok;
@@ -158,17 +177,59 @@ static bool is_command(span word) {
     return word.data[1] != '*';
 }
 
+/* As a shell would read one word, which is how a terminal types a file that is dropped on it. */
+static void append_unquoted(buffer *path, span typed) {
+    const char *home = getenv("HOME");
+    if (home && typed.size > 1 && memcmp(typed.data, "~/", 2) == 0) {
+        buffer_append_string(path, home);
+        typed = span_after(typed, 1);
+    }
+    char quote = 0;
+    for (size_t i = 0; i < typed.size; i++) {
+        const char c = typed.data[i];
+        if (c == '\\' && !quote && i + 1 < typed.size)
+            buffer_append_byte(path, typed.data[++i]);
+        else if (quote ? c == quote : c == '\'' || c == '"')
+            quote = (char)(quote ? 0 : c);
+        else
+            buffer_append_byte(path, c);
+    }
+}
+
+static bool attach_image(chat *c, span typed, sluice_error *err) {
+    if (typed.size == 0 || span_equal(typed, span_of("-")))
+        return fail(err, "/image needs a file's name after it");
+    buffer path = {0};
+    buffer_append(&path, typed);
+    if (access(buffer_span(&path).data, F_OK) != 0) {
+        buffer_truncate(&path, 0);
+        append_unquoted(&path, typed);
+    }
+    sluice_image_info info = {.size = sizeof info};
+    const bool ok = buffer_status(&path, err) == SLUICE_OK &&
+                    image_list_add(&c->attached, &c->session, buffer_span(&path).data, &info, err);
+    if (ok)
+        say("the image goes with the next message: %d x %d, %d tokens", info.width, info.height, info.tokens);
+    buffer_free(&path);
+    return ok;
+}
+
 static bool obey(chat *c, span line, sluice_error *err) {
     const span word = first_word(line);
     const span rest = span_trim_start(span_after(span_trim_start(line), word.size));
     if (span_equal(word, span_of("/send")))
         return rest.size > 0 ? take_turn(c, rest, err) : fail(err, "/send needs a message after it");
+    if (span_equal(word, span_of("/image"))) return attach_image(c, rest, err);
     line = span_trim_start(line);
     if (span_equal(line, span_of("/exit"))) {
         c->over = true;
     } else if (span_equal(line, span_of("/clear"))) {
         keep_messages(c, preamble_messages(c));
+        image_list_free(&c->attached);
         say("the conversation starts anew");
+    } else if (span_equal(line, span_of("/undo")) && c->attached.count > 0) {
+        image_list_free(&c->attached);
+        say("took back the images of the next message");
     } else if (span_equal(line, span_of("/undo"))) {
         if (c->count == preamble_messages(c)) return fail(err, "there is nothing to take back");
         keep_messages(c, c->count - 2);
@@ -178,7 +239,7 @@ static bool obey(chat *c, span line, sluice_error *err) {
     } else {
         return fail(err,
                     "there is no %s: the commands are /undo, /clear, /exit and /help, each alone on its "
-                    "line. To send this to the model, put /send before it",
+                    "line, and /image FILE. To send this to the model, put /send before it",
                     utf8_excerpt_of(line).text);
     }
     return true;
@@ -258,6 +319,7 @@ static int chat_main(char **arguments) {
     editor_close(c.editor);
     keep_messages(&c, 0);
     free(c.messages);
+    image_list_free(&c.attached);
     session_close(&c.session);
     return conclude(ok, &err);
 }

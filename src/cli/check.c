@@ -45,7 +45,7 @@ static bool check(session *s, sluice_error *err) {
 }
 
 static int check_main(char **arguments) {
-    session s = {0};
+    session s = {.text_only = true};
     const option options[] = {MODEL_OPTION(&s),   DEVICE_OPTION(&s), THREADS_OPTION(&s.options.threads),
                               BUDGET_OPTIONS(&s), TRACE_OPTION(&s),  {0}};
     int status;

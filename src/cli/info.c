@@ -82,6 +82,14 @@ static void print_summary(const sluice_model_info *m, const sluice_sampling *s) 
            s->top_k, s->top_p, s->min_p, s->repeat_penalty);
 }
 
+static void print_vision(const sluice_vision_info *v) {
+    if (!v) return;
+    printf("vision file   %s\n", v->path);
+    printf("vision tower  %d blocks, %s parameters in %s, %s; %d to %d tokens an image\n", v->blocks,
+           count_text(v->parameters).text, v->type, bytes_text(v->file_bytes).text, v->min_image_tokens,
+           v->max_image_tokens);
+}
+
 static void print_types(const type_totals *totals) {
     printf("\n%-8s %8s %16s %12s\n", "type", "tensors", "parameters", "size");
     for (const type_total *t = totals->type; t < totals->type + totals->count; t++)
@@ -114,6 +122,13 @@ static void emit_summary(buffer *out, const sluice_model_info *m, const sluice_s
     emit(out, "'max_context':%d,'default_context':%d,", m->max_context, m->default_context);
     emit(out, "'sampling':{'temperature':%.6g,'top_k':%d,'top_p':%.6g,'min_p':%.6g,'repeat_penalty':%.6g}",
          s->temperature, s->top_k, s->top_p, s->min_p, s->repeat_penalty);
+}
+
+static void emit_vision(buffer *out, const sluice_vision_info *v) {
+    if (!v) return;
+    emit(out, ",'vision':{'path':%s,'type':%s,'blocks':%d,", v->path, v->type, v->blocks);
+    emit(out, "'parameters':%" PRIu64 ",'file_bytes':%" PRIu64 ",", v->parameters, v->file_bytes);
+    emit(out, "'min_image_tokens':%d,'max_image_tokens':%d}", v->min_image_tokens, v->max_image_tokens);
 }
 
 static void emit_types(buffer *out, const type_totals *totals) {
@@ -151,12 +166,14 @@ static bool describe(const session *s, bool json, bool list_tensors, sluice_erro
         buffer out = {0};
         emit(&out, "{");
         emit_summary(&out, s->info, &sampling);
+        emit_vision(&out, s->info->vision);
         emit_types(&out, &totals);
         if (list_tensors) emit_tensors(&out, s->model);
         emit(&out, "}");
         return print_json(&out, err);
     }
     print_summary(s->info, &sampling);
+    print_vision(s->info->vision);
     print_types(&totals);
     if (list_tensors) print_tensors(s->model);
     flush_output();
@@ -167,6 +184,7 @@ static int info_main(char **arguments) {
     session s = {.headers_only = true};
     bool json = false, list_tensors = false;
     const option options[] = {MODEL_OPTION(&s),
+                              VISION_OPTIONS(&s),
                               FLAG_OPTION("tensors", &list_tensors, "list every tensor"),
                               FLAG_OPTION("json", &json, "print one JSON object"),
                               {0}};

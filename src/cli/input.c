@@ -128,14 +128,18 @@ static bool decode(input *in, sluice_error *err) {
     return check_text(in, err);
 }
 
-bool input_read(input *in, const char *path, sluice_error *err) {
+bool input_read_bytes(input *in, const char *path, sluice_error *err) {
     const bool standard = strcmp(path, "-") == 0;
     *in = (input){.origin = standard ? "standard input" : path};
     const int fd = standard ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
     if (fd < 0) return fail(err, "cannot open %s: %s", path, strerror(errno));
     const bool ok = read_all(in, fd, err);
     if (!standard) close(fd);
-    return ok && decode(in, err);
+    return ok;
+}
+
+bool input_read(input *in, const char *path, sluice_error *err) {
+    return input_read_bytes(in, path, err) && decode(in, err);
 }
 
 bool input_blame(const input *in, sluice_error *err) {

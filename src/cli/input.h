@@ -20,6 +20,9 @@ typedef struct {
 /* A path of "-" is standard input. */
 bool input_read(input *in, const char *path, sluice_error *err);
 
+/* Likewise, for a file that is not text: its bytes are left as they are. */
+bool input_read_bytes(input *in, const char *path, sluice_error *err);
+
 /* Puts the input's origin in front of the library's complaint about its contents. Returns false. */
 bool input_blame(const input *in, sluice_error *err);
 

@@ -8,8 +8,8 @@
 
 #include "base/arith.h"
 #include "cli/console.h"
+#include "cli/images.h"
 #include "cli/input.h"
-#include "cli/session.h"
 
 /* ---- A float32 matrix in NumPy's format, written a row at a time. The file gets its name only when it is
  * whole, so a failure leaves what was there before. A pipe or a device is written directly. */
@@ -92,7 +92,9 @@ typedef struct {
     session session;
     const char *tokens_path, *out_path;
     int chunk;
+    text_list image_paths;
 
+    image_list images;
     input input;
     int32_t *ids;
     size_t count;
@@ -133,8 +135,13 @@ static bool read_prompt(logits *l, sluice_error *err) {
         return fail(err, "%s has %zu tokens, more than %s context of %d", l->input.origin, l->count,
                     *context ? "the" : "this model's longest", limit);
     if (*context == 0) *context = (int)l->count;
-    return sluice_prompt_from_tokens(&l->prompt, l->session.model, l->ids, l->count, err) == SLUICE_OK ||
-           input_blame(&l->input, err);
+    if (!image_list_add_all(&l->images, &l->session, &l->image_paths, err)) return false;
+    const sluice_model *model = l->session.model;
+    const sluice_status status =
+        l->images.count ? sluice_prompt_from_tokens_and_images(&l->prompt, model, l->ids, l->count,
+                                                               l->images.item, l->images.count, err)
+                        : sluice_prompt_from_tokens(&l->prompt, model, l->ids, l->count, err);
+    return status == SLUICE_OK || input_blame(&l->input, err);
 }
 
 static bool write_row(void *user, int position, const float *row) {
@@ -159,6 +166,7 @@ static int logits_main(char **arguments) {
         {OPTION_OF(0, "tokens", "FILE", "token ids, separated by white space", parse_text, &l.tokens_path),
          .required = true, .once = true},
         REQUIRED_OPTION(0, "out", "FILE.npy", &l.out_path, "where to write float32 [tokens, vocab]"),
+        IMAGE_OPTION(&l.image_paths, "fills the next run of image placeholders in the ids; may be repeated"),
         INT_OPTION(0, "chunk", &l.chunk, 1, MAX_TOKENS,
                    "tokens in a step: up to 16 run as decode, more as prefill"),
         FLAG_OPTION("exact", &s->options.exact, "use the float32 reference, on the CPU"),
@@ -169,6 +177,7 @@ static int logits_main(char **arguments) {
     if (s->options.exact && s->device == SLUICE_DEVICE_CUDA)
         return usage_error(&logits_command, "--exact runs on the CPU, so it cannot go with --device cuda");
 
+    s->text_only = l.image_paths.count == 0;
     sluice_error err;
     const bool ok = session_open(s, &err) && read_prompt(&l, &err) &&
                     check_output_spares_model(l.out_path, false, &err) &&
@@ -177,6 +186,7 @@ static int logits_main(char **arguments) {
     npy_close(&l.out);
     buffer_free(&l.input.text);
     free(l.ids);
+    image_list_free(&l.images);
     sluice_prompt_free(l.prompt);
     session_close(s);
     return conclude(ok, &err);

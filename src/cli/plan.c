@@ -12,7 +12,7 @@ typedef struct {
     uint64_t device_bytes, host_bytes;
 } plan_row;
 
-enum { ROWS = 10 };
+enum { ROWS = 11 };
 
 typedef struct {
     plan_row row[ROWS], total;
@@ -24,6 +24,7 @@ static plan_table tabulate(const sluice_memory_plan *p) {
                      {"KV cache", "attention_cache", p->cache_bytes, 0},
                      {"sequence state", "state", p->state_bytes, 0},
                      {"activations", "activations", p->activation_bytes, 0},
+                     {"vision tower", "vision", p->vision_device_bytes, p->vision_host_bytes},
                      {"prefix cache", "prefix_cache", 0, p->prefix_cache_bytes},
                      {"transfer buffers", "buffers", 0, p->buffer_bytes},
                      {"HTTP server", "server", 0, p->reserved_host_bytes},
@@ -96,6 +97,9 @@ static void print_plan(const sluice_model_info *model, const sluice_memory_plan 
     if (model->draft_layers > 0)
         printf("\ndrafts   %s", p->drafts ? "the draft block is counted; the speeds assume no gain from it"
                                           : "the draft block is left out");
+    if (model->vision)
+        printf("\nimages   %s%s", model->vision->path,
+               p->vision_in_ram ? ", kept in RAM between images" : "");
     printf("\n\n%-24s %12s", "", p->unified ? "memory" : "VRAM");
     if (!p->unified) printf(" %12s", "RAM");
     putchar('\n');
@@ -139,6 +143,7 @@ static void emit_plan(buffer *out, const sluice_model_info *model, const sluice_
     emit(out, ",'imagined':%i,'unified':%i,'streamed':%i", p->imagined, p->unified, p->streamed);
     emit(out, ",'context':%d,'parallel':%d,'cache_tokens':%d", p->context, p->parallel, p->cache_tokens);
     emit(out, ",'drafts':%i,'step_tokens':%d", p->drafts, p->step_tokens);
+    if (model->vision) emit(out, ",'vision':{'path':%s,'in_ram':%i}", model->vision->path, p->vision_in_ram);
 
     const plan_table t = tabulate(p);
     emit_side(out, p, &t, true);

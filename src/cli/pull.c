@@ -7,11 +7,12 @@
 
 static int pull_main(char **arguments) {
     const char *typed = NULL;
-    bool verify = false;
+    pull_options wanted = {0};
     const option options[] = {
         OPERAND("REPO:QUANT", &typed),
-        FLAG_OPTION("verify", &verify,
+        FLAG_OPTION("verify", &wanted.verify,
                     "also hash the files that are already there, and replace damaged ones"),
+        FLAG_OPTION("no-mmproj", &wanted.no_vision, "leave out the vision file, which images need"),
         {0}};
     int status;
     if (!parse_options(&pull_command, options, arguments, &status)) return status;
@@ -20,7 +21,7 @@ static int pull_main(char **arguments) {
     if (name_parse(&name, typed, &err) != SLUICE_OK) return usage_error(&pull_command, "%s", err.message);
 
     hub_path path;
-    const bool ok = hub_pull(&name, verify, &CONSOLE_OBSERVER, &path, &err) == SLUICE_OK;
+    const bool ok = hub_pull(&name, wanted, &CONSOLE_OBSERVER, &path, &err) == SLUICE_OK;
     progress_clear();
     if (ok) puts(path.text);
     return conclude(ok, &err);
@@ -29,7 +30,7 @@ static int pull_main(char **arguments) {
 const command pull_command = {
     .name = "pull",
     .summary = "Download a model from Hugging Face, and print its path",
-    .synopsis = "REPO:QUANT [--verify]",
+    .synopsis = "REPO:QUANT [--verify] [--no-mmproj]",
     .details =
         "A name is like unsloth/GLM-5.3-Flash-GGUF:UD-Q4_K_XL; without :QUANT, the choices are listed.\n"
         "The recommended files are glm-5.3-flash (101 GiB), glm-5.3 and glm-5.2 (197 GiB each).\n"

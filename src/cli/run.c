@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cli/console.h"
+#include "cli/images.h"
 #include "cli/input.h"
 #include "cli/reply.h"
 
@@ -12,10 +13,11 @@ typedef struct {
     prompt_source source;
     reply_options options;
     bool raw;
-    text_list stops;
+    text_list stops, image_paths;
     const char *schema_path;
 
     input input, schema;
+    image_list images;
     sluice_grammar *grammar;
     sluice_prompt *prompt;
     reply_view view;
@@ -32,7 +34,11 @@ static sluice_status tokenize(run *r, int context, sluice_error *err) {
     const char *system = r->options.system;
     const sluice_message messages[] = {
         {.size = sizeof *messages, .role = SLUICE_ROLE_SYSTEM, .text = span_of(system)},
-        {.size = sizeof *messages, .role = SLUICE_ROLE_USER, .text = text}};
+        {.size = sizeof *messages,
+         .role = SLUICE_ROLE_USER,
+         .text = text,
+         .images = r->images.item,
+         .image_count = r->images.count}};
     const sluice_chat chat =
         reply_chat(&r->options, system ? messages : messages + 1, system ? 2 : 1, context);
     return sluice_prompt_from_chat(&r->prompt, r->session.model, &chat, err);
@@ -40,7 +46,8 @@ static sluice_status tokenize(run *r, int context, sluice_error *err) {
 
 static bool make_prompt(run *r, sluice_error *err) {
     if (!prompt_source_read(&r->source, !r->raw, &r->input, err)) return false;
-    if (r->input.text.size == 0)
+    if (!image_list_add_all(&r->images, &r->session, &r->image_paths, err)) return false;
+    if (r->input.text.size == 0 && r->images.count == 0)
         return fail(err, "%s is empty: there is nothing to reply to", r->input.origin);
     const int asked = r->session.options.context, context = asked ? asked : r->session.info->default_context;
     const sluice_status status = tokenize(r, context, err);
@@ -117,23 +124,28 @@ static bool generate(run *r, sluice_error *err) {
 
 static int run_main(char **arguments) {
     run r = {.options = reply_options_unset()};
-    const option options[] = {MODEL_OPTION(&r.session),
-                              PROMPT_OPTIONS(&r.source),
-                              REPLY_OPTIONS(&r.options),
-                              FLAG_OPTION("raw", &r.raw, "continue the text as it is, with no chat format"),
-                              {OPTION_OF(0, "stop", "TEXT", "end the reply before this text; may be repeated",
-                                         parse_text_list, &r.stops)},
-                              {OPTION_OF(0, "schema", "FILE", "answer with JSON that fits this JSON schema",
-                                         parse_text, &r.schema_path),
-                               .once = true},
-                              ENGINE_OPTIONS(&r.session, "32768, or the model's if that is less"),
-                              {0}};
+    const option options[] = {
+        MODEL_OPTION(&r.session),
+        PROMPT_OPTIONS(&r.source),
+        IMAGE_OPTION(&r.image_paths, "a PNG, JPEG, WebP or GIF, shown before the text; may be repeated"),
+        REPLY_OPTIONS(&r.options),
+        FLAG_OPTION("raw", &r.raw, "continue the text as it is, with no chat format"),
+        {OPTION_OF(0, "stop", "TEXT", "end the reply before this text; may be repeated", parse_text_list,
+                   &r.stops)},
+        {OPTION_OF(0, "schema", "FILE", "answer with JSON that fits this JSON schema", parse_text,
+                   &r.schema_path),
+         .once = true},
+        ENGINE_OPTIONS(&r.session, "32768, or the model's if that is less"),
+        {0}};
     int status;
     if (!parse_options(&run_command, options, arguments, &status)) return status;
     const char *misuse = prompt_source_misuse(&r.source);
     if (misuse) return usage_error(&run_command, "%s", misuse);
     if (r.raw && (r.options.system || r.options.effort != EFFORT_NOT_GIVEN))
         return usage_error(&run_command, "--system and --think belong to the chat format, which --raw skips");
+    if (r.raw && r.image_paths.count)
+        return usage_error(&run_command, "--image needs the chat format, which --raw skips");
+    r.session.text_only = r.image_paths.count == 0;
     if (r.schema_path && r.stops.count)
         return usage_error(&run_command, "--stop would cut the JSON that --schema asks for");
 
@@ -142,6 +154,7 @@ static int run_main(char **arguments) {
                     compile_schema(&r, &err) && session_load(&r.session, &err) && generate(&r, &err);
     buffer_free(&r.input.text);
     buffer_free(&r.schema.text);
+    image_list_free(&r.images);
     sluice_grammar_free(r.grammar);
     sluice_prompt_free(r.prompt);
     session_close(&r.session);

@@ -65,9 +65,16 @@ bool session_open(session *s, sluice_error *err) {
         if (!find_demo_model(demo, err)) return false;
         say("no -m, so using the demo model %s", demo);
     }
-    if (hub_open(&s->model, s->path ? s->path : demo, s->headers_only, &CONSOLE_OBSERVER, err) != SLUICE_OK)
+    sluice_model_options *files = &s->model_options;
+    files->size = sizeof *files;
+    files->no_vision |= s->text_only && !files->vision_path;
+    if (hub_open(&s->model, s->path ? s->path : demo, files, s->headers_only, &CONSOLE_OBSERVER, err) !=
+        SLUICE_OK)
         return false;
     s->info = sluice_model_describe(s->model);
+    if (s->info->vision_warning) say("%s", s->info->vision_warning);
+    if (s->info->vision && !files->vision_path && !s->headers_only)
+        say("reading images with %s; --no-mmproj leaves it out", s->info->vision->path);
     return true;
 }
 

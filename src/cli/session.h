@@ -13,6 +13,8 @@ typedef struct {
     int device;        /* a sluice_device */
     int cpu_experts;   /* a sluice_cpu_experts */
     bool always_stream, never_stream;
+    bool text_only; /* the command has no image to show, so a vision file is opened only if one is named */
+    sluice_model_options model_options;
     sluice_engine_options options;
 
     sluice_model *model;
@@ -26,6 +28,14 @@ extern const char *const CPU_EXPERTS_NAMES[];
 #define MODEL_OPTION(s)                                                                                      \
     TEXT_OPTION('m', "model", "FILE", &(s)->path,                                                            \
                 "a GGUF file, any shard of one, or REPO:QUANT; by default, the demo model")
+
+#define VISION_OPTIONS(s)                                                                                    \
+    TEXT_OPTION(0, "mmproj", "FILE", &(s)->model_options.vision_path,                                        \
+                "the vision file, for images; by default, one beside the model"),                            \
+    {                                                                                                        \
+        .name = "no-mmproj", .help = "use no vision file, and so save its memory",                           \
+        .target = &(s)->model_options.no_vision, .excludes = "mmproj"                                        \
+    }
 
 #define THREADS_OPTION(target)                                                                               \
     INT_OPTION('t', "threads", target, 1, MAX_THREADS, "CPU threads; by default, one for each CPU")
@@ -53,7 +63,7 @@ option_parser parse_draft; /* int, as sluice_engine_options.draft */
     FLAG_OPTION("trace", &(s)->options.trace, "log each layer's stages, with time, bytes and tier; slow")
 
 #define MEMORY_OPTIONS(s, default_context)                                                                   \
-    DEVICE_OPTION(s),                                                                                        \
+    VISION_OPTIONS(s), DEVICE_OPTION(s),                                                                     \
         INT_OPTION('c', "ctx", &(s)->options.context, 1, MAX_TOKENS,                                         \
                    "tokens of context; by default, " default_context),                                       \
         THREADS_OPTION(&(s)->options.threads), BUDGET_OPTIONS(s),                                            \

@@ -18,7 +18,7 @@ static bool print_ids(const sluice_model *model, const input *in, sluice_error *
 }
 
 static int tokenize_main(char **arguments) {
-    session s = {0};
+    session s = {.text_only = true};
     prompt_source source = {0};
     const option options[] = {MODEL_OPTION(&s), PROMPT_OPTIONS(&source), {0}};
     int status;

@@ -45,11 +45,9 @@ static bool is_safe_path(span path) {
     }
 }
 
-/* These are published as GGUF beside the models, some under the same quantisation's name. */
-static bool is_companion(const char *path) {
+static bool is_vision_file(const char *path) {
     const char *name = path_base(path);
-    return strcasestr(name, "mmproj") || strcasestr(name, "vision-encoder") ||
-           starts_with(span_of(name), "imatrix");
+    return strcasestr(name, "mmproj") || strcasestr(name, "vision-encoder");
 }
 
 static void read_shard_suffix(hub_file *file) {
@@ -97,7 +95,11 @@ sluice_status catalog_add(catalog *c, const catalog_entry *entry, sluice_error *
     memcpy(file.commit, entry->commit.data, entry->commit.size);
     if (is_hash(entry->hash)) memcpy(file.hash, entry->hash.data, entry->hash.size);
     read_shard_suffix(&file);
-    return is_companion(file.path) ? SLUICE_OK : append(c, &file, err);
+    /* Vision files and importance matrices lie beside the models, some under the same quantisation's name. */
+    if (starts_with(span_of(path_base(file.path)), "imatrix")) return SLUICE_OK;
+    if (!is_vision_file(file.path)) return append(c, &file, err);
+    if (c->vision_count < MAX_VISION_FILES) c->vision_files[c->vision_count++] = file;
+    return SLUICE_OK;
 }
 
 /* ---- Models */
@@ -266,4 +268,34 @@ sluice_status catalog_choose(const catalog *c, const hub_name *name, const hub_o
     show_matches(c, name->repo, span_of(name->quant), observer);
     return FAIL(err, SLUICE_E_ARGUMENT, "%s could mean %zu models; give one of the names above", name->typed,
                 best.count);
+}
+
+/* ---- Vision files */
+
+/* With its last slash. */
+static span folder_of(span path) {
+    while (path.size > 0 && path.data[path.size - 1] != '/') path.size--;
+    return path;
+}
+
+/* Higher is better, and 0 is of no use. The tower amplifies rounding, so F16, the finest of the small types,
+ * comes first. */
+static int vision_rank(const hub_file *file, const hub_model *model) {
+    static const char *const types[] = {"F32", "Q8_0", "BF16", "F16"};
+    const span home = folder_of(span_of(model->files->path)), folder = folder_of(span_of(file->path));
+    const span above = model->count > 1 && home.size ? folder_of((span){home.data, home.size - 1}) : home;
+    if (!*file->hash || file->shards > 1 || !(span_equal(folder, home) || span_equal(folder, above)))
+        return 0;
+    const span type = quant_of(&(hub_model){.files = file});
+    int rank = 1;
+    for (int i = 0; i < (int)COUNT_OF(types); i++)
+        if (same_text(type, span_of(types[i]))) rank = 2 + i;
+    return rank;
+}
+
+const hub_file *catalog_choose_vision(const catalog *c, const hub_model *model) {
+    const hub_file *best = NULL;
+    for (const hub_file *file = c->vision_files; file < c->vision_files + c->vision_count; file++)
+        if (vision_rank(file, model) > (best ? vision_rank(best, model) : 0)) best = file;
+    return best;
 }

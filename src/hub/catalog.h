@@ -7,7 +7,7 @@
 #include "hub/name.h"
 #include "hub/observer.h"
 
-enum { SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
+enum { SHA1_DIGITS = 40, SHA256_DIGITS = 64, MAX_VISION_FILES = 32 };
 
 typedef struct {
     char path[MAX_FILE_BYTES + 1]; /* relative, and printable; no part of it is empty, "." or ".." */
@@ -33,6 +33,8 @@ typedef struct {
     size_t refused; /* GGUF files that were left out for their names or sizes */
     hub_model *models;
     size_t model_count;
+    hub_file vision_files[MAX_VISION_FILES];
+    size_t vision_count;
 } catalog;
 
 /* A file as a server or a folder gives it. */
@@ -45,7 +47,7 @@ typedef struct {
 /* Whether `text` is a SHA-1 or a SHA-256 in lower-case hexadecimal, and so is safe as a file's name. */
 bool is_hash(span text);
 
-/* Passes over whatever is not part of a language model. */
+/* Passes over whatever is neither part of a language model nor a vision file. */
 sluice_status catalog_add(catalog *c, const catalog_entry *entry, sluice_error *err);
 
 /* Finds the models, once every file has been added. */
@@ -55,6 +57,9 @@ sluice_status catalog_group(catalog *c, sluice_error *err);
  * an error, and they are listed. */
 sluice_status catalog_choose(const catalog *c, const hub_name *name, const hub_observer *observer,
                              const hub_model **out, sluice_error *err);
+
+/* The best of the vision files that the library will find beside that model, or NULL. */
+const hub_file *catalog_choose_vision(const catalog *c, const hub_model *model);
 
 /* Lists every model, by a name that chooses it. */
 void catalog_show(const catalog *c, const char *repo, const hub_observer *observer);

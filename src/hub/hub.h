@@ -15,15 +15,19 @@
 #include "hub/observer.h"
 #include "hub/path.h"
 
-/* Brings the cache up to date with the hub's main branch, and gives the path of the model's first file.
- * With `verify`, files that are there already are hashed too, and replaced if they are wrong. */
-sluice_status hub_pull(const hub_name *name, bool verify, const hub_observer *observer, hub_path *out,
-                       sluice_error *err);
+typedef struct {
+    bool verify;    /* files that are there already are hashed too, and replaced if they are wrong */
+    bool no_vision; /* the model's vision file is left out */
+} pull_options;
+
+/* Brings the cache up to date with the hub's main branch, and gives the path of the model's first file. */
+sluice_status hub_pull(const hub_name *name, pull_options options, const hub_observer *observer,
+                       hub_path *out, sluice_error *err);
 
 /* Opens `text` as a file, or, if there is none and it is a name, as a model in the cache. That takes no
  * network. Only with `headers_only` is a model that is not there read from the hub; its weights then read as
  * zeros, so it must never be loaded. */
-sluice_status hub_open(sluice_model **out, const char *text, bool headers_only, const hub_observer *observer,
-                       sluice_error *err);
+sluice_status hub_open(sluice_model **out, const char *text, const sluice_model_options *options,
+                       bool headers_only, const hub_observer *observer, sluice_error *err);
 
 #endif

@@ -118,10 +118,10 @@ static sluice_status imitate(remote *r, const hub_file *file, int *fd, sluice_er
  * working directory that cannot be opened is of no use for relative paths, so there is no need to return to
  * it. */
 static sluice_status open_inside(sluice_model **out, const hub_path *folder, const char *name,
-                                 sluice_error *err) {
+                                 const sluice_model_options *options, sluice_error *err) {
     const int previous = open(".", O_PATH | O_CLOEXEC);
     const sluice_status status = chdir(folder->text) == 0
-                                     ? sluice_model_open(out, name, err)
+                                     ? sluice_model_open_with(out, name, options, err)
                                      : FAIL(err, SLUICE_E_IO, "cannot enter %s: %s; TMPDIR chooses another",
                                             folder->text, strerror(errno));
     if (previous < 0) return status;
@@ -138,7 +138,7 @@ static hub_path link_in(const hub_path *folder, const hub_file *file) {
 }
 
 static sluice_status open_through_links(sluice_model **out, const hub_model *model, const int *fds,
-                                        sluice_error *err) {
+                                        const sluice_model_options *options, sluice_error *err) {
     const char *given = getenv("TMPDIR"), *parent = given && *given ? given : "/tmp";
     hub_path folder = path_of("%.*s/sluice-XXXXXX", MAX_SETTING_BYTES, parent);
     if (!mkdtemp(folder.text))
@@ -149,34 +149,45 @@ static sluice_status open_through_links(sluice_model **out, const hub_model *mod
         if (symlink(path_of("/proc/self/fd/%d", fds[i]).text, link_in(&folder, &model->files[i]).text) != 0)
             status = FAIL(err, SLUICE_E_IO, "cannot make a link in %s: %s; TMPDIR chooses another", parent,
                           strerror(errno));
-    if (status == SLUICE_OK) status = open_inside(out, &folder, path_base(model->files->path), err);
+    if (status == SLUICE_OK) status = open_inside(out, &folder, path_base(model->files->path), options, err);
     for (int i = 0; i < model->count; i++) unlink(link_in(&folder, &model->files[i]).text);
     rmdir(folder.text);
     return status;
 }
 
-static sluice_status open_headers(sluice_model **out, remote *r, sluice_error *err) {
-    const hub_model *model = r->model;
-    int *fds = calloc((size_t)model->count, sizeof *fds), made = 0;
-    if (!fds) return FAIL(err, SLUICE_E_MEMORY, "no memory to open %d files", model->count);
+static sluice_status open_headers(sluice_model **out, remote *r, sluice_model_options options,
+                                  sluice_error *err) {
+    char vision_path[PATH_MAX]; /* the model is opened from another working directory */
+    if (options.vision_path && realpath(options.vision_path, vision_path)) options.vision_path = vision_path;
+    hub_model model = *r->model;
+    int *fds = calloc((size_t)model.count, sizeof *fds), made = 0;
+    if (!fds) return FAIL(err, SLUICE_E_MEMORY, "no memory to open %d files", model.count);
     sluice_status status = SLUICE_OK;
-    for (; made < model->count && status == SLUICE_OK; made++)
-        status = imitate(r, &model->files[made], &fds[made], err);
-    if (status == SLUICE_OK) status = open_through_links(out, model, fds, err);
+    for (; made < model.count && status == SLUICE_OK; made++)
+        status = imitate(r, &model.files[made], &fds[made], err);
+    if (status == SLUICE_E_FORMAT && r->has_vision && made == model.count) { /* text needs no vision file */
+        r->observer->say("%s, so it is left out", err->message);
+        model.count--;
+        status = SLUICE_OK;
+    }
+    if (status == SLUICE_OK) status = open_through_links(out, &model, fds, &options, err);
     for (int i = 0; i < made; i++)
         if (fds[i] >= 0) close(fds[i]);
     free(fds);
     return status;
 }
 
-static sluice_status open_preview(sluice_model **out, const hub_name *name, const hub_observer *observer,
+static sluice_status open_preview(sluice_model **out, const hub_name *name,
+                                  const sluice_model_options *options, const hub_observer *observer,
                                   sluice_error *err) {
     remote r;
     sluice_status status = remote_open(&r, name, observer, err);
+    if (status == SLUICE_OK && !options->no_vision && !options->vision_path)
+        status = remote_add_vision(&r, err);
     if (status == SLUICE_OK) {
         observer->say("reading only the headers; 'sluice pull %s' downloads all %s", name->typed,
                       describe_size(r.model->bytes).text);
-        status = open_headers(out, &r, err);
+        status = open_headers(out, &r, *options, err);
     } else if (r.unreachable) {
         error_prefix(err, "%s is neither a file nor downloaded", name->typed);
     }
@@ -198,24 +209,25 @@ static sluice_status refuse_absent(const cache *c, const hub_name *name, const h
                 name->typed, c->root.text, name->typed);
 }
 
-sluice_status hub_open(sluice_model **out, const char *text, bool headers_only, const hub_observer *observer,
-                       sluice_error *err) {
+sluice_status hub_open(sluice_model **out, const char *text, const sluice_model_options *options,
+                       bool headers_only, const hub_observer *observer, sluice_error *err) {
     struct stat info;
     hub_name name;
     if (lstat(text, &info) == 0 || name_parse(&name, text, NULL) != SLUICE_OK)
-        return sluice_model_open(out, text, err);
+        return sluice_model_open_with(out, text, options, err);
 
     cache c;
     const sluice_status located = cache_locate(&c, name.repo, err);
     /* With no QUANT, "models/glm.gguf" is far more likely a mistyped path, which the hub need not hear of. */
-    if (!name.quant && (located != SLUICE_OK || !c.exists)) return sluice_model_open(out, text, err);
+    if (!name.quant && (located != SLUICE_OK || !c.exists))
+        return sluice_model_open_with(out, text, options, err);
     TRY(located);
 
     hub_path path;
     TRY(cache_find(&c, &name, observer, &path, err));
     if (!*path.text)
-        return headers_only ? open_preview(out, &name, observer, err)
+        return headers_only ? open_preview(out, &name, options, observer, err)
                             : refuse_absent(&c, &name, observer, err);
     observer->say("using %s", path.text);
-    return sluice_model_open(out, path.text, err);
+    return sluice_model_open_with(out, path.text, options, err);
 }

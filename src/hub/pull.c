@@ -218,6 +218,10 @@ static sluice_status announce(const pull *p, sluice_error *err) {
                          needed < model->bytes ? describe_size(needed).text : "",
                          needed < model->bytes ? " more of " : "", describe_size(model->bytes).text,
                          model->count, model->count == 1 ? "" : "s", p->remote.name.repo, root);
+    const hub_file *last = &model->files[model->count - 1];
+    if (p->remote.has_vision && bytes_here(p, last) < last->bytes)
+        p->observer->say("%s (%s) lets the model see images; --no-mmproj leaves it out", last->path,
+                         describe_size(last->bytes).text);
     return SLUICE_OK;
 }
 
@@ -252,13 +256,14 @@ static sluice_status fall_back_to_cache(pull *p, const hub_name *name, hub_path 
     return SLUICE_OK;
 }
 
-sluice_status hub_pull(const hub_name *name, bool verify, const hub_observer *observer, hub_path *out,
-                       sluice_error *err) {
+sluice_status hub_pull(const hub_name *name, pull_options options, const hub_observer *observer,
+                       hub_path *out, sluice_error *err) {
     pull p = {.observer = observer};
     sluice_status status = remote_open(&p.remote, name, observer, err);
+    if (status == SLUICE_OK && !options.no_vision) status = remote_add_vision(&p.remote, err);
     if (status == SLUICE_OK)
-        status = bring_model(&p, verify, out, err);
-    else if (p.remote.unreachable && !verify)
+        status = bring_model(&p, options.verify, out, err);
+    else if (p.remote.unreachable && !options.verify)
         status = fall_back_to_cache(&p, name, out, err);
     digest_close(p.digest);
     remote_close(&p.remote);

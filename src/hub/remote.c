@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <strings.h>
 
 #include "base/arith.h"
@@ -271,7 +272,22 @@ sluice_status remote_open(remote *r, const hub_name *name, const hub_observer *o
                 name->quant);
 }
 
+sluice_status remote_add_vision(remote *r, sluice_error *err) {
+    const hub_model *model = r->model;
+    const hub_file *vision = catalog_choose_vision(&r->catalog, model);
+    if (!vision) return SLUICE_OK;
+    hub_file *files = calloc((size_t)model->count + 1, sizeof *files);
+    if (!files) return FAIL(err, SLUICE_E_MEMORY, "no memory to list %d files", model->count + 1);
+    memcpy(files, model->files, (size_t)model->count * sizeof *files);
+    files[model->count] = *vision;
+    r->with_vision = (hub_model){files, model->count + 1, true, model->bytes + vision->bytes};
+    r->model = &r->with_vision;
+    r->has_vision = true;
+    return SLUICE_OK;
+}
+
 void remote_close(remote *r) {
+    free((hub_file *)r->with_vision.files);
     client_close(r->client);
     catalog_free(&r->catalog);
 }

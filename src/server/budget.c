@@ -192,6 +192,17 @@ bool budget_start_parsing(budget *b, size_t bytes, refusal *why) {
     return true;
 }
 
+/* Whoever has the large slot never waits for a small one, so this cannot deadlock. */
+bool budget_extend_parsing(budget *b, size_t *held_bytes, size_t bytes, refusal *why) {
+    if (bytes <= *held_bytes) return true;
+    if (bytes > budget_slot_bytes(b, true) || slots_for(b, bytes) != slots_for(b, *held_bytes)) {
+        if (!budget_start_parsing(b, bytes, why)) return false;
+        sem_post(slots_for(b, *held_bytes));
+    }
+    *held_bytes = bytes;
+    return true;
+}
+
 void budget_end_parsing(budget *b, size_t bytes) {
     if (bytes > TRIM_BYTES) malloc_trim(0);
     sem_post(slots_for(b, bytes));

@@ -2,7 +2,7 @@
  *
  *     connections   a fixed amount for each: its thread's stack, its headers, a small reply
  *     bodies        claimed as their bytes arrive, so a size that is only declared costs nothing
- *     parsing       one large slot and two small ones, for JSON trees, tokenizing and compiling schemas
+ *     parsing       one large slot and two small ones, for JSON trees, tokens, schemas and images
  *     replies       prompts in the queue, replies as they grow, and what a client has not read yet
  *
  * A request takes these in that order and no stage borrows from another, so uploads cannot end a reply that
@@ -62,6 +62,10 @@ size_t budget_slot_bytes(const budget *b, bool large);
 
 /* Waits for a slot of at least `bytes`. A 413 if there is none so large. */
 bool budget_start_parsing(budget *b, size_t bytes, refusal *why);
+
+/* Makes a slot that is held for `*held_bytes` cover `bytes`, waiting for the large one if need be. A 413 if
+ * none is so large, and the slot is then as it was. */
+bool budget_extend_parsing(budget *b, size_t *held_bytes, size_t bytes, refusal *why);
 
 /* Returns what was freed meanwhile to the system, and the slot to the next request. */
 void budget_end_parsing(budget *b, size_t bytes);

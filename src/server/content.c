@@ -1,6 +1,7 @@
 #include "base/arith.h"
 #include "base/emit.h"
 #include "base/utf8.h"
+#include "server/base64.h"
 #include "server/reader.h"
 
 static const char BASE64[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=";
@@ -79,23 +80,6 @@ void content_add_outcome(body_reader *r, json_object *result) {
 
 /* ---- Documents */
 
-/* False if `text` is not base64. */
-static bool decode_base64(buffer *out, span text) {
-    uint32_t bits = 0;
-    int held = 0;
-    for (size_t i = 0; i < text.size && text.data[i] != '='; i++) {
-        if (text.data[i] == '\n' || text.data[i] == '\r') continue;
-        const char *digit = memchr(BASE64, text.data[i], 64);
-        if (!digit) return false;
-        bits = (bits & 0xff) << 6 | (uint32_t)(digit - BASE64);
-        held += 6;
-        if (held < 8) continue;
-        held -= 8;
-        buffer_append_byte(out, (char)(bits >> held & 0xff));
-    }
-    return true;
-}
-
 static bool is_text_type(const char *media_type) {
     return begins(media_type, "text/") || begins(media_type, "application/json") ||
            begins(media_type, "application/xml");
@@ -115,15 +99,15 @@ void content_add_heading(body_reader *r, const char *kind, span title, span deta
 
 /* `data` is a data URL, or bare base64 whose `media_type` may be NULL. False unless it holds plain text. */
 static bool add_encoded_text(body_reader *r, span name, span data, const char *media_type) {
-    if (data.data && begins(data.data, "data:")) {
-        const size_t mark = span_find(data, ";base64,");
-        if (mark == data.size) return false;
-        media_type = data.data + strlen("data:");
-        data = span_after(data, mark + strlen(";base64,"));
+    data_url url;
+    if (data_url_parse(data, &url)) {
+        if (!url.base64) return false;
+        media_type = url.media_type.data;
+        data = url.payload;
     }
     if (!data.data || data.size == 0 || (media_type && !is_text_type(media_type))) return false;
     buffer decoded = {0};
-    const bool whole = decode_base64(&decoded, data);
+    const bool whole = base64_decode(&decoded, data);
     const span text = buffer_span(&decoded);
     const bool plain = whole && utf8_valid_size(text) == text.size && strlen(text.data) == text.size &&
                        !begins(text.data, "%PDF-");
@@ -202,6 +186,15 @@ static const char *media_note(const char *type) {
     return NULL;
 }
 
+/* Some clients attach an image as they would any other file. */
+static bool is_image(json_object *part) {
+    const char *type = type_of(part);
+    json_object *file = type_is(part, "file") ? json_member(part, "file") : part;
+    const span data = json_text(json_member(file, "file_data"));
+    return has_word(type, "image") || has_word(type, "screenshot") ||
+           (data.data && begins(data.data, "data:image/"));
+}
+
 void content_add_media(body_reader *r, const char *type) {
     conversation_mark_unreadable(r, type);
     conversation_add_paragraph(r, media_note(type));
@@ -213,6 +206,8 @@ void content_add_part(body_reader *r, json_object *part) {
     if (!part || add_textual(r, part)) return;
     if (json_object_is_type(part, json_type_string)) {
         conversation_add_text(r, json_text(part));
+    } else if (images_are_seen(r) && is_image(part)) {
+        images_add(r, part);
     } else if (media_note(type)) {
         content_add_media(r, type);
     } else if (*type) {

@@ -1,7 +1,8 @@
 /* content.h - the parts of a message or of a tool's result, in all the APIs' spellings, which do not clash.
- * Text is read, in whatever wrapping it comes. Anything else becomes a note to the model and a remark for the
- * log. A note depends on its part alone, so the prefix cache still holds on the next turn. Whether such a
- * part is refused instead depends on where it stands, which conversation.c decides. The reader's thread only.
+ * Text is read, in whatever wrapping it comes, and so are images if the model can see. Anything else becomes
+ * a note to the model and a remark for the log. A note depends on its part alone, so the prefix cache still
+ * holds on the next turn. Whether such a part is refused instead depends on where it stands, which
+ * conversation.c decides. The reader's thread only.
  */
 #ifndef SLUICE_SERVER_CONTENT_H
 #define SLUICE_SERVER_CONTENT_H

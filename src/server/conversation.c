@@ -1,7 +1,11 @@
+#include <stdio.h>
+
 #include "base/arith.h"
 #include "base/emit.h"
 
 #include "server/reader.h"
+
+#define GOING_ON "If the conversation goes on, the model gets a note in its place"
 
 enum { MAX_SUMMARY_TOKENS = 8192 };
 
@@ -10,6 +14,9 @@ static void turn_free(turn *t) {
     buffer_free(&t->reasoning);
     free(t->calls.item);
     free(t->tool_names.item);
+    for (size_t i = 0; i < t->images.count; i++) free((char *)t->images.item[i].file.data);
+    free(t->images.item);
+    free(t->image_facts.item);
 }
 
 void conversation_free(conversation *c) {
@@ -101,15 +108,36 @@ void conversation_add_summary(body_reader *r, span summary) {
 
 /* ---- The last message */
 
+/* False if none was open. */
+static bool end_paragraph(turn *t) {
+    if (!t->ends_in_paragraph) return false;
+    buffer_append_string(&t->text, "\n\n");
+    t->ends_in_paragraph = false;
+    return true;
+}
+
 void conversation_add_text(body_reader *r, span text) {
     turn *t = conversation_last(r);
     if (!t || text.size == 0) return;
-    if (t->ends_in_paragraph)
-        buffer_append_string(&t->text, "\n\n");
-    else if (t->text.size > 0 && t->role != SLUICE_ROLE_ASSISTANT) /* the model's words come back unchanged */
+    const size_t last_image = t->images.count ? t->images.item[t->images.count - 1].offset : 0;
+    /* The model's own words come back unchanged, and nothing stands between an image and the text. */
+    if (!end_paragraph(t) && t->text.size > last_image && t->role != SLUICE_ROLE_ASSISTANT)
         buffer_append_string(&t->text, r->conversation.joiner);
-    t->ends_in_paragraph = false;
     buffer_append(&t->text, text);
+}
+
+void conversation_add_image(body_reader *r, buffer *file, image_facts facts) {
+    turn *t = conversation_last(r);
+    image_facts *slot = t ? allocated(r, LIST_ADD(t->image_facts)) : NULL;
+    sluice_image *image = slot ? allocated(r, LIST_ADD(t->images)) : NULL;
+    if (!image) {
+        buffer_free(file);
+        return;
+    }
+    end_paragraph(t);
+    *slot = facts;
+    *image = (sluice_image){buffer_span(file), t->text.size};
+    r->task->image_bytes += file->size;
 }
 
 void conversation_add_reasoning(body_reader *r, span text) {
@@ -155,16 +183,24 @@ void conversation_add_found_tool(body_reader *r, span name) {
 
 /* ---- What the model cannot read */
 
+/* NULL unless this part is the one to remember. */
+static unreadable_part *mark(conversation *c, const turn *t, const char *list, size_t index) {
+    if (!t || t->role != SLUICE_ROLE_USER) return NULL;
+    const size_t place = (size_t)(t - c->turns.item);
+    if (c->unreadable.present && c->unreadable.turn >= place) return NULL;
+    c->unreadable = (unreadable_part){.present = true, .turn = place, .list = list, .index = index};
+    return &c->unreadable;
+}
+
 void conversation_mark_unreadable(body_reader *r, const char *type) {
-    conversation *c = &r->conversation;
-    const turn *t = conversation_last(r);
-    if (!t || t->role != SLUICE_ROLE_USER) return;
-    if (c->unreadable.present && c->unreadable.turn == c->turns.count - 1) return;
-    c->unreadable = (unreadable_part){.present = true,
-                                      .turn = c->turns.count - 1,
-                                      .list = r->cursor.list,
-                                      .index = r->cursor.index,
-                                      .type = safe_name_of(span_of(type))};
+    unreadable_part *part = mark(&r->conversation, conversation_last(r), r->cursor.list, r->cursor.index);
+    if (part) part->type = safe_name_of(span_of(type));
+}
+
+void conversation_mark_bad_image(body_reader *r, const turn *t, const char *list, size_t index,
+                                 const char *reason) {
+    unreadable_part *part = mark(&r->conversation, t, list, index);
+    if (part) snprintf(part->reason, sizeof part->reason, "%s", reason);
 }
 
 /* Whether a person has just sent this message, and so is there to read an error. An agent that must hand over
@@ -184,11 +220,15 @@ static void refuse_new_unreadable(body_reader *r) {
     if (r->why->status || !is_new_question(&r->conversation, found->turn)) return;
     r->task->remarks.count = 0; /* nothing was replaced after all */
     r->cursor = (field_cursor){.list = found->list, .index = found->index};
-    r->why->code = "unsupported_parameter";
-    refuse_field(r, NULL,
-                 "holds content of type \"%s\", which is not supported: Sluice reads only text. If the "
-                 "conversation goes on, the model gets a note in its place",
-                 found->type.text);
+    r->why->code = *found->reason ? "invalid_image" : "unsupported_parameter";
+    if (*found->reason)
+        refuse_field(r, NULL, "holds an image that cannot be read: %s. " GOING_ON, found->reason);
+    else
+        refuse_field(r, NULL, "holds content of type \"%s\", which is not supported: %s. " GOING_ON,
+                     found->type.text,
+                     sluice_model_describe(r->task->model)->vision
+                         ? "Sluice reads only text and images"
+                         : "Sluice reads only text, since the model has no vision file (--mmproj)");
 }
 
 /* ---- The prompt */
@@ -207,7 +247,9 @@ static sluice_message message_of(body_reader *r, const turn *t) {
                             .call_count = t->calls.count,
                             .call_id = t->call_id,
                             .tool_names = t->tool_names.item,
-                            .tool_name_count = t->tool_names.count};
+                            .tool_name_count = t->tool_names.count,
+                            .images = t->images.item,
+                            .image_count = t->images.count};
 }
 
 /* Gives their number. */
@@ -258,6 +300,7 @@ void conversation_render(body_reader *r, const char *tools) {
         refuse(r->why, STATUS_BAD_REQUEST, "a request needs at least one message");
         return;
     }
+    images_verify(r);
     refuse_new_unreadable(r);
     sluice_message *messages = allocated(r, calloc(c->turns.count, sizeof *messages));
     if (!messages) return;

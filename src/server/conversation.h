@@ -4,7 +4,7 @@
 #ifndef SLUICE_SERVER_CONVERSATION_H
 #define SLUICE_SERVER_CONVERSATION_H
 
-#include "server/fields.h"
+#include "server/images.h"
 
 typedef struct {
     sluice_role role;
@@ -13,6 +13,8 @@ typedef struct {
     LIST_OF(sluice_call) calls;
     const char *call_id;
     LIST_OF(const char *) tool_names;
+    LIST_OF(sluice_image) images;     /* the message owns their files */
+    LIST_OF(image_facts) image_facts; /* one for each */
 
     bool ends_in_paragraph; /* what is added next starts after a blank line */
     bool replayed;          /* a user's message that is not, or not all, what a person has just sent */
@@ -26,6 +28,7 @@ typedef struct {
     const char *list; /* where it stands in the request */
     size_t index;
     safe_name type;
+    char reason[320]; /* of an image that the model could have seen; otherwise empty */
 } unreadable_part;
 
 typedef struct {
@@ -72,8 +75,15 @@ void conversation_add_paragraph(body_reader *r, const char *text);
 void conversation_add_call(body_reader *r, span id, span name, const char *key, json_object *arguments);
 void conversation_add_found_tool(body_reader *r, span name);
 
+/* Takes over the file. */
+void conversation_add_image(body_reader *r, buffer *file, image_facts facts);
+
 /* Records that the last message holds a part that the model cannot read. */
 void conversation_mark_unreadable(body_reader *r, const char *type);
+
+/* Likewise, of an image in the message `t`, which stands at list[index] in the request. */
+void conversation_mark_bad_image(body_reader *r, const turn *t, const char *list, size_t index,
+                                 const char *reason);
 
 /* Sets the task's prompt. `tools` is as in sluice_chat. */
 void conversation_render(body_reader *r, const char *tools);

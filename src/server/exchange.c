@@ -182,26 +182,39 @@ static void claim_task(exchange *x) {
     claim_memory(x, 0);
 }
 
+typedef struct {
+    budget *budget;
+    size_t body_bytes, held_bytes;
+} parsing_slot;
+
+static bool reserve_for_images(void *user, size_t bytes, refusal *why) {
+    parsing_slot *slot = user;
+    return budget_extend_parsing(slot->budget, &slot->held_bytes, slot->body_bytes + bytes, why);
+}
+
 /* The body and its tree are freed here. What the task keeps moves from the parsing slot to its own claim. */
 static void read_task(exchange *x, const api *from) {
     service *s = x->service;
     const int context = from->write_count ? TASK_COUNT_CONTEXT : worker_describe(s->worker).engine.context;
     const size_t parsing_bytes = task_read_bytes(http_body(x->call), context);
     if (!budget_start_parsing(s->budget, parsing_bytes, &x->failure)) return;
+    parsing_slot slot = {s->budget, parsing_bytes, parsing_bytes};
+    const image_resources resources = {&s->sound_images, reserve_for_images, &slot};
 
     refusal why = {0};
     const worker_state state = worker_describe(s->worker).state;
     if (state == WORKER_STOPPED || state == WORKER_FAILED) /* since it was admitted: the exit must not wait */
         worker_has_room(s->worker, true, &why);
     else
-        task_read(&x->task, from, s->options.model, http_body(x->call), context, random_number(), &why);
+        task_read(&x->task, from, s->options.model, http_body(x->call), context, random_number(), &resources,
+                  &why);
     http_free_body(x->call);
     for (size_t i = 0; i < x->task.remarks.count; i++)
         logger_say_once(s->options.log, x->task.remarks.line[i]);
 
     if (!from->write_count && (!why.status || why.streamed)) claim_task(x);
     if (!x->failure.status) x->failure = why;
-    budget_end_parsing(s->budget, parsing_bytes);
+    budget_end_parsing(s->budget, slot.held_bytes);
 }
 
 /* Only compiling tells how much memory a schema takes. Nearly all fit a small slot, so that is tried first.

@@ -50,7 +50,7 @@ static void refuse_lacking(body_reader *r, json_object *object) {
         {"chat_template", own_format, 0},
         {"template", own_format, 0},
         {"documents", "put the documents in a message", 0},
-        {"images", "Sluice reads only text", 0},
+        {"images", "put each image in a message", 0},
         {"echo", "Sluice does not repeat or score the prompt", 0},
         {"prompt_logprobs", "Sluice does not repeat or score the prompt", 0},
         {"n_probs", "use logprobs", 0},

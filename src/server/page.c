@@ -4,9 +4,9 @@
 
 /* ---- Files */
 
-/* Only our own files and routes, and no frame around the page. With no trusted types, the browser also
- * refuses every way of turning a string into markup. */
-static const char POLICY[] = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+/* Only our own files and routes, the user's images, and no frame around the page. With no trusted types, the
+ * browser also refuses every way of turning a string into markup. */
+static const char POLICY[] = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
                              "connect-src 'self'; base-uri 'none'; form-action 'none'; "
                              "frame-ancestors 'none'; require-trusted-types-for 'script'; "
                              "trusted-types 'none'";
@@ -40,6 +40,7 @@ static void emit_model(buffer *out, const server_options *options) {
     emit(out, "{'name':%s,'layers':%d,'expert_layers':%d,'experts':%d,'chat_warning':", options->model_name,
          m->layers, m->expert_layers, m->experts);
     emit_nullable(out, m->chat_warning);
+    emit_flag(out, "vision", m->vision != NULL);
     emit_flag(out, "demo", m->demo);
     emit_flag(out, "synthetic", m->synthetic);
     emit(out, "}");
@@ -54,6 +55,7 @@ static void emit_memory(buffer *out, const sluice_memory_plan *p) {
                 {"context", p->cache_bytes + p->state_bytes, 0},
                 {"prefixes", 0, p->prefix_cache_bytes},
                 {"working", p->activation_bytes, p->buffer_bytes},
+                {"vision", p->vision_device_bytes, p->vision_host_bytes},
                 {"server", 0, p->reserved_host_bytes},
                 {"allowances", p->driver_bytes, p->program_bytes},
                 {"available", p->device_budget_bytes, p->host_budget_bytes}};

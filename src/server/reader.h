@@ -5,6 +5,7 @@
  *     format.h        the schema or the choices that the answer is held to
  *     conversation.h  messages, and the prompt that they become
  *     content.h       the parts of a message, and notes in place of what the model cannot read
+ *     images.h        the images among those parts
  *     toolset.h       the tools that the model is offered
  *
  * After a refusal reading goes on harmlessly, so an API's reader is a list of fields with no checks between.
@@ -22,6 +23,7 @@
 struct body_reader {
     task *task;
     refusal *why;
+    const image_resources *resources; /* may be NULL */
     json_object *body;
     json_object *format; /* of the reply, where a later item may replace an earlier one's */
     field_cursor cursor;

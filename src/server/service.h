@@ -1,5 +1,5 @@
-/* service.h - what the routes share. It does not change once the server is open, and its parts have their own
- * locks, so every connection's thread may use it. */
+/* service.h - what the routes share. It does not change once the server is open, and its parts guard
+ * themselves, so every connection's thread may use it. */
 #ifndef SLUICE_SERVER_SERVICE_H
 #define SLUICE_SERVER_SERVICE_H
 
@@ -13,6 +13,7 @@ typedef struct {
     budget *budget;
     worker *worker;
     monitor *monitor;
+    sound_images sound_images;
     size_t started; /* Unix time */
 } service;
 

@@ -82,7 +82,7 @@ static size_t reparsed_bytes(span json) {
 }
 
 size_t task_bytes(const task *t) {
-    size_t bytes = sizeof *t + t->settings.capacity + t->tool_bytes +
+    size_t bytes = sizeof *t + t->settings.capacity + t->image_bytes + t->tool_bytes +
                    t->aliases.capacity * (sizeof(tool_alias) + MAX_TOOL_NAME_BYTES) +
                    3 * t->biases.capacity * sizeof(sluice_logit_bias);
     bytes += t->format.text.capacity + t->request.choice_count * sizeof(sluice_text) +
@@ -121,12 +121,12 @@ void task_refuse_prompt(const task *t, const sluice_error *err, refusal *why) {
 }
 
 bool task_read(task *t, const api *from, const sluice_model *model, span body, int context, uint64_t seed,
-               refusal *why) {
+               const image_resources *resources, refusal *why) {
     *t = (task){.api = from,
                 .model = model,
                 .context = context,
                 .request = {.size = sizeof t->request, .sampling = &t->sampling, .stops = t->stops}};
-    body_reader r = {.task = t, .why = why};
+    body_reader r = {.task = t, .why = why, .resources = resources};
     parse_body(&r, body);
     if (!why->status) options_read(&r, seed);
     if (!why->status) from->read(&r);

@@ -7,6 +7,7 @@
 #define SLUICE_SERVER_TASK_H
 
 #include "server/format.h"
+#include "server/images.h"
 #include "server/toolset.h"
 
 enum { MAX_STOPS = 64, MAX_STOP_BYTES = 4096 };
@@ -54,13 +55,15 @@ typedef struct {
     answer_format format;
     char *tool_name;
     LIST_OF(char *) allowed_tools;
-    size_t tool_bytes; /* of memory, for the definitions in the prompt and in the engine */
+    size_t image_bytes; /* of the files in the prompt */
+    size_t tool_bytes;  /* of memory, for the definitions in the prompt and in the engine */
 } task;
 
 /* Refuses a prompt that leaves no room for a reply in `context`. `seed` serves unless the request has its
- * own. The task keeps nothing of `body`. Free it after a refusal too. */
+ * own. The task keeps nothing of `body`. Free it after a refusal too. With no `resources`, only the headers
+ * of images are checked. */
 bool task_read(task *t, const api *from, const sluice_model *model, span body, int context, uint64_t seed,
-               refusal *why);
+               const image_resources *resources, refusal *why);
 void task_free(task *t);
 
 /* The most memory that task_read() can take, beside the body itself. It allocates nothing. */

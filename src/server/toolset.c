@@ -225,7 +225,7 @@ void toolset_choose(body_reader *r, sluice_tool_choice choice, span name) {
     if (tools->hosted && tools->offered.count == 0 && choice != SLUICE_TOOLS_NONE) {
         r->cursor.list = "tools";
         r->cursor.index = tools->hosted_index;
-        refuse_type(r, tools->hosted, "Sluice runs no tools itself and sees no images; offer a function");
+        refuse_type(r, tools->hosted, "Sluice runs no tools itself; offer a function");
     }
     if (r->why->status) return;
     t->request.tool_choice = choice;

@@ -96,7 +96,7 @@ static bool stays_within_bounds(const shape *s, const sluice_model *model, span 
     const size_t resident = status_bytes("VmRSS:"), files = status_bytes("RssFile:"), heap = heap_bytes();
     task t;
     refusal why = {0};
-    task_read(&t, s->api, model, body, CONTEXT, 0, &why);
+    task_read(&t, s->api, model, body, CONTEXT, 0, NULL, &why);
     const size_t held = heap_bytes() - heap, code = status_bytes("RssFile:") - files;
     const size_t high = status_bytes("VmHWM:"), peak = high - MIN_OF(high, resident + code);
     const size_t bound = task_read_bytes(body, CONTEXT);

@@ -76,7 +76,7 @@ def originals(repo):
 @pytest.fixture
 def model(hub, cache, originals):
     shards = {f"UD-Q2_K_XL/{p.name.replace('model', 'Tiny-UD-Q2_K_XL')}": p.read_bytes() for p in originals}
-    others = {"README.md": b"# Tiny", "mmproj-BF16.gguf": b"sight", "Tiny-Q8_0.gguf": b"eight bits"}
+    others = {"README.md": b"# Tiny", "imatrix-Q2_K_XL.gguf": b"weights", "Tiny-Q8_0.gguf": b"eight bits"}
     published = Published(hub, cache / "models--acme--Tiny-GGUF", shards, others)
     published.publish()
     return published

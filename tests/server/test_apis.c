@@ -29,7 +29,7 @@ static buffer with_quotes(const char *text) {
 static void read_task(task *t, const api *from, const char *body) {
     buffer json = with_quotes(body);
     refusal why = {0};
-    const bool read = task_read(t, from, model, buffer_span(&json), 2048, SERVERS_SEED, &why);
+    const bool read = task_read(t, from, model, buffer_span(&json), 2048, SERVERS_SEED, NULL, &why);
     ck_assert_msg(read, "%s", why.message);
     buffer_free(&json);
 }
@@ -310,7 +310,7 @@ START_TEST(a_long_namespace_is_refused_at_its_first_tool) {
     buffer_append_string(&body, "{}]}]}");
     task t;
     refusal why = {0};
-    ck_assert(!task_read(&t, &responses_api, model, buffer_span(&body), 2048, 0, &why));
+    ck_assert(!task_read(&t, &responses_api, model, buffer_span(&body), 2048, 0, NULL, &why));
     ck_assert_ptr_nonnull(strstr(why.message, "tools[0] has a namespace that is too long"));
     task_free(&t);
     buffer_free(&body);
@@ -443,7 +443,7 @@ START_TEST(a_body_is_refused_or_else_the_engine_takes_it) {
         task t;
         answer a = {0};
         refusal why = {0};
-        if (task_read(&t, REQUESTS[seed].api, model, buffer_span(&body), 512, 0, &why)) {
+        if (task_read(&t, REQUESTS[seed].api, model, buffer_span(&body), 512, 0, NULL, &why)) {
             ASSERT_OK(sluice_submit(engine, &t.request, NULL, &err)); /* and never run */
             answer_with_two_calls(&a, &t);
             (t.stream ? assert_events_are_json : assert_is_json)(buffer_span(&a.out));

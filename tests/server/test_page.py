@@ -1,5 +1,6 @@
 """The built-in page, in a real browser against a real server."""
 
+import base64
 import random
 import re
 
@@ -34,7 +35,7 @@ def visit(chromium):
     for page in pages:
         requests, complaints = page.requests(), page.complaints()
         page.close()
-        ours = re.escape(page.server.url) + r"/(page/[a-z.]+|v1/chat/completions)?"
+        ours = re.escape(page.server.url) + r"/(page/[a-z.]+|v1/chat/completions)?|data:image/.*"
         assert requests and [url for url in requests if not re.fullmatch(ours, url)] == []
         assert [line for line in complaints if "Failed to load resource" not in line] == []
 
@@ -70,6 +71,43 @@ def test_a_conversation(visit, demo):
     page.dictate({})
     page.find("#examples button").click()
     assert page.reply() == ANSWER and page.script("return sent[0].messages") == [user(QUESTION)]
+
+
+def offer_file(page, event, file):
+    """Pastes or drops a PNG file, as the browser does when a person does."""
+    page.script(
+        """const [name, bytes] = arguments, data = new DataTransfer();
+        data.items.add(new File([Uint8Array.from(bytes)], "a.png", {type: "image/png"}));
+        const options = {clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true};
+        const Kind = name === "paste" ? ClipboardEvent : DragEvent;
+        document.querySelector("#prompt").dispatchEvent(new Kind(name, options));""",
+        event,
+        list(file),
+    )
+
+
+def test_images_are_pasted_and_dropped(visit, serve, seeing_model, repo):
+    files = [(repo / "tests/fixtures/images" / name).read_bytes() for name in ("turned.png", "palette.png")]
+    page = visit(serve("-c", 512, model=seeing_model))
+    page.dictate({"max_tokens": 2})
+    for count, (event, file) in enumerate([("paste", b"x"), ("paste", files[0]), ("drop", files[1])], 1):
+        offer_file(page, event, file)
+        wait_until(lambda count=count: len(page.texts("#attached img")) == count)
+    page.find("#attached button").click()
+    page.ask("Look.")
+    *images, words = page.script("return sent[0].messages[0].content")
+    assert [base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in images] == files
+    assert words["text"] == "Look." and page.texts(".error") == [] and page.texts("#attached img") == []
+    assert (
+        page.script("return [...document.querySelectorAll('.turn img')].map((i) => i.naturalWidth > 0)")
+        == [True] * 2
+    )
+
+
+def test_a_model_that_reads_no_images_says_so(visit, demo):
+    page = visit(demo)
+    offer_file(page, "drop", b"x")
+    assert "reads no images" in page.text("#not-attached") and page.texts("#attach") == []
 
 
 def test_the_effort_is_sent(visit, demo):

@@ -35,6 +35,7 @@ def test_each_file_is_served_as_it_is_under_a_strict_policy(demo, repo):
         )
         assert policy.pop("require-trusted-types-for") == "'script'"
         assert policy["default-src"] == policy["frame-ancestors"] == policy["trusted-types"] == "'none'"
+        assert policy.pop("img-src") == "'self' data:"  # the user's own images, which ask no server
         assert set(policy.values()) == {"'none'", "'self'"}
         connection.close()
         # Not every browser enforces trusted types.

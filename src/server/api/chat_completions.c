@@ -56,8 +56,12 @@ static void read_message(body_reader *r, json_object *message) {
         conversation_start(r, role);
         if (role != SLUICE_ROLE_ASSISTANT) read_speaker(r, message); /* the model would imitate the line */
     }
+    json_object *images = field_value(r, message, "images"); /* Ollama's */
+    const bool seen = images_are_seen(r);
+    for (size_t i = 0; seen && i < json_length(images); i++)
+        images_add(r, json_object_array_get_idx(images, i));
     content_add(r, message, "content", content_add_part);
-    if (json_length(field_value(r, message, "images"))) content_add_media(r, "image"); /* Ollama's */
+    if (!seen && json_length(images)) content_add_media(r, "image");
     if (role == SLUICE_ROLE_ASSISTANT) read_assistant(r, message);
 }
 

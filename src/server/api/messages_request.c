@@ -173,7 +173,7 @@ static void read_found_tool(body_reader *r, json_object *block) {
     const turn *last = conversation_last(r);
     fields_skip_rest(r);
     if (!last || !type_is(block, "tool_reference")) return;
-    if (last->text.size > 0) conversation_start_result(r, span_of(last->call_id));
+    if (last->text.size > 0 || last->images.count > 0) conversation_start_result(r, span_of(last->call_id));
     r->tools.place = TOOLS_IN_RESULT;
     toolset_show(r, field_replayed(r, block, "tool_name"));
 }

@@ -1,7 +1,8 @@
-// The conversation. A turn is {prompt, reasoning, text}, and gains some of {error, finish, usage, seconds}.
-// One turn runs at a time, and it is the last.
+// The conversation. A turn is {prompt, images, reasoning, text}, and gains some of {error, finish, usage,
+// seconds}. One turn runs at a time, and it is the last.
 import { streamChat } from "./api.js";
 import { byId, copy, count, recall, remember, setText, setTextOrHide } from "./dom.js";
+import { hasImages, startImages, takeImages, thumbnail } from "./images.js";
 import { showMarkdown } from "./markdown.js";
 
 const [scroller, list, field, effort] = ["scroller", "turns", "prompt", "effort"].map(byId);
@@ -39,11 +40,14 @@ function addView(turn) {
   const view = byId("turn").content.firstElementChild.cloneNode(true);
   const button = view.querySelector(".copy");
   view.querySelector(".prompt").textContent = turn.prompt;
+  view.querySelector(".prompt").hidden = !turn.prompt;
+  view.querySelector(".images").append(...(turn.images ?? []).map(thumbnail));
   view.querySelector(".reasoning").append("");
   button.onclick = () => copy(button, turn.text);
   view.querySelector(".again").onclick = () => {
     view.remove();
-    ask(turns.pop().prompt);
+    const { prompt, images } = turns.pop();
+    ask(prompt, images);
   };
   showTurn(turn, view);
   list.append(view);
@@ -66,18 +70,26 @@ function showControls() {
   byId("stop").hidden = !running;
 }
 
+const hasMessage = () => Boolean(field.value.trim()) || hasImages();
+
 function fitField() {
   field.style.height = "auto";
   field.style.height = `${field.scrollHeight}px`;
-  byId("send").disabled = !field.value.trim();
+  byId("send").disabled = !hasMessage();
 }
 
 // ---- Asking
 
+function userMessage({ prompt, images }) {
+  if (!images?.length) return { role: "user", content: prompt };
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: [...parts, { type: "text", text: prompt }] };
+}
+
 // A prompt that failed with no reply is left out: one that was too long would fail every later turn too.
 function earlierMessages() {
   return turns.filter((turn) => turn.text || !turn.error).flatMap((turn) => [
-    { role: "user", content: turn.prompt },
+    userMessage(turn),
     { role: "assistant", content: turn.text, reasoning_content: turn.reasoning },
   ]);
 }
@@ -90,9 +102,16 @@ function takeChunk(turn, chunk) {
   turn.usage ??= chunk.usage;
 }
 
-async function ask(prompt) {
-  const messages = [...earlierMessages(), { role: "user", content: prompt }];
-  const turn = { prompt, reasoning: "", text: "" };
+// Images soon fill what a tab may store. The text then outlasts a reload without them.
+function rememberTurns() {
+  if (remember("turns", turns)) return;
+  const lost = "[An image was here. It was too large to keep when the page was reloaded.]\n\n";
+  remember("turns", turns.map(({ images, ...turn }) => (images?.length ? { ...turn, prompt: lost + turn.prompt } : turn)));
+}
+
+async function ask(prompt, images = []) {
+  const turn = { prompt, images, reasoning: "", text: "" };
+  const messages = [...earlierMessages(), userMessage(turn)];
   const abort = new AbortController();
   const start = performance.now();
   running = { turn, abort };
@@ -117,7 +136,7 @@ async function ask(prompt) {
   running = null;
   update(turn, view);
   showControls();
-  remember("turns", turns);
+  rememberTurns();
 }
 
 // ---- Controls
@@ -131,8 +150,8 @@ function focusField() {
 
 function send(event) {
   event.preventDefault();
-  if (running || !field.value.trim()) return;
-  ask(field.value);
+  if (running || !hasMessage()) return;
+  ask(field.value, takeImages());
   field.value = "";
   fitField();
 }
@@ -173,7 +192,8 @@ export function startChat() {
     const closesDialog = document.querySelector("dialog[open]");
     if (event.key === "Escape" && running && !event.isComposing && !closesDialog) stop();
   });
-  addEventListener("pagehide", () => remember("turns", turns));
+  addEventListener("pagehide", rememberTurns);
+  startImages(fitField);
   showControls();
   fitField();
   turns.forEach(addView);

@@ -40,11 +40,15 @@ export async function copy(button, text) {
 }
 
 // What outlasts a reload, and ends with the tab. Storage may be full or forbidden; the page works without.
+// Returns whether the value was kept.
 export function remember(name, value) {
   try {
     sessionStorage.removeItem(name);
     sessionStorage.setItem(name, JSON.stringify(value));
-  } catch {}
+    return true;
+  } catch {
+    return false;
+  }
 }
 
 export function recall(name, fallback) {

@@ -2,6 +2,7 @@
 import { fetchStatus, hasKey, setKey } from "./api.js";
 import { hasConversation, newChat, setContext, startChat } from "./chat.js";
 import { byId, setText, setTextOrHide } from "./dom.js";
+import { setVision } from "./images.js";
 import { startMap } from "./map.js";
 import { showPanel } from "./panel.js";
 
@@ -30,6 +31,7 @@ function showStatus(status) {
   byId("examples").hidden = !model.demo;
   document.querySelector("h1").title = `Version ${status.version}`;
   showState(engine ? "ready" : "", engine ? "Ready" : "Loading");
+  setVision(model.vision);
   setContext(engine?.context);
   showPanel(status);
 }

@@ -9,6 +9,7 @@ const USES = {
   context: "KV cache and state",
   prefixes: "Prefix cache",
   working: "Activations and buffers",
+  vision: "Vision tower",
   server: "HTTP server",
   allowances: "Driver and program",
 };
