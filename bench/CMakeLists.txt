@@ -11,6 +11,14 @@ if(TARGET sluice_gpu_emulated)
   target_link_libraries(kpool-emulated PRIVATE kpool_objects sluice_gpu_emulated)
 endif()
 
+# edit replays an edit of a file, with drafts off and automatic. The test only sees that the reply is the edit.
+add_executable(edit edit.c)
+target_link_libraries(edit PRIVATE sluice_core sluice_gpu)
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/old.txt "one two three four five\nsix seven eight nine ten\n")
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/new.txt "one two three four five\nand then\nsix seven eight nine ten\n")
+add_test(NAME bench_edit COMMAND edit ${PROJECT_SOURCE_DIR}/models/demo.gguf
+  ${CMAKE_CURRENT_BINARY_DIR}/old.txt ${CMAKE_CURRENT_BINARY_DIR}/new.txt)
+
 # cpu_experts times the CPU's kernels on experts in RAM. The test only sees that it runs.
 add_executable(cpu_experts cpu_experts.c)
 target_link_libraries(cpu_experts PRIVATE sluice_core)

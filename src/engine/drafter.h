@@ -5,11 +5,11 @@
  *                          |<------------------------- one cycle ------------------------------->|
  *
  * A draft holds if it is the very token that the step draws there, and a draw depends only on the logits, the
- * seed and the position. So a reply is the same with drafts as without, at any temperature. The draft layer
+ * seed and the position. So a reply is the same with drafts as without, at any temperature. The MTP head
  * draws with the same noise, and so agrees with the trunk about as often as their distributions allow.
  *
- * Drafts come from the MTP head, if that is loaded, and after those from any text that a grammar forces.
- * Engine thread only. */
+ * A user's drafts are a copy from its own context (prompt lookup) or come from the MTP head, if that is
+ * loaded. Any text that a grammar forces follows those. Engine thread only. */
 #ifndef SLUICE_ENGINE_DRAFTER_H
 #define SLUICE_ENGINE_DRAFTER_H
 
@@ -18,11 +18,11 @@
 
 /* Starts with its first two fields set. */
 typedef struct {
-    int most;       /* 0 for no drafts */
-    bool automatic; /* otherwise always the most */
+    int most;       /* of the head's drafts and forced text; 0 for no drafts of any kind */
+    bool automatic; /* otherwise always the most, and never a copy */
     draft_policy policy;
 
-    /* The cycle that has begun. */
+    /* The head's cycle that has begun. */
     int users, depth;
     double seconds;
 } drafter;

@@ -89,12 +89,12 @@ static sluice_status describe_streaming(sluice_engine *e, expert_store *store, s
 }
 
 static void describe_drafts(sluice_engine *e) {
-    const bool has_block = e->file->info.draft_layers > 0;
+    const bool has_head = e->file->info.draft_layers > 0;
     e->info.drafts = e->plan.limits.drafts;
-    if (!has_block && e->options.draft > 0)
-        log_line(e, "this file has no draft block, so only text that a schema forces is drafted");
-    if (has_block && !e->info.drafts && e->options.draft == SLUICE_DRAFT_AUTO)
-        log_line(e, "the draft block is left out, since the experts need its memory");
+    if (!has_head && e->options.draft > 0)
+        log_line(e, "this file has no MTP head, so only text that a schema forces is drafted");
+    if (has_head && !e->info.drafts && e->options.draft == SLUICE_DRAFT_AUTO)
+        log_line(e, "the MTP head is left out, since the experts need its memory");
 }
 
 /* A GPU may not give all that seems free: its driver's figure lags, or memory is fragmented or held by the
@@ -145,6 +145,7 @@ static sluice_status start_engine(sluice_engine *e, const sluice_engine_options 
         e->sequences[i] =
             (sequence){.stage = e->stage, .pool = &e->pages, .number = i, .context = e->info.context};
         TRY(sequence_open(&e->sequences[i], e->file->info.vocab, e->file->tok, err));
+        if (e->scheduler.drafter.automatic) TRY(lookup_open(&e->sequences[i].lookup, e->info.context, err));
     }
     TRY(encoder_open(&e->encoder, e->stage, err));
     TRY(prefixes_open(&e->prefixes, &e->sequences[0], err));

@@ -30,6 +30,7 @@ static sluice_status plan_context(sluice_engine *e, const plan_machine *machine,
                           .streaming = o->streaming,
                           .tower = e->file->tower,
                           .cpu_experts = o->cpu_experts == SLUICE_CPU_EXPERTS_AUTO};
+    if (o->draft == SLUICE_DRAFT_AUTO) limits.host_reserve_bytes += e->info.parallel * lookup_bytes(context);
     prefixes_add_limits(&e->prefixes, &limits, machine);
     e->info.context = context;
     return plan_for(&e->plan, e->file->source, &limits, machine, err);

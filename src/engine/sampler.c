@@ -158,6 +158,15 @@ sluice_status sampler_draw(sampler *s, int position, draft_tokens drafts, draw *
     return reply_mask(s->reply, drafts, mask, err);
 }
 
+int sampler_allowed(sampler *s, draft_tokens drafts) {
+    if (!s->reply || !reply_is_constrained(s->reply)) return drafts.count;
+    draft_tokens allowed = {drafts.ids, 0};
+    while (allowed.count < drafts.count && reply_mask(s->reply, allowed, s->masks, NULL) == SLUICE_OK &&
+           mask_allows(s->masks, drafts.ids[allowed.count]))
+        allowed.count++;
+    return allowed.count;
+}
+
 int sampler_forced(sampler *s, draft_tokens drafts, int32_t *tokens, int room) {
     return s->reply ? reply_forced(s->reply, drafts, tokens, room) : 0;
 }

@@ -14,6 +14,7 @@ sluice_status sequence_open(sequence *s, int vocab, const tokenizer *tok, sluice
 void sequence_close(sequence *s) {
     sequence_truncate(s, 0);
     sampler_close(s->sampler);
+    lookup_close(&s->lookup);
     free(s->pages);
     *s = (sequence){0};
 }
@@ -81,6 +82,7 @@ sluice_status sequence_run(sequence *s, batch kind, const int32_t *tokens, int c
 void sequence_truncate(sequence *s, int length) {
     assert(length <= s->length);
     while (s->page_count > CEIL_DIV(length, PAGE_TOKENS)) page_release(s->pool, s->pages[--s->page_count]);
+    lookup_reset(&s->lookup);
     s->draft_count = s->forced.position = 0;
     s->length = length;
 }

@@ -3,6 +3,7 @@
 #ifndef SLUICE_ENGINE_SEQUENCE_H
 #define SLUICE_ENGINE_SEQUENCE_H
 
+#include "engine/lookup.h"
 #include "engine/pages.h"
 #include "engine/sampler.h"
 
@@ -14,6 +15,7 @@ typedef struct {
     int32_t *pages; /* [page_count], with room for a context */
     int page_count;
     sampler *sampler;
+    lookup lookup;              /* opened by whoever wants copies drafted, and closed with the sequence */
     int32_t drafts[MAX_DRAFTS]; /* of what follows its next token */
     int draft_count;
     struct {

@@ -45,8 +45,8 @@ void forward_draft_caches(const forward_pass *f) {
     l.self->kind->write_caches(&l);
 }
 
-void forward_rollback(const forward_pass *f) {
-    for (const sublayer *s = f->model->sublayer; s < f->model->sublayer + f->model->head; s++) {
+void forward_rollback(const forward_pass *f, int sublayers) {
+    for (const sublayer *s = f->model->sublayer; s < f->model->sublayer + sublayers; s++) {
         const layer_pass l = layer_pass_of(f, s);
         if (s->kind->rollback) s->kind->rollback(&l);
     }

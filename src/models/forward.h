@@ -21,8 +21,9 @@ void forward_draft(const forward_pass *f);
 /* Only as much of that as fills its caches. */
 void forward_draft_caches(const forward_pass *f);
 
-/* Advances the trunk's states by the step's segments, which are the kept rows of a step with drafts. */
-void forward_rollback(const forward_pass *f);
+/* Advances the states and rings of the first so many sublayers by the step's segments, which are the kept
+ * rows of a step with drafts. */
+void forward_rollback(const forward_pass *f, int sublayers);
 
 /* ---- What those cost. Bytes are the file's, and experts are counted as if routing were uniform. */
 

@@ -48,8 +48,8 @@ typedef enum {
     CACHE_PAGED,
     /* `rows` for each sequence, which every token changes. A kind that has one needs a rollback. */
     CACHE_STATE,
-    /* `rows` for each sequence, indexed by position, of which `tokens_per_row` must outlast a token's drafts.
-     */
+    /* `rows` for each sequence, indexed by position. It needs a rollback too, and in the MTP head
+       `tokens_per_row` of them must outlast the head's own drafts. */
     CACHE_RING,
     /* A row for each row of the latest decode step, for a rollback. */
     CACHE_STEP_LOG

@@ -168,6 +168,10 @@ typedef struct {
     const float *pool_bias; /* [INDEX_POOL][INDEX_DIM] */
     index_ring *ring;       /* for sequence 0 */
     int64_t ring_stride_bytes;
+
+    /* Only puts the segments' keys and gates in the rings, as is due after a tentative step. It goes by the
+     * step's segments, which need not cover its rows. */
+    bool only_ring;
 } kv_write_op;
 
 PORTABLE index_ring *index_ring_of(const kv_write_op *op, int32_t sequence) {

@@ -14,7 +14,7 @@ enum {
     MAX_DRAFTS = DECODE_ROWS - 1, /* in one of its segments */
     PAGE_TOKENS = 64,
     /* Convolution inputs and raw index keys are kept in rings by position. A ring holds the three
-     * positions of history and five more, so a short run of rows can be taken back. */
+     * positions of history and five more, so the MTP head can run ahead in its own. */
     RING_TOKENS = 8
 };
 
@@ -24,7 +24,7 @@ typedef struct {
     int32_t start; /* position of the first token; at 0 the sequence's old state is ignored */
     int32_t count;
     int32_t first_row;
-    int32_t tentative; /* if not 0, in decode, KDA leaves the sequence's state as it was */
+    int32_t tentative; /* if not 0, in decode, the sequence's states and rings are left as they were */
 } step_segment;
 
 enum { TOKEN_GIVEN = -1 }; /* in place of an id: the row's embedding is given, as an image's are */

@@ -36,19 +36,20 @@ static void shift_tokens(const step_run *run, const segment_commit *commits) {
     }
 }
 
-/* After decode the trunk's hidden states are spared, for stage_draft(). */
+/* After decode the trunk's hidden states are spared, for stage_draft(). The MTP head's rows for a step with
+ * drafts are as tentative as the trunk's, so the rollback comes last and covers both. */
 static void list_commit(const step_run *run) {
+    const stage *s = run->stage;
     forward_pass pass = run->pass;
-    if (run->graph == GRAPH_COMMIT_AND_ROLLBACK) {
-        pass.step.segment = run->device.kept;
-        pass.step.segments = MIN_OF(pass.step.segments, MAX_DRAFTING);
-        forward_rollback(&pass);
-        pass.step = run->pass.step;
+    if (s->plan.limits.drafts) {
+        pass.previous_hidden = pass.work.x;
+        if (run->batch->decode) pass.work.x = s->memory.draft_x;
+        forward_draft_caches(&pass);
     }
-    if (!run->stage->plan.limits.drafts) return;
-    pass.previous_hidden = pass.work.x;
-    if (run->batch->decode) pass.work.x = run->stage->memory.draft_x;
-    forward_draft_caches(&pass);
+    if (run->graph != GRAPH_COMMIT_AND_ROLLBACK) return;
+    pass.step.segment = run->device.kept;
+    pass.step.segments = MIN_OF(pass.step.segments, MAX_DRAFTING);
+    forward_rollback(&pass, loaded_sublayers(s->config, &s->plan.limits));
 }
 
 /* A segment's fault here is ignored: it can spoil drafts, but no reply. */

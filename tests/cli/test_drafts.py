@@ -27,14 +27,14 @@ def test_the_demo_models_drafts_hold_and_change_no_reply(sluice, demo, device, m
         assert depth == "auto" or checked / 4 < accepted <= checked
 
 
-def test_a_file_with_no_draft_block_runs_without_it(sluice, tiny, tmp_path):
+def test_a_file_with_no_mtp_head_runs_without_it(sluice, tiny, tmp_path):
     model = tmp_path / "cut.gguf"
     model.write_bytes(tiny.read_bytes().replace(b"blk.5.", b"old.5."))
     assert json.loads(sluice("info", "-m", model, "--json").stdout)["draft_layers"] == 0
     run = ["run", "-m", model, *COUNT, "-n", 6, "--device", "cpu"]
     quiet, asked = sluice(*run), sluice(*run, "--draft", 3)
     assert asked.stdout == quiet.stdout and drafts_of(asked.stderr) == (0, 0)
-    assert "no draft block" in asked.stderr and "draft" not in quiet.stderr
+    assert "no MTP head" in asked.stderr and "draft" not in quiet.stderr
 
 
 @pytest.mark.parametrize("value", ["5", "-1", "many", ""])
@@ -42,7 +42,7 @@ def test_a_wrong_depth_is_wrong_usage(sluice, demo, value):
     assert "from 0 to 4" in sluice("run", "-m", demo, *COUNT, "--draft", value, status=2).stderr
 
 
-def test_the_plan_counts_the_draft_block(sluice, tiny):
+def test_the_plan_counts_the_mtp_head(sluice, tiny):
     plan = ["plan", "-m", tiny, "--device", "cpu", "-c", 256]
     counted, left_out = (json.loads(sluice(*plan, "--json", *more).stdout) for more in ([], ["--draft", 0]))
     assert counted["drafts"] and not left_out["drafts"]

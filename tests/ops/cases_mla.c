@@ -24,7 +24,7 @@ static latent_cache new_latents(trial *t, array_role role) {
 
 /* ---- Append */
 
-typedef enum { PLAIN, OUTLIERS, NAN_KEY } kv_write_twist;
+typedef enum { PLAIN, OUTLIERS, NAN_KEY, TENTATIVE, ONLY_RING } kv_write_twist;
 
 typedef struct {
     int q_rank;
@@ -61,14 +61,16 @@ static void add_indexer(trial *t, kv_write_op *op, kv_write_shape shape) {
 }
 
 static void kv_write_case(trial_suite *suite, trial_size size, layout rows, kv_write_shape shape) {
-    static const char *const twists[] = {"plain", "outliers", "nan"};
+    static const char *const twists[] = {"plain", "outliers", "nan", "tentative", "only-ring"};
     rows.rope = shape.rope;
+    rows.tentative = shape.twist == TENTATIVE;
     trial t;
     if (!trial_begin(&t, suite, size, &rows, "kv_write/%s/pool%d%s/%d", twists[shape.twist], shape.pool,
                      shape.rope ? "-rope" : "", shape.q_rank))
         return;
     operation call = {OP_KV_WRITE, .kv_write = {.q_rank = shape.q_rank, .norm_eps = 1e-3f}};
     kv_write_op *op = &call.kv_write;
+    op->only_ring = shape.twist == ONLY_RING;
     op->latents = new_latents(&t, OUTPUT);
     const int width = LATENT_DIM + op->latents.rope_dims;
     float *kv = random_rows(&t, "kv", INPUT, width, 0.3f);
@@ -112,6 +114,10 @@ void kv_write_cases(trial_suite *suite) {
         kv_write_case(suite, SMALL, decode_rows(9, 5), (kv_write_shape){256, INDEX_POOL, false, twist});
         kv_write_case(suite, SMALL, prefill_rows(17, 5), (kv_write_shape){256, 1, true, twist});
     }
+    for (kv_write_twist twist = TENTATIVE; twist <= ONLY_RING; twist++)
+        for (int start = 1; start <= INDEX_POOL; start++)
+            kv_write_case(suite, SMALL, (layout){.decode = true, .run = {{start, 3 * start + 1}, {62, 3}}},
+                          (kv_write_shape){32, INDEX_POOL, start == 2, twist});
     const kv_write_shape models[] = {{FLASH_Q_RANK, INDEX_POOL, false, OUTLIERS},
                                      {GLM52_Q_RANK, 1, true, OUTLIERS}};
     for (size_t i = 0; i < COUNT_OF(models); i++) {

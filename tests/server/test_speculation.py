@@ -1,4 +1,4 @@
-"""Drafts and several users through the server, on the demo model, whose draft block is trained."""
+"""Drafts and several users through the server, on the demo model, whose MTP head is trained."""
 
 from concurrent.futures import ThreadPoolExecutor
 

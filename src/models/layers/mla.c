@@ -2,8 +2,10 @@
  * share. A small indexer scores the earlier tokens, alone or in pools of four, and attention reads only its
  * top k. A layer that borrows has no indexer, and attends to the selection that the last one carried over.
  *
- * It needs no rollback. Its caches are indexed by position, so a rejected draft's entries are overwritten
- * before anything reads them, and so is the key of a pool that it closed. */
+ * Its pages are indexed by position, so a rejected draft's entries are overwritten before anything reads
+ * them, and so is the key of a pool that it closed. The open pool's ring is too short for that. So a step
+ * with drafts leaves it alone and logs its keys and gates, and the rollback puts those of the kept rows in
+ * it. */
 #include <assert.h>
 
 #include "base/arith.h"
@@ -35,7 +37,7 @@ enum {
     POOL_BIAS,
     TENSORS
 };
-enum { LATENTS, INDEX_KEYS, OPEN_POOL };
+enum { LATENTS, INDEX_KEYS, OPEN_POOL, POOL_LOG };
 
 static tensor_specs tensors(const model_config *model, const sublayer *s) {
     const mla_config *c = &s->mla;
@@ -68,6 +70,10 @@ static tensor_specs tensors(const model_config *model, const sublayer *s) {
 
 /* ---- Memory */
 
+typedef struct {
+    float index_key[DECODE_ROWS * INDEX_DIM], pool_gate[DECODE_ROWS * INDEX_DIM];
+} pool_log;
+
 static cache_specs caches(const sublayer *s, quant_type type) {
     const mla_config *c = &s->mla;
     cache_specs t = {
@@ -75,9 +81,9 @@ static cache_specs caches(const sublayer *s, quant_type type) {
     if (s->borrows) return t;
     t.of[INDEX_KEYS] =
         (cache_spec){CACHE_PAGED, quant_bytes(type, INDEX_DIM), .tokens_per_row = c->index_pool};
-    if (c->index_pool > 1)
-        t.of[OPEN_POOL] =
-            (cache_spec){CACHE_RING, sizeof(index_ring) / RING_TOKENS, c->index_pool, RING_TOKENS};
+    if (c->index_pool == 1) return t;
+    t.of[OPEN_POOL] = (cache_spec){CACHE_RING, sizeof(index_ring) / RING_TOKENS, c->index_pool, RING_TOKENS};
+    t.of[POOL_LOG] = (cache_spec){CACHE_STEP_LOG, .row_bytes = sizeof(pool_log) / DECODE_ROWS};
     return t;
 }
 
@@ -108,7 +114,13 @@ static activations lay_out(const mla_config *c, int64_t rows, arena *memory) {
 
 static activations activations_of(const layer_pass *l) {
     arena memory = temporary_memory(l);
-    return lay_out(&l->self->mla, l->work->rows, &memory);
+    activations a = lay_out(&l->self->mla, l->work->rows, &memory);
+    pool_log *log = l->cache[POOL_LOG];
+    if (log && l->pass->step.decode) {
+        a.index_key = log->index_key;
+        a.pool_gate = log->pool_gate;
+    }
+    return a;
 }
 
 /* What it carries is the selection. */
@@ -172,13 +184,9 @@ static projection product_by_head(float *y, matrix w, const float *x, int heads,
         .w = w, .x = x, .x_stride = heads * stride, .heads = heads, .head_stride = stride, .y = y};
 }
 
-static void write_caches(const layer_pass *l) {
+static void add_kv_write(const layer_pass *l, bool only_ring) {
     const activations a = activations_of(l);
     const matrix *w = l->w;
-    const float *x = l->work->x;
-    PROJECT(l, LABEL_LATENTS, product(a.index_weights, w[INDEX_WEIGHTS], x), product(a.q_low, w[Q_A], x),
-            product(a.kv, w[KV_A], x), product(a.index_key, w[INDEX_K], x),
-            product(a.pool_gate, w[POOL_GATE], x));
     const kv_write_op op = {
         .q_rank = l->self->mla.q_rank,
         .q = a.q_low,
@@ -196,8 +204,23 @@ static void write_caches(const layer_pass *l) {
         .pool_bias = w[POOL_BIAS].data,
         .ring = l->cache[OPEN_POOL],
         .ring_stride_bytes = l->pass->state_stride_bytes,
+        .only_ring = only_ring,
     };
     add_op(l, "KV write", (operation){.kind = OP_KV_WRITE, .kv_write = op});
+}
+
+static void write_caches(const layer_pass *l) {
+    const activations a = activations_of(l);
+    const matrix *w = l->w;
+    const float *x = l->work->x;
+    PROJECT(l, LABEL_LATENTS, product(a.index_weights, w[INDEX_WEIGHTS], x), product(a.q_low, w[Q_A], x),
+            product(a.kv, w[KV_A], x), product(a.index_key, w[INDEX_K], x),
+            product(a.pool_gate, w[POOL_GATE], x));
+    add_kv_write(l, false);
+}
+
+static void rollback(const layer_pass *l) {
+    if (l->cache[OPEN_POOL]) add_kv_write(l, true);
 }
 
 static void select_tokens(const layer_pass *l, const activations *a) {
@@ -249,4 +272,5 @@ const layer_kind MLA_KIND = {.name = "MLA",
                              .workspace = needs,
                              .cost = cost,
                              .forward = forward,
-                             .write_caches = write_caches};
+                             .write_caches = write_caches,
+                             .rollback = rollback};

@@ -41,29 +41,44 @@ static void pool_keys(const kv_write_op *op, const index_ring *ring, int first, 
     }
 }
 
-static void write_key(const step *s, const kv_write_op *op, int64_t row, int32_t slot) {
-    const step_row *at = &s->row[row];
+static void write_ring(const step *s, const kv_write_op *op, int64_t row, index_ring *ring) {
+    const int entry = s->row[row].position % RING_TOKENS;
+    make_key(s, op, row, ring->key[entry]);
+    memcpy(ring->gate[entry], op->pool_gate + row * INDEX_DIM, sizeof ring->gate[entry]);
+}
+
+static void write_key(const step *s, const kv_write_op *op, int64_t row, int32_t slot, index_ring *ring) {
     float key[INDEX_DIM];
-    make_key(s, op, row, key);
-    if (op->keys.pool > 1) {
-        index_ring *ring = index_ring_of(op, at->sequence);
-        const int entry = at->position % RING_TOKENS;
-        memcpy(ring->key[entry], key, sizeof key);
-        memcpy(ring->gate[entry], op->pool_gate + row * INDEX_DIM, sizeof key);
+    if (ring) {
+        write_ring(s, op, row, ring);
+        const int entry = s->row[row].position % RING_TOKENS;
         if (entry % INDEX_POOL != INDEX_POOL - 1) return;
         pool_keys(op, ring, entry - (INDEX_POOL - 1), key);
+    } else {
+        make_key(s, op, row, key);
     }
     if (!isfinite(dot(key, key, INDEX_DIM))) cpu_fault(s, row, FAULT_NOT_FINITE);
     cache_store(op->keys.data, op->keys.type, slot / op->keys.pool, key, INDEX_DIM);
 }
 
+static void write_row(const step *s, const kv_write_op *op, int64_t row, index_ring *ring) {
+    float *q = op->q + row * op->q_rank;
+    rms_norm(q, q, op->q_norm, op->q_rank, op->norm_eps);
+    const int32_t slot = cache_slot(s, s->row[row].sequence, s->row[row].position);
+    write_latent(s, op, row, slot);
+    if (op->key) write_key(s, op, row, slot, ring);
+}
+
 void cpu_kv_write(backend *be, const step *s, const kv_write_op *op) {
     (void)be;
-    for (int64_t row = 0; row < s->rows; row++) {
-        float *q = op->q + row * op->q_rank;
-        rms_norm(q, q, op->q_norm, op->q_rank, op->norm_eps);
-        const int32_t slot = cache_slot(s, s->row[row].sequence, s->row[row].position);
-        write_latent(s, op, row, slot);
-        if (op->key) write_key(s, op, row, slot);
+    for (const step_segment *g = s->segment; g < s->segment + s->segments; g++) {
+        index_ring *ring = op->key && op->keys.pool > 1 ? index_ring_of(op, g->sequence) : NULL, copy;
+        if (ring && g->tentative) ring = memcpy(&copy, ring, sizeof copy);
+        for (int64_t row = g->first_row; row < g->first_row + g->count; row++) {
+            if (!op->only_ring)
+                write_row(s, op, row, ring);
+            else if (ring)
+                write_ring(s, op, row, ring);
+        }
     }
 }

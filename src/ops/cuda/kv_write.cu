@@ -82,19 +82,25 @@ DEVICE void store_key(const step &s, const kv_write_op &op, int64_t row, int64_t
     ((uint2 *)op.keys.data)[slot / op.keys.pool * WARP + lane_id()] = to_f16x4(key);
 }
 
-/* Only the row that closes a segment's first pool reads the ring, so that row also renews it. If no pool
- * closes, the last row does. */
-DEVICE void write_pooled(const step &s, const kv_write_op &op, int64_t row, const step_row &at,
-                         const step_segment &segment, int64_t slot) {
-    index_ring *ring = index_ring_of(&op, at.sequence);
-    if (at.position % INDEX_POOL == INDEX_POOL - 1)
-        store_key(s, op, row, slot, pool_key(s, op, row, at.position, segment.start, ring));
-    if (at.position != min(segment.start | (INDEX_POOL - 1), segment.start + segment.count - 1)) return;
+DEVICE void write_ring(const step &s, const kv_write_op &op, const step_segment &segment) {
+    if (segment.tentative) return;
+    index_ring *ring = index_ring_of(&op, segment.sequence);
     for (int i = max(segment.count - RING_TOKENS, 0); i < segment.count; i++) {
         const int entry = (segment.start + i) % RING_TOKENS, c = 4 * lane_id();
         store4(&ring->gate[entry][c], load4(op.pool_gate + (int64_t)(segment.first_row + i) * INDEX_DIM + c));
         store4(&ring->key[entry][c], make_key(s, op, segment.first_row + i));
     }
+}
+
+/* Only the row that closes a segment's first pool reads the ring, so that row also renews it. If no pool
+ * closes, the last row does. */
+DEVICE void write_pooled(const step &s, const kv_write_op &op, int64_t row, const step_row &at,
+                         const step_segment &segment, int64_t slot) {
+    const index_ring *ring = index_ring_of(&op, at.sequence);
+    if (at.position % INDEX_POOL == INDEX_POOL - 1)
+        store_key(s, op, row, slot, pool_key(s, op, row, at.position, segment.start, ring));
+    if (at.position == min(segment.start | (INDEX_POOL - 1), segment.start + segment.count - 1))
+        write_ring(s, op, segment);
 }
 
 static __global__ void __launch_bounds__(THREADS) kv_write_kernel(KERNEL_PARAMETERS(kv_write_args)) {
@@ -122,7 +128,18 @@ static __global__ void __launch_bounds__(THREADS) kv_write_kernel(KERNEL_PARAMET
         write_pooled(a.s, op, row, at, segment, slot);
 }
 
+/* A warp for each segment. */
+static __global__ void __launch_bounds__(WARP) write_ring_kernel(KERNEL_PARAMETERS(kv_write_args)) {
+    begin_small_kernel(a.s);
+    const step_segment segment = a.s.segment[blockIdx.x];
+    begin_kernel(stamp);
+    write_ring(a.s, a.op, segment);
+}
+
 void cuda_kv_write(backend *be, const step *s, const kv_write_op *op) {
     assert(op->latents.type == QUANT_F16);
-    launch(cuda_of(be), kv_write_kernel, {dim3(s->rows, 2), THREADS, 0}, kv_write_args{*s, *op});
+    if (op->only_ring)
+        launch(cuda_of(be), write_ring_kernel, {dim3(s->segments), WARP, 0}, kv_write_args{*s, *op});
+    else
+        launch(cuda_of(be), kv_write_kernel, {dim3(s->rows, 2), THREADS, 0}, kv_write_args{*s, *op});
 }
