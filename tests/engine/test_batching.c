@@ -10,14 +10,14 @@ typedef struct {
     uint64_t id;
 } user;
 
-/* Most replies cross into a new page, and the prompts begin alike. */
+/* Most replies cross into a new page, later than admission looks ahead. The prompts begin alike. */
 static void make_users(int index, user users[REQUESTS]) {
     const rig r =
         rig_for_case(index, false, (sluice_engine_options){.context = CONTEXT, .draft = SLUICE_DRAFT_OFF});
     for (int i = 0; i < REQUESTS; i++) {
         user *u = &users[i];
-        *u = (user){.prompt_tokens = i % 4 == 3 ? i : (1 + i / 7) * PAGE_TOKENS - 18 + i,
-                    .reply_tokens = 24,
+        *u = (user){.prompt_tokens = i % 4 == 3 ? i : (1 + i / 7) * PAGE_TOKENS - 40 + i,
+                    .reply_tokens = 46,
                     .sampling = sampling_at((float)(i % 2), i)};
         u->sampling.presence_penalty = i % 3 ? 0 : -2;
         sluice_prompt *prompt = random_prompt(r, u->prompt_tokens, i % 2);
