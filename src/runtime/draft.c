@@ -13,7 +13,7 @@ static bool has_drafts(const batch *b) {
     return false;
 }
 
-/* The rows that must run again. */
+/* The rows that the rollback advances by. */
 static void describe_kept_rows(const step_run *run, const segment_commit *commits) {
     int again = 0;
     for (int i = 0; i < run->batch->segments; i++) {

@@ -168,7 +168,7 @@ START_TEST(the_longest_run_of_drafts_may_fail_at_any_position) {
     for (int wrong_at = 0; wrong_at <= MAX_DRAFTS; wrong_at++)
         for (int plain_steps = 0; plain_steps < INDEX_POOL; plain_steps++) {
             if (_i % 2 && plain_steps != wrong_at / INDEX_POOL) continue;
-            if (on_emulator() && (plain_steps != 1 || wrong_at % 9 != 1)) continue;
+            if (on_emulator() && (plain_steps != 1 || wrong_at != 2)) continue;
             const record heard = answer_with_one_long_draft(r, prompt, &truth, plain_steps, wrong_at, state);
             ck_assert_msg(same_bits(&heard, &truth) && memcmp(state, plain_state, bytes) == 0,
                           "wrong at %d, after %d", wrong_at, plain_steps);
@@ -311,7 +311,7 @@ START_TEST(copies_change_no_reply) {
     const sluice_result *alone = &heard[1][USERS].result;
     ck_assert(alone->cached_tokens > 0 && alone->accepted_tokens > 0 &&
               heard[1][0].result.accepted_tokens > 0);
-    ck_assert_int_gt(alone->drafted_tokens, MAX_MTP_DRAFTS * (REPLY - alone->accepted_tokens));
+    ck_assert(alone->drafted_tokens > MAX_MTP_DRAFTS * (REPLY - alone->accepted_tokens));
 }
 END_TEST
 

@@ -1,5 +1,6 @@
 /* Prompt lookup, against a search of every position. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/arith.h"
 #include "base/random.h"
@@ -47,12 +48,12 @@ END_TEST
 START_TEST(a_loop_is_copied_past_the_end) {
     sluice_error err;
     const int32_t tokens[] = {9, 1, 2, 1, 2, 1};
-    int32_t drafts[5];
+    int32_t drafts[5] = {0};
     lookup l;
     ASSERT_OK(lookup_open(&l, COUNT_OF(tokens), &err));
     lookup_search(&l, tokens, COUNT_OF(tokens));
     lookup_copy(&l, tokens, drafts, COUNT_OF(drafts));
-    ck_assert_mem_eq(drafts, ((int32_t[]){2, 1, 2, 1, 2}), sizeof drafts);
+    ck_assert(memcmp(drafts, (int32_t[]){2, 1, 2, 1, 2}, sizeof drafts) == 0);
     lookup_close(&l);
 }
 END_TEST
