@@ -25,7 +25,7 @@ class Run:
     depths: tuple[int, ...] = (0,)
     decode: int = 128
     repeats: int = 5
-    traced: bool = False  # picks come from a routing trace, and are otherwise uniform
+    traced: bool = False  # expert ids come from a routing trace, and are otherwise uniform
     options: tuple[str, ...] = ()
     peer_depths: tuple[int, ...] = ()  # where llama.cpp can take a turn on the same file, unfolded
 
@@ -54,12 +54,14 @@ def varied(run: Run, name: str, title: str, *options: str, traced: bool = False)
     return replace(named, prefill=(0,), depths=(0,), peer_depths=(), traced=traced or run.traced)
 
 
-def with_and_without_lane(run: Run) -> tuple[Run, Run]:
-    return run, replace(varied(run, "no-lane", "no CPU lane", "--cpu-experts", "off"), prefill=run.prefill)
+def with_and_without_offload(run: Run) -> tuple[Run, Run]:
+    return run, replace(
+        varied(run, "no-offload", "no CPU offload", "--cpu-experts", "off"), prefill=run.prefill
+    )
 
 
 RESIDENT = resident_flash("flash", "Flash")
-PROMPTS = (32, 256, 4096)  # the CPU's lane joins in the first two
+PROMPTS = (32, 256, 4096)  # CPU offload joins in the first two
 ON_24G = Run("flash-24g", "Flash, 24 GiB VRAM + RAM", FLASH, VRAM_24G + NO_DISK, PROMPTS)
 IN_RAM = Run("glm52-ram", "GLM-5.2 IQ2_XXS, VRAM + RAM", GLM52, NO_DISK, PROMPTS)
 THREE_TIERS = (*VRAM_24G, "--ram", "48G")
@@ -73,13 +75,13 @@ RUNS = (
     varied(RESIDENT, "drafts", "3 drafts", "--draft", "3"),
     varied(RESIDENT, "drafts-trace", "3 drafts (a projection)", "--draft", "3", traced=True),
     varied(RESIDENT, "auto", "automatic drafts", "--draft", "auto"),
-    *with_and_without_lane(ON_24G),
-    *with_and_without_lane(varied(ON_24G, "trace", "a projection", traced=True)),
+    *with_and_without_offload(ON_24G),
+    *with_and_without_offload(varied(ON_24G, "trace", "a projection", traced=True)),
     varied(ON_24G, "auto", "automatic drafts", "--draft", "auto"),
     Run("glm52-48", "GLM-5.2 IQ2_XXS, 48 layers", replace(GLM52, layers=48), depths=(0, 32768)),
-    *with_and_without_lane(IN_RAM),
-    *with_and_without_lane(replace(IN_RAM, name="glm52-ram-trace", prefill=(0,), traced=True)),
-    *with_and_without_lane(
+    *with_and_without_offload(IN_RAM),
+    *with_and_without_offload(replace(IN_RAM, name="glm52-ram-trace", prefill=(0,), traced=True)),
+    *with_and_without_offload(
         from_disk("flash-disk", "Flash, 24 GiB VRAM + 48 GiB RAM + disk", FLASH.like, THREE_TIERS, False)
     ),
     from_disk("glm52-unified", "GLM-5.2 IQ2_XXS, 121 GiB unified + disk", GLM52.like, UNIFIED, True),

@@ -66,12 +66,19 @@ static int compare_seconds(const void *a, const void *b) {
 }
 
 static double median_seconds(bench *b, backend *be, int rows, int experts) {
-    int32_t picks[MOST_ROWS * MAX_EXPERTS_USED];
-    for (int pair = 0; pair < rows * experts; pair++) picks[pair] = pair % experts;
+    int32_t expert_ids[MOST_ROWS * MAX_EXPERTS_USED];
+    for (int pair = 0; pair < rows * experts; pair++) expert_ids[pair] = pair % experts;
     expert_address table[MAX_EXPERTS_USED];
-    const experts_op op = {
-        HIDDEN,      WIDTH,          experts,        experts,   {b->type, b->type, b->type},
-        .clamp = 10, .table = table, .picks = picks, .x = b->x, .out = b->out};
+    const experts_op op = {HIDDEN,
+                           WIDTH,
+                           experts,
+                           experts,
+                           {b->type, b->type, b->type},
+                           .clamp = 10,
+                           .table = table,
+                           .expert_ids = expert_ids,
+                           .x = b->x,
+                           .out = b->out};
     const step s = {.decode = rows <= DECODE_ROWS, .rows = rows};
     be->scratch = b->scratch;
     be->scratch_bytes = b->scratch_bytes;

@@ -85,7 +85,7 @@ def speed_row(f: Figure) -> dict[str, str]:
     return {
         "Model": f.entry["title"],
         "Work": f.work,
-        "Picks": "trace" if f.entry["bench"]["routes"] == "file" else "uniform",
+        "Routing": "trace" if f.entry["bench"]["routes"] == "file" else "uniform",
         "tok/s": f"**{speed(f['tok_s'])}**",
         "Range": f"{speed(f['slowest_tok_s'])} to {speed(f['fastest_tok_s'])}",
         "Floor": speed(f["floor_tok_s"]),
@@ -102,7 +102,7 @@ def streamed_row(f: Figure) -> dict[str, str]:
 def cycle_row(f: Figure) -> dict[str, str]:
     return {
         "Model": f.entry["title"],
-        "Picks": speed_row(f)["Picks"],
+        "Routing": speed_row(f)["Routing"],
         "Plain, tok/s": speed(f.row["plain_tok_s"]),
         "With no draft accepted": speed(f["tok_s"]),
         "A cycle, in plain steps": f"**{f.row['cycle_steps']:.2f}**",

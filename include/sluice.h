@@ -275,7 +275,7 @@ typedef enum sluice_cpu_experts {
     SLUICE_CPU_EXPERTS_OFF
 } sluice_cpu_experts;
 
-/* Where streamed experts were found. Each counts once in a step, however many of its tokens pick it. */
+/* Where streamed experts were found. Each counts once in a step, however many of its tokens use it. */
 typedef struct sluice_traffic {
     uint64_t device_hits, ram_hits, disk_reads;
     uint64_t ram_bytes, disk_bytes; /* moved to the device */
@@ -314,7 +314,7 @@ typedef struct sluice_engine_options {
     bool verify_weights; /* compare weights in memory with the file before they are used */
 
     sluice_cpu_experts cpu_experts;
-    int draft; /* tokens to draft for each step, or a SLUICE_DRAFT_ value; ignored with no draft block */
+    int draft; /* tokens to draft for each step, or a SLUICE_DRAFT_ value; ignored with no MTP head */
 
     uint64_t reserved_host_bytes; /* that the caller will use itself: the plan counts them */
 } sluice_engine_options;
@@ -341,7 +341,7 @@ typedef struct sluice_engine_info {
     double cpu_bytes_per_second; /* of experts, as measured lately; 0 if the CPU computes none */
 
     const struct sluice_memory_plan *plan; /* the one that it opened with */
-    bool drafts;                           /* the draft block is loaded */
+    bool drafts;                           /* the MTP head is loaded */
 
     /* NULL, or why the engine has failed for good: its GPU is lost, or a file of its model has changed. Every
      * request then ends with this error. All that is left to do is to close it. */
@@ -370,14 +370,14 @@ typedef struct sluice_memory_plan {
 
     /* Ceilings in tokens a second, if moving bytes at these assumed rates were all that took time. */
     double memory_bytes_per_second, link_bytes_per_second, disk_bytes_per_second;
-    double device_hit_rate, disk_read_rate; /* shares of the picks, going by a trace of GLM-5.2 */
+    double device_hit_rate, disk_read_rate; /* shares of the experts' uses, going by a trace of GLM-5.2 */
     double decode_tok_s;
-    double uniform_decode_tok_s; /* if picks were random, which is the worst case */
+    double uniform_decode_tok_s; /* if routing were random, which is the worst case */
     double prefill_tok_s;        /* 0 if no transfer limits it */
     double cpu_bytes_per_second; /* assumed likewise; 0 if the CPU would compute no experts */
 
     int cache_tokens; /* that running requests share: a context for each if that fits, and at least one */
-    bool drafts;      /* the draft block is counted, and its experts are among `experts` */
+    bool drafts;      /* the MTP head is counted, and its experts are among `experts` */
 
     uint64_t reserved_host_bytes; /* as in the options */
 
@@ -458,7 +458,7 @@ typedef enum sluice_event_kind {
     SLUICE_EVENT_REASONING,      /* `text` */
     SLUICE_EVENT_TEXT,           /* `text` */
     SLUICE_EVENT_CALL_START,     /* `text` is the name of the tool for call number `call` */
-    SLUICE_EVENT_CALL_ARGUMENTS, /* `text` is the next piece of a JSON object */
+    SLUICE_EVENT_CALL_ARGUMENTS, /* `text` is the next part of a JSON object */
     SLUICE_EVENT_CALL_END,       /* the object is complete; a call that was cut short never gets this */
     SLUICE_EVENT_DONE            /* `result`: always sent, once, last */
 } sluice_event_kind;
@@ -548,11 +548,11 @@ size_t sluice_grammar_bytes(const sluice_grammar *compiled); /* the memory that 
 sluice_status sluice_submit(sluice_engine *engine, const sluice_request *options, uint64_t *id,
                             sluice_error *err);
 
-/* The request's next event is its last. That comes by the end of the next step, unless a piece of its prompt
+/* The request's next event is its last. That comes by the end of the next step, unless a chunk of its prompt
  * is being read together with another request's. One that has ended is ignored. */
 void sluice_cancel(sluice_engine *engine, uint64_t id);
 
-/* Runs the model once: for the next tokens of each reply, or for a piece of the waiting prompts. Returns
+/* Runs the model once: for the next tokens of each reply, or for a chunk of the waiting prompts. Returns
  * whether work remains: a request, or saving to the cache directory. A failure ends the requests that it
  * touches, and leaves the engine usable. */
 bool sluice_engine_step(sluice_engine *engine);
@@ -597,9 +597,10 @@ typedef struct sluice_measurement {
 } sluice_measurement;
 
 typedef enum sluice_routes {
-    SLUICE_ROUTES_UNIFORM, /* the router runs, then its picks are replaced by distinct random ones */
-    SLUICE_ROUTES_MODEL,   /* the router's own picks, which mean nothing with random weights */
-    SLUICE_ROUTES_FILE /* a trace, as bytes: [steps][4 rows][75 layers][8 picks]; rows 1 to 3 are drafts */
+    SLUICE_ROUTES_UNIFORM, /* the router runs, then its expert ids are replaced by distinct random ones */
+    SLUICE_ROUTES_MODEL,   /* the router's own choices, which mean nothing with random weights */
+    SLUICE_ROUTES_FILE /* a trace, as bytes: [steps][4 rows][75 layers][8 expert ids]; rows 1 to 3 are drafts
+                        */
 } sluice_routes;
 
 typedef struct sluice_bench_options {

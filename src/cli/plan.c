@@ -95,8 +95,8 @@ static void print_plan(const sluice_model_info *model, const sluice_memory_plan 
     if (p->cache_tokens < (int64_t)p->context * p->parallel)
         printf(", which share room for %d", p->cache_tokens);
     if (model->draft_layers > 0)
-        printf("\ndrafts   %s", p->drafts ? "the draft block is counted; the speeds assume no gain from it"
-                                          : "the draft block is left out");
+        printf("\ndrafts   %s", p->drafts ? "the MTP head is counted; the speeds assume no gain from it"
+                                          : "the MTP head is left out");
     if (model->vision)
         printf("\nimages   %s%s", model->vision->path,
                p->vision_in_ram ? ", kept in RAM between images" : "");

@@ -54,11 +54,12 @@ typedef struct {
     float *residual; /* in and out [rows][streams][hidden] */
     hc_gates *gates; /* [rows], with mHC: read for the result, then written if `hc.fn` is given */
 
-    /* The result: the weighted experts in pick order, then `branch`. With neither, nothing is added. */
-    int picks;
-    const float *expert_out;   /* [rows][picks][hidden] */
-    const float *pick_weights; /* [rows][picks] */
-    const float *branch;       /* [rows][hidden], or NULL */
+    /* The result: the weighted experts in the router's order, then `branch`. With neither, nothing is added.
+     */
+    int experts_used;
+    const float *expert_out;     /* [rows][experts_used][hidden] */
+    const float *expert_weights; /* [rows][experts_used] */
+    const float *branch;         /* [rows][hidden], or NULL */
 
     /* The input: the streams merged by mHC, or by their mean where `hc.fn` is NULL, then RMSNorm.
      * A row that is not finite raises FAULT_NOT_FINITE. */
@@ -203,7 +204,7 @@ typedef struct {
 /* ---- Experts. */
 
 /* Picks the experts with the highest sigmoid(logit) + bias, best first, ties going to the lower id.
- * A score that is not finite raises FAULT_NOT_FINITE; the picks are valid and distinct even then. */
+ * A score that is not finite raises FAULT_NOT_FINITE; the ids are valid and distinct even then. */
 typedef struct {
     int experts, used;
     const float *logits; /* [rows][experts] */
@@ -211,8 +212,8 @@ typedef struct {
     bool normalize;
     float scale;
     const int32_t *forced; /* [rows][used], or NULL: distinct ids that replace the router's choice */
-    int32_t *picks;        /* out [rows][used] */
-    float *weights;        /* out [rows][used]: the picks' unbiased scores, normalised and scaled */
+    int32_t *expert_ids;   /* out [rows][used] */
+    float *weights;        /* out [rows][used]: their unbiased scores, normalised and scaled */
 } route_op;
 
 enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN, EXPERT_PARTS };
@@ -238,15 +239,15 @@ PORTABLE void expert_set_remove(expert_set *set, int32_t expert) {
     set->bits[expert / 32] &= ~(1u << (expert % 32));
 }
 
-/* Runs each picked expert on the rows that picked it. Leaving some to a later call changes no bit of
- * any result. A pick that is neither deferred nor present raises FAULT_EXPERT_ABSENT. */
+/* Runs each expert on the rows that were routed to it. Leaving some to a later call changes no bit of
+ * any result. An expert that is neither deferred nor present raises FAULT_EXPERT_ABSENT. */
 typedef struct {
     int hidden, width, experts, used;
     quant_type type[EXPERT_PARTS];
     float clamp;
     const expert_address *table; /* [experts] */
     expert_set deferred;         /* not run: their rows of `out` are left as they are */
-    const int32_t *picks;        /* [rows][used] */
+    const int32_t *expert_ids;   /* [rows][used] */
     const float *x;              /* [rows][hidden] */
     float *out;                  /* [rows][used][hidden], not weighted */
     bool independent;            /* as of a projection; the operation before is not one of experts */

@@ -154,7 +154,7 @@ static sluice_status launch(stage *s, int first, int end, sluice_error *err) {
             TRY(dispatch_layer(&s->dispatch, node->sublayer->layer, &node->step, &node->op.experts, err));
         else
             backend_run(s->be, &node->step, &node->op);
-        if (node->op.kind == OP_ROUTE) dispatch_copy_ids(&s->dispatch, node->op.route.picks);
+        if (node->op.kind == OP_ROUTE) dispatch_copy_ids(&s->dispatch, node->op.route.expert_ids);
     }
     return SLUICE_OK;
 }

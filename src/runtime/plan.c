@@ -316,7 +316,7 @@ static sluice_status plan_streamed(memory_plan *plan, const model_source *source
     if (asked->expert_cache_bytes && asked->expert_cache_bytes < least_bytes)
         return FAIL(
             err, SLUICE_E_MEMORY,
-            "an expert cache of %.2f MiB cannot hold the %d experts that a token picks in a layer; raise "
+            "an expert cache of %.2f MiB cannot hold the %d experts that a token uses in a layer; raise "
             "--expert-cache to at least %lluK",
             (double)asked->expert_cache_bytes / MIB, plan->layout.used,
             (unsigned long long)CEIL_DIV(least_bytes, KIB));

@@ -48,7 +48,7 @@ def test_the_plan_counts_the_mtp_head(sluice, tiny):
     assert counted["drafts"] and not left_out["drafts"]
     for use in "dense", "experts", "attention_cache":
         assert counted["device_bytes"][use] > left_out["device_bytes"][use]
-    assert "the draft block is left out" in sluice(*plan, "--draft", 0).stdout
+    assert "the MTP head is left out" in sluice(*plan, "--draft", 0).stdout
 
 
 @pytest.mark.parametrize("memory", [[], ["--expert-cache", "1M"]], ids=["resident", "streamed"])

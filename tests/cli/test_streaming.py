@@ -14,7 +14,7 @@ from test_logits import GOLDEN, assert_within, first_file
 IDS = [(37 * i) % 251 for i in range(90)]
 MIB = 1 << 20
 WHOLE_GOLDEN = [name for name in GOLDEN if ":" not in name]
-NO_LANE = ["--cpu-experts", "off"]
+NO_OFFLOAD = ["--cpu-experts", "off"]
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def smallest_cache(sluice, model):
 @pytest.mark.parametrize("family", ["tiny", "glm52"])
 def test_streamed_logits_are_the_resident_bits(request, sluice, logits, device, family, chunk, count):
     model = request.getfixturevalue(family)
-    common = ["--device", device, "--chunk", chunk, *NO_LANE]
+    common = ["--device", device, "--chunk", chunk, *NO_OFFLOAD]
     resident = logits(model, IDS[:count], *common)
     least = smallest_cache(sluice, model)
     settings = [["--expert-cache", least], ["--expert-cache", "1M", "--verify-weights"]]
@@ -70,7 +70,7 @@ def test_full_size_experts_give_the_resident_bits_or_with_the_cpu_nearly(sluice,
     sluice("synth", "--like", "GLM-5.3-Flash-UD-Q2_K_XL", "--layers", 6, "--fold", 1, "--out", model)
     try:
         for chunk, count in [(1, 48), (600, 640)]:
-            common = [model, (IDS * 8)[:count], "--device", "cuda", "--chunk", chunk, *NO_LANE]
+            common = [model, (IDS * 8)[:count], "--device", "cuda", "--chunk", chunk, *NO_OFFLOAD]
             streamed = logits(*common, "--expert-cache", "400M", "--ram", "3G")
             assert np.array_equal(streamed, logits(*common))
         # The CPU is tried whatever its speed, but only where the cache has room for a layer's other misses.
@@ -86,7 +86,7 @@ def test_full_size_experts_give_the_resident_bits_or_with_the_cpu_nearly(sluice,
 
 
 def test_a_reply_is_the_same_and_ends_with_hit_rates(sluice, tiny, device):
-    run = ["run", "-m", tiny, "-p", "hello", "-n", 8, "--temp", 0, "--device", device, *NO_LANE]
+    run = ["run", "-m", tiny, "-p", "hello", "-n", 8, "--temp", 0, "--device", device, *NO_OFFLOAD]
     resident, streamed = sluice(*run), sluice(*run, "--expert-cache", "1M")
     assert streamed.stdout == resident.stdout and "experts" not in resident.stderr
     closing = streamed.stderr.splitlines()[-1]
@@ -95,7 +95,7 @@ def test_a_reply_is_the_same_and_ends_with_hit_rates(sluice, tiny, device):
 
 
 def test_trace_gives_each_layers_stages_and_tiers(sluice, tiny, device):
-    run = ["run", "-m", tiny, "-p", "hi", "-n", 2, "--temp", 0, "--device", device, *NO_LANE]
+    run = ["run", "-m", tiny, "-p", "hi", "-n", 2, "--temp", 0, "--device", device, *NO_OFFLOAD]
     traced = sluice(*run, "--trace", "--expert-cache", "1M")
     assert traced.stdout == sluice(*run).stdout
     last_step = traced.stderr.split("trace: decode step")[-1]
@@ -116,7 +116,7 @@ def card(request, sluice, build_dir):
     return lambda *args: sluice(*args, "--device", "cuda", **program)
 
 
-def logits_with_the_lane(sluice, card, model, tokens, out, chunk):
+def logits_with_offload(sluice, card, model, tokens, out, chunk):
     """Verifying fixes the CPU's share at half, so no clock decides whether it runs."""
     streaming = ["--expert-cache", smallest_cache(sluice, model), "--no-ssd-streaming"]
     options = [*streaming, "--verify-weights", "--trace", "--chunk", chunk]
@@ -125,9 +125,9 @@ def logits_with_the_lane(sluice, card, model, tokens, out, chunk):
 
 
 @pytest.mark.parametrize(("name", "chunk"), [("flash-iq", 1), ("flash-narrow", 3), ("dsa-narrow", 2)])
-def test_fixtures_pass_with_the_cpus_lane(sluice, card, models, tmp_path, name, chunk):
+def test_fixtures_pass_with_cpu_offload(sluice, card, models, tmp_path, name, chunk):
     case, out = models / name, tmp_path / "logits.npy"
-    logits_with_the_lane(sluice, card, first_file(case), case / "tokens.txt", out, chunk)
+    logits_with_offload(sluice, card, first_file(case), case / "tokens.txt", out, chunk)
     assert_within(np.load(case / "logits.npy"), np.load(out), "fast")
 
 
@@ -142,9 +142,9 @@ def test_fixtures_pass_with_the_cpus_lane(sluice, card, models, tmp_path, name, 
     ],
     indirect=["card"],
 )
-def test_golden_cases_pass_with_the_cpus_lane(sluice, card, shared, tmp_path, name, chunk):
+def test_golden_cases_pass_with_cpu_offload(sluice, card, shared, tmp_path, name, chunk):
     case, out = shared / "golden" / name, tmp_path / "logits.npy"
-    logits_with_the_lane(sluice, card, first_file(case), case / "tokens.txt", out, chunk)
+    logits_with_offload(sluice, card, first_file(case), case / "tokens.txt", out, chunk)
     command = [sys.executable, case.parent / "compare.py", case, out, "--tolerance", "fast"]
     verdict = subprocess.run(command, capture_output=True, text=True, check=False)
     assert verdict.returncode == 0, verdict.stdout + verdict.stderr
@@ -155,12 +155,12 @@ def test_the_closing_line_gives_the_cpus_share(sluice, card, tiny):
     run += ["--expert-cache", smallest_cache(sluice, tiny), "--no-ssd-streaming"]
     in_ram, by_cpu = re.search(r"([\d.]+)% in RAM \(([\d.]+)% by the CPU\)", card(*run).stderr).groups()
     assert 0 < float(by_cpu) <= float(in_ram)
-    assert "by the CPU" not in card(*run, *NO_LANE).stderr
+    assert "by the CPU" not in card(*run, *NO_OFFLOAD).stderr
 
 
 def test_the_plan_counts_on_the_cpu_only_where_experts_lie_in_ram(sluice, tiny):
     pc = ["--vram", "8G", "--ram", "8G", "--expert-cache", "1M"]
-    shared, alone = (plan_of(sluice, tiny, *pc, *more)["expected"] for more in ([], NO_LANE))
+    shared, alone = (plan_of(sluice, tiny, *pc, *more)["expected"] for more in ([], NO_OFFLOAD))
     assert shared["cpu_gb_s"] == 25 and "cpu_gb_s" not in alone
     for speed in ("decode_tok_s", "uniform_decode_tok_s"):
         assert alone[speed] < shared[speed] < 2 * alone[speed]

@@ -88,7 +88,7 @@ START_TEST(f16_arithmetic_rounds_once) {
     ck_assert_uint_eq(f16x2_fma(f16x2_pack(3, 3), f16x2_pack(683, 683), 0x80010001), f16x2_pack(2050, 2048));
     ck_assert_uint_eq(f16x2_mul(0x00030001, f16x2_pack(0.5f, 0.5f)), 0x00020000);
     ck_assert_uint_eq(f16x2_sub(f16x2_pack(65504, 1), f16x2_pack(-16, 1)), 0x00007c00);
-    ck_assert_uint_eq(pick_bytes(0x03820100, 0x07060504, 0x9a27), 0x00ff8207);
+    ck_assert_uint_eq(permute_bytes(0x03820100, 0x07060504, 0x9a27), 0x00ff8207);
 }
 END_TEST
 

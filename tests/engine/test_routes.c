@@ -11,16 +11,16 @@ static const model_config CONFIG = {
 
 START_TEST(uniform_picks_are_distinct_and_even) {
     enum { ROWS = 1500 };
-    static int32_t picks[LAYERS][ROWS][USED];
+    static int32_t expert_ids[LAYERS][ROWS][USED];
     sluice_error err;
     routes r;
     ASSERT_OK(routes_open(&r, &CONFIG, NULL, &err));
-    routes_next(&r, ROWS, &picks[0][0][0]);
+    routes_next(&r, ROWS, &expert_ids[0][0][0]);
     for (int layer = 1; layer < LAYERS; layer++) {
         int times[EXPERTS] = {0};
         for (int row = 0; row < ROWS; row++) {
             unsigned seen = 0;
-            for (int i = 0; i < USED; i++) seen |= 1u << picks[layer][row][i];
+            for (int i = 0; i < USED; i++) seen |= 1u << expert_ids[layer][row][i];
             ck_assert(__builtin_popcount(seen) == USED && seen < 1u << EXPERTS);
             for (int e = 0; e < EXPERTS; e++) times[e] += (int)(seen >> e & 1);
         }
@@ -58,13 +58,14 @@ START_TEST(a_trace_gives_row_0_to_the_expert_layers_and_starts_again) {
     routes r;
     const trace t = make_trace();
     ASSERT_OK(open_trace(&r, &t, sizeof t, &err));
-    int32_t picks[LAYERS][3][USED];
+    int32_t expert_ids[LAYERS][3][USED];
     for (int call = 0; call < 2; call++) {
-        routes_next(&r, 3, &picks[0][0][0]);
+        routes_next(&r, 3, &expert_ids[0][0][0]);
         for (int layer = 1; layer < LAYERS; layer++)
             for (int row = 0; row < 3; row++)
                 for (int i = 0; i < USED; i++)
-                    ck_assert_int_eq(picks[layer][row][i], t.pick[(3 * call + row) % STEPS][0][layer - 1][i]);
+                    ck_assert_int_eq(expert_ids[layer][row][i],
+                                     t.pick[(3 * call + row) % STEPS][0][layer - 1][i]);
     }
     routes_close(&r);
 }
@@ -81,13 +82,13 @@ START_TEST(drafts_take_the_traces_other_rows) {
     ASSERT_OK(open_trace(&r, &t, sizeof t, &err));
     ASSERT_FAILS(routes_check_drafts(&r, DRAFTS + 1, &err), SLUICE_E_FORMAT, "chooses expert 255");
     ASSERT_OK(routes_check_drafts(&r, DRAFTS, &err));
-    int32_t picks[LAYERS][STEPS][1 + DRAFTS][USED];
-    routes_next_with_drafts(&r, STEPS, DRAFTS, &picks[0][0][0][0]);
+    int32_t expert_ids[LAYERS][STEPS][1 + DRAFTS][USED];
+    routes_next_with_drafts(&r, STEPS, DRAFTS, &expert_ids[0][0][0][0]);
     for (int layer = 1; layer < LAYERS; layer++)
         for (int index = 0; index < STEPS; index++)
             for (int row = 0; row <= DRAFTS; row++)
                 for (int i = 0; i < USED; i++)
-                    ck_assert_int_eq(picks[layer][index][row][i], t.pick[index][row][layer - 1][i]);
+                    ck_assert_int_eq(expert_ids[layer][index][row][i], t.pick[index][row][layer - 1][i]);
     routes_close(&r);
 }
 END_TEST

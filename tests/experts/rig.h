@@ -12,7 +12,7 @@
 #include "runtime/experts/dispatch.h"
 #include "support/lazy_backend.h"
 
-enum { MOST_PICKS = 8192, WORKSPACE_BYTE = 0xb0 };
+enum { MOST_IDS = 8192, WORKSPACE_BYTE = 0xb0 };
 
 typedef struct {
     int layers, experts, used;
@@ -39,8 +39,8 @@ static struct {
     expert_store *store;
     expert_dispatch dispatch;
     step_hook inspector;
-    int32_t *device_picks; /* [layers][MOST_PICKS] */
-    uint8_t *runs;         /* the same shape: how often each pick was run */
+    int32_t *device_ids; /* [layers][MOST_PICKS] */
+    uint8_t *runs;       /* the same shape: how often each pick was run */
     uint64_t random;
     bool cpu_offload; /* of the next store */
 } rig;
@@ -90,9 +90,9 @@ static inline void check_experts(backend *cpu, const step *s, const experts_op *
     (void)cpu;
     const expert_layer *layer = &rig.layout.layer[op->hidden];
     for (int i = 0; i < s->rows * op->used; i++) {
-        const int expert = op->picks[i];
+        const int expert = op->expert_ids[i];
         if (expert_set_has(&op->deferred, expert)) continue;
-        rig.runs[op->hidden * MOST_PICKS + i]++;
+        rig.runs[op->hidden * MOST_IDS + i]++;
         for (int part = 0; part < EXPERT_PARTS; part++) {
             const uint64_t bytes = layer->stack[part]->bytes / op->experts;
             const void *address = op->table[expert].part[part];
@@ -121,13 +121,13 @@ static inline rig_plan rig_sizes(int device_percent, int ram_percent, int chunk_
 }
 
 static inline void rig_open(rig_plan sizes, int eager, rig_inspector *inspect) {
-    void *picks;
-    const size_t entries = (size_t)rig.layout.layers * MOST_PICKS;
+    void *expert_ids;
+    const size_t entries = (size_t)rig.layout.layers * MOST_IDS;
     rig.sizes = sizes;
     rig.be = lazy_backend_open(eager);
     lazy_state_of(rig.be)->experts = check_experts;
-    ASSERT_OK(device_allocate(rig.be->device, entries * sizeof(int32_t), &picks, &err));
-    rig.device_picks = picks;
+    ASSERT_OK(device_allocate(rig.be->device, entries * sizeof(int32_t), &expert_ids, &err));
+    rig.device_ids = expert_ids;
     rig.runs = malloc(entries);
     ck_assert_ptr_nonnull(rig.runs);
     const uint64_t store_bytes = sizes.store.region_bytes + store_table_bytes(&rig.layout);
@@ -159,7 +159,7 @@ static inline void rig_close(void) {
     dispatch_close(&rig.dispatch);
     gguf_watch_close(rig.watch);
     device_release(rig.be->device, rig.device_memory);
-    device_release(rig.be->device, rig.device_picks);
+    device_release(rig.be->device, rig.device_ids);
     backend_close(rig.be);
     free(rig.runs);
 }
@@ -170,8 +170,8 @@ static inline sluice_status rig_begin(const dispatch_step *next) {
     return dispatch_begin(&rig.dispatch, rig.store, &inspected, &err);
 }
 
-static inline int32_t *rig_picks(int layer) {
-    return rig.device_picks + (size_t)layer * MOST_PICKS;
+static inline int32_t *rig_ids(int layer) {
+    return rig.device_ids + (size_t)layer * MOST_IDS;
 }
 
 /* Distinct in each row, and from the first `among` experts. Low ids are likelier. */
@@ -179,10 +179,11 @@ static inline void rig_pick_randomly(int rows, int among) {
     const int used = rig.layout.used;
     for (int layer = 0; layer < rig.layout.layers; layer++)
         for (int i = 0; i < rows * used;) {
-            int32_t *picks = rig_picks(layer);
-            picks[i] = (int32_t)random_below(&rig.random, 1 + random_below(&rig.random, (uint32_t)among));
+            int32_t *expert_ids = rig_ids(layer);
+            expert_ids[i] =
+                (int32_t)random_below(&rig.random, 1 + random_below(&rig.random, (uint32_t)among));
             int first = i / used * used;
-            while (picks[first] != picks[i]) first++;
+            while (expert_ids[first] != expert_ids[i]) first++;
             i += first == i;
         }
 }
@@ -190,7 +191,7 @@ static inline void rig_pick_randomly(int rows, int among) {
 /* For one row: those that a store with no history fills last. */
 static inline void rig_pick_the_last(void) {
     for (int layer = 0; layer < rig.layout.layers; layer++)
-        for (int i = 0; i < rig.layout.used; i++) rig_picks(layer)[i] = rig.layout.experts - 1 - i;
+        for (int i = 0; i < rig.layout.used; i++) rig_ids(layer)[i] = rig.layout.experts - 1 - i;
 }
 
 static inline sluice_status rig_layers(const dispatch_step *next) {
@@ -200,9 +201,9 @@ static inline sluice_status rig_layers(const dispatch_step *next) {
         const experts_op op = {.hidden = layer,
                                .experts = rig.layout.experts,
                                .used = rig.layout.used,
-                               .picks = rig_picks(layer)};
-        memset(rig.runs + (size_t)layer * MOST_PICKS, 0, (size_t)rows * op.used);
-        dispatch_copy_ids(&rig.dispatch, op.picks);
+                               .expert_ids = rig_ids(layer)};
+        memset(rig.runs + (size_t)layer * MOST_IDS, 0, (size_t)rows * op.used);
+        dispatch_copy_ids(&rig.dispatch, op.expert_ids);
         dispatch_record_ids(&rig.dispatch);
         TRY(dispatch_layer(&rig.dispatch, layer, &(step){.rows = rows}, &op, &err));
     }
@@ -222,7 +223,7 @@ static inline sluice_status rig_run(dispatch_step next, uint64_t workspace_bytes
     TRY(status);
     for (int layer = next.first_layer; layer < next.end_layer; layer++)
         for (int i = 0; i < next.rows * rig.layout.used && layout_has_experts(&rig.layout, layer); i++)
-            if (rig.runs[layer * MOST_PICKS + i] != 1)
+            if (rig.runs[layer * MOST_IDS + i] != 1)
                 ck_abort_msg("a pick of layer %d did not run once", layer);
     for (uint64_t i = 0; i < workspace_bytes; i++)
         if (((const uint8_t *)rig.device_memory)[i] != WORKSPACE_BYTE)

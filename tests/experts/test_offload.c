@@ -87,7 +87,7 @@ static experts_op op_of(int layer) {
                         .used = USED,
                         .type = {TYPES[layer][0], TYPES[layer][1], TYPES[layer][2]},
                         .clamp = 1.5f,
-                        .picks = rig_picks(layer),
+                        .expert_ids = rig_ids(layer),
                         .x = device->x,
                         .out = device->out};
 }
@@ -99,7 +99,7 @@ static sluice_status run_layers(const step *st) {
         for (int i = 0; i < st->rows * HIDDEN; i++) device->input[layer][i] = random_signed(&rig.random);
         device_copy(rig.be->device, STREAM_COMPUTE, device->x, device->input[layer], x_bytes);
         device_fill(rig.be->device, STREAM_COMPUTE, device->out, 0xff, USED * x_bytes);
-        dispatch_copy_ids(&rig.dispatch, op.picks);
+        dispatch_copy_ids(&rig.dispatch, op.expert_ids);
         dispatch_record_ids(&rig.dispatch);
         TRY(dispatch_layer(&rig.dispatch, layer, st, &op, &err));
         device_copy(rig.be->device, STREAM_COMPUTE, device->result[layer], device->out, USED * x_bytes);
@@ -146,11 +146,11 @@ static sluice_status decode_randomly(int rows) {
     return run((dispatch_step){.decode = true, .rows = rows});
 }
 
-static uint64_t distinct_picks(int rows) {
+static uint64_t distinct_ids(int rows) {
     uint64_t count = 0;
     for (int layer = 0; layer < LAYERS; layer++) {
         unsigned seen = 0;
-        for (int i = 0; i < rows * USED; i++) seen |= 1u << rig_picks(layer)[i];
+        for (int i = 0; i < rows * USED; i++) seen |= 1u << rig_ids(layer)[i];
         count += __builtin_popcount(seen);
     }
     return count;
@@ -164,7 +164,7 @@ static sluice_status inspect_addresses(step_hook *hook, int layer, const step *s
     if (--inspections_left == 0) return FAIL(e, SLUICE_E_IO, "the inspector cannot read");
     TRY(device_synchronize(rig.be->device, STREAM_COMPUTE, e));
     for (int i = 0; i < s->rows * USED * EXPERT_PARTS; i++) {
-        const int expert = op->picks[i / EXPERT_PARTS], part = i % EXPERT_PARTS;
+        const int expert = op->expert_ids[i / EXPERT_PARTS], part = i % EXPERT_PARTS;
         if (expert_set_has(&op->deferred, expert)) continue;
         const void *address = op->table[expert].part[part];
         const uint64_t bytes = rig.layout.layer[layer].part_bytes[part];
@@ -186,7 +186,7 @@ START_TEST(every_pick_has_its_result_whatever_the_split) {
         fix_costs(exp2(4.0 * random_signed(&rig.random)));
         const int rows = i % 4 ? 1 : 1 + (int)random_below(&rig.random, DECODE_ROWS);
         ASSERT_OK(decode_randomly(rows));
-        picked += distinct_picks(rows);
+        picked += distinct_ids(rows);
         if (i % 12 > 0) continue;
         rig_pick_randomly(rig_prefetch_rows(), EXPERTS);
         ASSERT_OK(run((dispatch_step){.rows = rig_prefetch_rows() - (i > 0)}));
@@ -209,12 +209,12 @@ static uint8_t tier_of(int layer, int expert) {
 
 static void pick(int a, int b, int c, int d) {
     for (int layer = 0; layer < LAYERS; layer++)
-        memcpy(rig_picks(layer), (int32_t[USED]){a, b, c, d}, sizeof(int32_t[USED]));
+        memcpy(rig_ids(layer), (int32_t[USED]){a, b, c, d}, sizeof(int32_t[USED]));
 }
 
 static void warm(int a, int b, int c, int d, int tokens) {
-    const int32_t picks[LAYERS][USED] = {{a, b, c, d}, {a, b, c, d}, {a, b, c, d}};
-    for (int i = 0; i < tokens; i++) store_note_ids(rig.store, picks[0]);
+    const int32_t expert_ids[LAYERS][USED] = {{a, b, c, d}, {a, b, c, d}, {a, b, c, d}};
+    for (int i = 0; i < tokens; i++) store_note_ids(rig.store, expert_ids[0]);
 }
 
 /* One cold miss in each layer, so the CPU's speed alone says where it is cut. */

@@ -13,16 +13,16 @@ typedef struct {
     uint64_t hits, misses;
 } simulation;
 
-static bool is_among(const int32_t *picks, int expert) {
+static bool is_among(const int32_t *expert_ids, int expert) {
     for (int i = 0; i < USED; i++)
-        if (picks[i] == expert) return true;
+        if (expert_ids[i] == expert) return true;
     return false;
 }
 
-static void evict_coldest(simulation *s, int layer, const int32_t *picks) {
+static void evict_coldest(simulation *s, int layer, const int32_t *expert_ids) {
     int coldest = -1;
     for (int i = 0; i < ALL; i++) {
-        if (!s->cached[i] || (i % LAYERS == layer && is_among(picks, i / LAYERS))) continue;
+        if (!s->cached[i] || (i % LAYERS == layer && is_among(expert_ids, i / LAYERS))) continue;
         if (coldest < 0 || s->count[i] <= s->count[coldest]) coldest = i;
     }
     s->cached[MAX_OF(coldest, 0)] = false;
@@ -32,13 +32,13 @@ static void evict_coldest(simulation *s, int layer, const int32_t *picks) {
 static void simulate_token(simulation *s, bool fetches) {
     for (int i = 0; i < ALL; i++) s->count[i] *= pow(0.5, 1.0 / HALF_LIFE_TICKS);
     for (int layer = 0; layer < LAYERS; layer++)
-        for (const int32_t *pick = rig_picks(layer); pick < rig_picks(layer) + USED; pick++) {
+        for (const int32_t *pick = rig_ids(layer); pick < rig_ids(layer) + USED; pick++) {
             const int id = *pick * LAYERS + layer;
             s->count[id]++;
             if (!fetches) continue;
             *(s->cached[id] ? &s->hits : &s->misses) += 1;
             if (s->cached[id]) continue;
-            if (s->used_slots == s->slots) evict_coldest(s, layer, rig_picks(layer));
+            if (s->used_slots == s->slots) evict_coldest(s, layer, rig_ids(layer));
             s->cached[id] = true;
             s->used_slots++;
         }
@@ -58,8 +58,8 @@ static void pick_next_token(void) {
     for (int layer = 0; layer < LAYERS; layer++)
         for (int i = 0; i < USED; i++) {
             const int32_t fresh = (int32_t)random_below(&rig.random, 1 + random_below(&rig.random, EXPERTS));
-            if (random_below(&rig.random, 10) >= 3 && !is_among(rig_picks(layer), fresh))
-                rig_picks(layer)[i] = fresh;
+            if (random_below(&rig.random, 10) >= 3 && !is_among(rig_ids(layer), fresh))
+                rig_ids(layer)[i] = fresh;
         }
 }
 
@@ -70,10 +70,10 @@ START_TEST(misses_agree_with_a_simulation) {
     simulation s = {.slots = rig.sizes.store.slots[TIER_DEVICE].of[0]};
     rig_pick_randomly(1, EXPERTS);
     for (int token = 0; token < 200; token++) {
-        int32_t picks[LAYERS * USED];
+        int32_t expert_ids[LAYERS * USED];
         pick_next_token();
-        for (int i = 0; i < LAYERS * USED; i++) picks[i] = rig_picks(i / USED)[i % USED];
-        store_note_ids(rig.store, picks);
+        for (int i = 0; i < LAYERS * USED; i++) expert_ids[i] = rig_ids(i / USED)[i % USED];
+        store_note_ids(rig.store, expert_ids);
         simulate_token(&s, false);
     }
     ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));

@@ -142,7 +142,7 @@ START_TEST(no_machine_is_slower_for_it) {
 }
 END_TEST
 
-START_TEST(a_lane_rests_while_the_cpu_is_busy_and_then_returns) {
+START_TEST(offload_rests_while_the_cpu_is_busy_and_then_returns) {
     machine busy = H200;
     busy.stall_chance = _i ? 1 : 0.15;
     splitter s = splitter_measuring();
@@ -200,7 +200,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, one_row_comes_near_what_the_rates_allow, 0, 30);
     tcase_add_loop_test(cases, the_cost_of_further_rows_is_learnt, 0, 2);
     tcase_add_loop_test(cases, no_machine_is_slower_for_it, 0, 32);
-    tcase_add_loop_test(cases, a_lane_rests_while_the_cpu_is_busy_and_then_returns, 0, 2);
+    tcase_add_loop_test(cases, offload_rests_while_the_cpu_is_busy_and_then_returns, 0, 2);
     tcase_add_loop_test(cases, one_stall_at_any_time_is_forgotten, 0, 10);
     tcase_add_test(cases, the_cpu_joins_a_layer_that_reads_only_if_the_link_would_end_last);
     suite_add_tcase(suite, cases);

@@ -5,7 +5,7 @@ The others need no test: the compiler refuses more than 48 KiB, which every gene
 import subprocess
 from collections import Counter
 
-MOST_BYTES = {"sparse_attention": 1024, "embed": 1024, "matvec": 1024, "matmul": 2048}
+MOST_BYTES = {"sparse_attention": 1024, "embed": 1024, "gemv": 1024, "gemm": 2048}
 
 
 def test_static_arrays_leave_room(build_dir):
@@ -19,5 +19,5 @@ def test_static_arrays_leave_room(build_dir):
         if fields[3].strip() == "TLS" and fields[4].strip():  # the emulator's form of __shared__
             static_bytes[file] += int(fields[4], 16)
     assert dynamic == set(MOST_BYTES)
-    assert static_bytes["matmul"] > 0
+    assert static_bytes["gemm"] > 0
     assert {file: static_bytes[file] for file in dynamic if static_bytes[file] > MOST_BYTES[file]} == {}

@@ -106,9 +106,9 @@ class Request(BaseHTTPRequestHandler):
         if stop_after is not None:
             end, self.close_connection = min(end, start + stop_after), True
         for at in range(start, end if self.command == "GET" else start, 1 << 20):
-            piece = blob.read(at, min(end, at + (1 << 20)))
-            self.seen.sent += len(piece)
-            self.wfile.write(piece)
+            chunk = blob.read(at, min(end, at + (1 << 20)))
+            self.seen.sent += len(chunk)
+            self.wfile.write(chunk)
         return True
 
 

@@ -190,7 +190,7 @@ static const struct {
     {&dsa_keys, "rope.scaling.type='yarn", SLUICE_E_UNSUPPORTED, "rope.scaling.type is \"yarn\""},
     {&dsa_keys, "rope.scaling.factor=4.", SLUICE_E_UNSUPPORTED, "rope.scaling.factor is 4"},
     {&dsa_keys, "rope.freq_base=inf.", SLUICE_E_FORMAT, "rope.freq_base is inf"},
-    {&dsa_keys, "nextn_predict_layers=", SLUICE_E_FORMAT, "would run draft block 78 as a layer"},
+    {&dsa_keys, "nextn_predict_layers=", SLUICE_E_FORMAT, "would run MTP head 78 as a layer"},
 };
 
 START_TEST(what_cannot_be_run_is_refused_by_key_and_value) {

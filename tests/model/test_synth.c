@@ -158,7 +158,7 @@ START_TEST(folded_layers_share_experts_of_the_same_type) {
     ck_assert_uint_lt(gguf_shard_bytes(file, 0), 36 * GIB);
     open_header((sluice_synth_options){.size = sizeof(sluice_synth_options),
                                        .like = FLASH,
-                                       .fold = 2}); /* layer 11 and the draft block have other types */
+                                       .fold = 2}); /* layer 11 and the MTP head have other types */
     ck_assert(distinct_experts(EXPERT_UP) == 4 && distinct_experts(EXPERT_DOWN) == 4);
 }
 END_TEST

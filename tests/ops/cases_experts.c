@@ -18,13 +18,13 @@ static void random_order(trial *t, int32_t order[MAX_EXPERTS], int experts) {
     shuffle(t, order, experts);
 }
 
-static int32_t *random_picks(trial *t, int experts, int used) {
-    int32_t *picks = new_rows(t, "picks", INPUT, used * sizeof *picks), order[MAX_EXPERTS];
+static int32_t *random_ids(trial *t, int experts, int used) {
+    int32_t *expert_ids = new_rows(t, "expert_ids", INPUT, used * sizeof *expert_ids), order[MAX_EXPERTS];
     for (int64_t row = 0; row < t->step.rows; row++) {
         random_order(t, order, experts);
-        memcpy(picks + row * used, order, used * sizeof *picks);
+        memcpy(expert_ids + row * used, order, used * sizeof *expert_ids);
     }
-    return picks;
+    return expert_ids;
 }
 
 typedef enum {
@@ -50,7 +50,7 @@ static expert_address *place_experts(trial *t, const experts_op *op) {
     enum { STORED = 23 };
     int place[MAX_EXPERTS] = {0}, picked = 0; /* counted from 1 */
     for (int pair = 0; pair < t->step.rows * op->used; pair++)
-        if (!place[op->picks[pair]]) place[op->picks[pair]] = ++picked;
+        if (!place[op->expert_ids[pair]]) place[op->expert_ids[pair]] = ++picked;
 
     expert_address *table = new_array(t, "table", ADDRESSES, op->experts * sizeof *table);
     const int64_t weights = (int64_t)op->hidden * op->width;
@@ -82,10 +82,10 @@ static float *expert_input(trial *t, const experts_shape *shape) {
     return x;
 }
 
-static void crowd(const trial *t, int32_t *picks, int used) {
-    const int32_t favourite = picks[0];
+static void crowd(const trial *t, int32_t *expert_ids, int used) {
+    const int32_t favourite = expert_ids[0];
     for (int64_t row = 0; row < t->step.rows; row++) {
-        int32_t *own = picks + row * used, *place = own + row % used;
+        int32_t *own = expert_ids + row * used, *place = own + row % used;
         for (int i = 0; i < used; i++)
             if (own[i] == favourite) place = own + i;
         *place = favourite;
@@ -104,21 +104,21 @@ static void experts_case(trial_suite *suite, trial_size size, layout rows, const
                      quant_name(shape->type[EXPERT_GATE]), quant_name(shape->type[EXPERT_DOWN]), shape->width,
                      shape->hidden))
         return;
-    int32_t *picks = random_picks(&t, shape->experts, shape->used);
-    if (shape->twist == CROWDED) crowd(&t, picks, shape->used);
+    int32_t *expert_ids = random_ids(&t, shape->experts, shape->used);
+    if (shape->twist == CROWDED) crowd(&t, expert_ids, shape->used);
     operation call = {OP_EXPERTS, .experts = {.hidden = shape->hidden,
                                               .width = shape->width,
                                               .experts = shape->experts,
                                               .used = shape->used,
                                               .clamp = shape->clamp,
-                                              .picks = picks,
+                                              .expert_ids = expert_ids,
                                               .x = expert_input(&t, shape)}};
     experts_op *op = &call.experts;
     memcpy(op->type, shape->type, sizeof op->type);
     op->out = new_rows(&t, "out", OUTPUT, sizeof(float) * op->used * op->hidden);
     expert_address *table = place_experts(&t, op);
     op->table = table;
-    const int32_t missing = picks[0];
+    const int32_t missing = expert_ids[0];
     if (shape->twist == ABSENT || shape->twist == DEFERRED) table[missing] = (expert_address){0};
     if (shape->twist == DEFERRED) expert_set_add(&op->deferred, missing);
 
@@ -130,7 +130,7 @@ static void experts_case(trial_suite *suite, trial_size size, layout rows, const
             expect_rows(&t, op->out, (int64_t)t.step.rows * op->used, op->hidden, experts_bound(&t));
         }
         for (int64_t pair = 0; shape->twist == ABSENT && pair < (int64_t)t.step.rows * op->used; pair++)
-            if (picks[pair] != missing)
+            if (expert_ids[pair] != missing)
                 expect_rows(&t, op->out + pair * op->hidden, 1, op->hidden, experts_bound(&t));
         if (shape->twist == IN_TWO_CALLS) expect_same_in_two_calls(&t, &call);
     }
@@ -224,8 +224,8 @@ static float *router_logits(trial *t, const float *bias, int experts, route_twis
     return logits;
 }
 
-static void expect_valid_picks(trial *t, const route_op *op, int64_t row) {
-    const int32_t *got = result_of(t, op->picks + row * op->used);
+static void expect_valid_ids(trial *t, const route_op *op, int64_t row) {
+    const int32_t *got = result_of(t, op->expert_ids + row * op->used);
     expert_set seen = {0};
     for (int i = 0; i < op->used; i++)
         if (got[i] < 0 || got[i] >= op->experts || expert_set_has(&seen, got[i]))
@@ -247,15 +247,15 @@ static void route_case(trial_suite *suite, trial_size size, layout rows, int exp
                                           .scale = 2.5f,
                                           .logits = router_logits(&t, bias, experts, twist)}};
     route_op *op = &call.route;
-    op->forced = twist == FORCED ? random_picks(&t, experts, used) : NULL;
-    op->picks = new_rows(&t, "picks", OUTPUT, used * sizeof(int32_t));
+    op->forced = twist == FORCED ? random_ids(&t, experts, used) : NULL;
+    op->expert_ids = new_rows(&t, "expert_ids", OUTPUT, used * sizeof(int32_t));
     op->weights = new_rows(&t, "weights", OUTPUT, used * sizeof(float));
     t.bytes_moved = (double)sizeof(float) * t.step.rows * experts;
     if (trial_run(&t, &call, 0)) {
         const int64_t bad_rows = twist == NOT_FINITE ? 2 : 0, good_rows = t.step.rows - bad_rows;
         expect_faults(&t, 0, bad_rows ? FAULT_NOT_FINITE : 0);
-        for (int64_t row = 0; row < bad_rows; row++) expect_valid_picks(&t, op, row);
-        expect_equal(&t, op->picks + bad_rows * used, good_rows * used);
+        for (int64_t row = 0; row < bad_rows; row++) expect_valid_ids(&t, op, row);
+        expect_equal(&t, op->expert_ids + bad_rows * used, good_rows * used);
         expect_rows(&t, op->weights + bad_rows * used, good_rows, used, F32_BOUND);
     }
     trial_end(&t);

@@ -1,4 +1,4 @@
-/* Kimi Delta Attention. Cases are also run in pieces, which holds chunks against the whole. */
+/* Kimi Delta Attention. Cases are also run in chunks, which holds chunks against the whole. */
 #include <math.h>
 
 #include "base/arith.h"

@@ -23,9 +23,10 @@ enum { GATE_FLOATS = sizeof(hc_gates) / sizeof(float) };
 static void add_result(trial *t, residual_op *op, result_mode mode, float deviation) {
     if (mode == BRANCH || mode == BOTH) op->branch = random_rows(t, "branch", INPUT, op->hidden, deviation);
     if (mode == EXPERT_SUM || mode == BOTH) {
-        op->picks = mode == BOTH ? MODEL_EXPERTS_USED : 3;
-        op->expert_out = random_rows(t, "expert_out", INPUT, (int64_t)op->picks * op->hidden, deviation);
-        op->pick_weights = random_rows(t, "pick_weights", INPUT, op->picks, 0.3f);
+        op->experts_used = mode == BOTH ? MODEL_EXPERTS_USED : 3;
+        op->expert_out =
+            random_rows(t, "expert_out", INPUT, (int64_t)op->experts_used * op->hidden, deviation);
+        op->expert_weights = random_rows(t, "expert_weights", INPUT, op->experts_used, 0.3f);
     }
     if (op->streams == 1) return;
     op->gates = new_rows(t, "gates", OUTPUT, sizeof(hc_gates));
@@ -61,7 +62,7 @@ static void residual_case(trial_suite *suite, trial_size size, layout rows, resi
     }
     op->norm = random_floats(&t, "norm", op->hidden, 1, 0.2f);
     op->x = new_rows(&t, "x", OUTPUT, op->hidden * sizeof(float));
-    const int row_vectors = 2 * op->streams + op->picks + (op->branch != NULL) + 1;
+    const int row_vectors = 2 * op->streams + op->experts_used + (op->branch != NULL) + 1;
     t.bytes_moved = 4.0 * op->hidden * (t.step.rows * row_vectors + (op->hc.fn ? HC_GATES * HC_STREAMS : 0));
 
     if (trial_run(&t, &call, residual_scratch_bytes(t.step.rows, op->hidden))) {

@@ -133,29 +133,29 @@ static void check_inputs(trial *t) {
 }
 
 /* Loads rows [first, first + count) as a step of their own, and returns it. */
-static step load_piece(trial *t, int first, int count) {
+static step load_chunk(trial *t, int first, int count) {
     for (const trial_array *a = t->array; a < t->array + t->arrays; a++) {
         if (a->row_bytes == 0) continue;
         poison(t, on_device(t, a, 0), a->bytes);
         move(t, on_device(t, a, 0), (a->before ? a->before : a->host) + first * a->row_bytes,
              count * a->row_bytes);
     }
-    step piece = t->step;
-    piece.rows = count;
-    piece.segments = piece.max_length = 0;
+    step chunk = t->step;
+    chunk.rows = count;
+    chunk.segments = chunk.max_length = 0;
     step_segment segments[MAX_RUNS];
-    step_row *rows = memcpy(must_allocate(count * sizeof *rows), piece.row + first, count * sizeof *rows);
+    step_row *rows = memcpy(must_allocate(count * sizeof *rows), chunk.row + first, count * sizeof *rows);
     for (int i = 0; i < count; i++) {
         if (i == 0 || rows[i].sequence != rows[i - 1].sequence)
-            segments[piece.segments++] = (step_segment){rows[i].sequence, rows[i].position, 0, i, 0};
-        rows[i].segment = piece.segments - 1;
+            segments[chunk.segments++] = (step_segment){rows[i].sequence, rows[i].position, 0, i, 0};
+        rows[i].segment = chunk.segments - 1;
         segments[rows[i].segment].count++;
-        piece.max_length = MAX_OF(piece.max_length, rows[i].position + 1);
+        chunk.max_length = MAX_OF(chunk.max_length, rows[i].position + 1);
     }
-    move(t, on_device(t, array_holding(t, piece.row), 0), rows, count * sizeof *rows);
-    move(t, on_device(t, array_holding(t, piece.segment), 0), segments, piece.segments * sizeof *segments);
+    move(t, on_device(t, array_holding(t, chunk.row), 0), rows, count * sizeof *rows);
+    move(t, on_device(t, array_holding(t, chunk.segment), 0), segments, chunk.segments * sizeof *segments);
     free(rows);
-    return piece;
+    return chunk;
 }
 
 static void expect_unchanged_result(trial *t, const trial_array *a, uint64_t offset, uint64_t bytes,
@@ -169,7 +169,7 @@ static void expect_unchanged_result(trial *t, const trial_array *a, uint64_t off
     free(now);
 }
 
-/* Runs the step again from the first state, as the pieces between `cuts`, which end at the last row. */
+/* Runs the step again from the first state, as the chunks between `cuts`, which end at the last row. */
 static void repeat(trial *t, const operation *ops, int count, const int *cuts, const char *how) {
     const trial_array *end = t->array + t->arrays, *faults = array_holding(t, t->step.faults);
     for (const trial_array *a = t->array; a < end; a++)
@@ -177,10 +177,10 @@ static void repeat(trial *t, const operation *ops, int count, const int *cuts, c
     for (int first = 0; first < t->step.rows && trial_ok(t); first = *cuts++) {
         const int rows = *cuts - first;
         if (rows == 0) continue;
-        const step piece = load_piece(t, first, rows);
+        const step chunk = load_chunk(t, first, rows);
         for (int i = 0; i < count; i++) {
             poison(t, on_device(t, scratch_of(t), 0), scratch_of(t)->bytes);
-            perform_on_device(t, piece, ops[i], 0);
+            perform_on_device(t, chunk, ops[i], 0);
         }
         for (const trial_array *a = t->array; a < end; a++)
             if (a->role == OUTPUT && a->row_bytes > 0)
@@ -255,7 +255,7 @@ bool trial_run(trial *t, const operation *op, uint64_t scratch_bytes) {
     backend_run(reference, &t->step, op);
     expect_equal(t, t->step.faults, t->step.segments);
     const int rows = t->step.rows, cuts[] = {rows / 3, rows / 3 + 1, rows};
-    const bool pieces_add_up = !t->step.segment[0].tentative; /* or one leaves no state for the next */
-    if (rows > 1 && pieces_add_up && !t->whole_only) repeat(t, op, 1, cuts, "when the step is cut up");
+    const bool chunks_add_up = !t->step.segment[0].tentative; /* or one leaves no state for the next */
+    if (rows > 1 && chunks_add_up && !t->whole_only) repeat(t, op, 1, cuts, "when the step is cut up");
     return true;
 }

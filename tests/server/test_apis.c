@@ -34,8 +34,8 @@ static void read_task(task *t, const api *from, const char *body) {
     buffer_free(&json);
 }
 
-static void assert_holds(const buffer *text, const char *piece) {
-    buffer wanted = with_quotes(piece);
+static void assert_holds(const buffer *text, const char *excerpt) {
+    buffer wanted = with_quotes(excerpt);
     ck_assert_msg(strstr(buffer_span(text).data, wanted.data), "%s lacks %s", text->data, wanted.data);
     buffer_free(&wanted);
 }

@@ -286,7 +286,7 @@ def test_markdown(visit, demo):
     assert all("x" in html for html in rendered(page, *runs))
 
 
-def test_markdown_in_pieces_equals_the_whole_and_loses_no_word(visit, demo):
+def test_markdown_in_chunks_equals_the_whole_and_loses_no_word(visit, demo):
     rng = random.Random(1)
     marks = [
         "\n",
@@ -307,17 +307,17 @@ def test_markdown_in_pieces_equals_the_whole_and_loses_no_word(visit, demo):
         "\\",
     ]
     texts = [[rng.choice([*marks, *[f"w{i};"] * 6]) for i in range(40)] for _ in range(200)]
-    body = """return values.map((pieces) => {
+    body = """return values.map((chunks) => {
         const [grown, whole] = [document.createElement("div"), document.createElement("div")];
-        pieces.forEach((_, i) => module.showMarkdown(grown, pieces.slice(0, i + 1).join("")));
-        module.showMarkdown(whole, pieces.join(""));
+        chunks.forEach((_, i) => module.showMarkdown(grown, chunks.slice(0, i + 1).join("")));
+        module.showMarkdown(whole, chunks.join(""));
         return [grown.innerHTML, whole.innerHTML];
     })"""
-    for pieces, (grown, whole) in zip(
+    for chunks, (grown, whole) in zip(
         texts, visit(demo).with_module("markdown.js", body, *texts), strict=True
     ):
         assert grown == whole
-        assert re.findall(r"w\d+;", whole) == [piece for piece in pieces if piece[0] == "w"]
+        assert re.findall(r"w\d+;", whole) == [chunk for chunk in chunks if chunk[0] == "w"]
 
 
 def test_copying_a_reply(visit, demo):

@@ -7,7 +7,7 @@ import pytest
 @pytest.mark.parametrize("name", ["flash-narrow/model-00001-of-00003.gguf", "dsa-narrow/model.gguf"])
 def test_neither_memory_nor_a_restart_changes_a_logprob(serve, repo, tmp_path, device, name):
     ids = [i * 37 % 251 for i in range(540)]
-    lengths = [20, 63, 66, 130, 513, 540]  # each remainder of 4, and the ends of a page and of a stored piece
+    lengths = [20, 63, 66, 130, 513, 540]  # each remainder of 4, and the ends of a page and of a stored node
 
     def session(*options):
         model = repo / "tests" / "fixtures" / "models" / name

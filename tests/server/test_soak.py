@@ -44,12 +44,12 @@ def read_slowly(server, rng, api, case):
 
 
 def write_slowly(server, rng, api, case):
-    def pieces(data):
+    def chunks(data):
         for start in range(0, len(data), 100):
             time.sleep(rng.random() * 0.005)
             yield data[start : start + 100]
 
-    connection = server.send(api.path, pieces(json.dumps(case_body(api, case)).encode()))
+    connection = server.send(api.path, chunks(json.dumps(case_body(api, case)).encode()))
     check_case(api.read(finish(connection)[1]), case)
 
 

@@ -368,8 +368,8 @@ class Messages(Api):
             if block is None:
                 block = event["content_block"]
             elif event["type"] == "content_block_delta":
-                ((key, piece),) = (pair for pair in event["delta"].items() if pair[0] != "type")
-                block[key] = block.get(key, "") + piece
+                ((key, chunk),) = (pair for pair in event["delta"].items() if pair[0] != "type")
+                block[key] = block.get(key, "") + chunk
             else:
                 blocks.append(block)
                 block = None

@@ -1,5 +1,5 @@
 /* ptx.cuh - every machine instruction that the portable kernels ask for by name. All exist from sm_80 on, but
- * for those of the copy engine and of overlapped launches, which do nothing before sm_90. The test emulator
+ * for those of TMA and of PDL, which do nothing before sm_90. The test emulator
  * replaces this file.
  *
  * An f16x2 is two f16 values in a word, the first in the low half. */
@@ -50,7 +50,7 @@ DEVICE f16x2 f16x2_fma(f16x2 a, f16x2 b, f16x2 c) {
 
 /* Byte i of the result is byte (nibble i of `selector`) of the eight in `high:low`. A nibble's top bit
  * turns that byte into eight copies of its own top bit. */
-DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t r;
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(low), "r"(high), "r"(selector));
     return r;
@@ -228,7 +228,7 @@ DEVICE void sync_first_warps(int warps) {
     asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory");
 }
 
-/* ---- The copy engine, from sm_90 on. Addresses and sizes are multiples of 16. */
+/* ---- Bulk copies (TMA), from sm_90 on. Addresses and sizes are multiples of 16. */
 
 #if __CUDA_ARCH__ >= 900
 constexpr bool HAS_BULK_COPIES = true;

@@ -61,7 +61,7 @@ static sluice_status read_chosen(verifier *v, int layer, const step *s, const ex
     const int32_t *id = (const int32_t *)v->in_memory;
     for (int64_t done = 0; done < ids; done += at_once) {
         const int64_t count = MIN_OF(ids - done, at_once);
-        TRY(device_copy_now(v->stage->device, v->in_memory, op->picks + done, count * sizeof *id, err));
+        TRY(device_copy_now(v->stage->device, v->in_memory, op->expert_ids + done, count * sizeof *id, err));
         for (int64_t i = 0; i < count; i++) {
             if (id[i] < 0 || id[i] >= op->experts)
                 return FAIL(err, SLUICE_E_DEVICE, "the router of layer %d chose expert %d, of %d", layer,

@@ -303,11 +303,11 @@ void quant_unpack(quant_type type, const void *blocks, quant_group *out, int64_t
 }
 
 static void decode_blocks(quant_type type, const uint8_t *blocks, float *restrict out, int64_t weights) {
-    enum { PIECE = 1024 }; /* whole blocks of any format */
-    const uint64_t piece_bytes = quant_bytes(type, PIECE);
-    quant_group groups[PIECE / QUANT_GROUP] = {0};
-    for (; weights > 0; weights -= PIECE, blocks += piece_bytes) {
-        const int64_t count = MIN_OF(weights, PIECE);
+    enum { CHUNK = 1024 }; /* whole blocks of any format */
+    const uint64_t chunk_bytes = quant_bytes(type, CHUNK);
+    quant_group groups[CHUNK / QUANT_GROUP] = {0};
+    for (; weights > 0; weights -= CHUNK, blocks += chunk_bytes) {
+        const int64_t count = MIN_OF(weights, CHUNK);
         quant_unpack(type, blocks, groups, count);
         for (const quant_group *g = groups; g < groups + count / QUANT_GROUP; g++, out += QUANT_GROUP)
 #pragma GCC unroll 1 /* unrolled first, the loop would not be vectorised */

@@ -16,7 +16,7 @@ void glm_read_trunk(model_config *c, metadata *m) {
                    c->layers);
     if (layer_has_tensor(m, c->layers - 1, "nextn.eh_proj.weight"))
         key_refuse(m, SLUICE_E_FORMAT, "nextn_predict_layers",
-                   "is %d, which would run draft block %d as a layer", c->draft_layers, c->layers - 1);
+                   "is %d, which would run MTP head %d as a layer", c->draft_layers, c->layers - 1);
     /* The draft layer is sometimes stripped from a file whose keys still count it. */
     if (!layer_has_tensor(m, c->layers, "nextn.eh_proj.weight") &&
         !layer_has_tensor(m, c->layers, "attn_norm.weight"))

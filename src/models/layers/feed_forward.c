@@ -110,7 +110,7 @@ static void route(const layer_pass *l, const activations *a) {
         .bias = l->w[ROUTER_BIAS].data,
         .normalize = l->self->feed_forward.normalize,
         .scale = l->self->feed_forward.expert_scale,
-        .picks = a->expert_ids,
+        .expert_ids = a->expert_ids,
         .weights = a->expert_weights,
     };
     add_op(l, "routing", (operation){.kind = OP_ROUTE, .route = op});
@@ -125,7 +125,7 @@ static void run_experts(const layer_pass *l, const activations *a) {
         .used = l->model->experts_used,
         .type = {l->w[EXPERTS_GATE].type, l->w[EXPERTS_UP].type, l->w[EXPERTS_DOWN].type},
         .clamp = l->self->feed_forward.expert_clamp,
-        .picks = a->expert_ids,
+        .expert_ids = a->expert_ids,
         .x = l->work->x,
         .out = a->expert_out,
         .independent = true,

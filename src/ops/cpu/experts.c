@@ -14,7 +14,7 @@ static void route_row(void *context, int64_t row, int worker) {
     const cpu_call *call = context;
     const route_op *op = call->op;
     const float *logits = op->logits + row * op->experts;
-    int32_t *picks = op->picks + row * op->used;
+    int32_t *expert_ids = op->expert_ids + row * op->used;
     float *weights = op->weights + row * op->used;
 
     uint64_t ranks[MAX_EXPERTS];
@@ -28,8 +28,8 @@ static void route_row(void *context, int64_t row, int worker) {
         uint64_t best = 0;
         for (int e = 0; e < op->experts; e++) best = MAX_OF(best, ranks[e]);
         ranks[ranked_index(best)] = 0;
-        picks[i] = op->forced ? op->forced[row * op->used + i] : ranked_index(best);
-        total += weights[i] = sigmoid(logits[picks[i]]);
+        expert_ids[i] = op->forced ? op->forced[row * op->used + i] : ranked_index(best);
+        total += weights[i] = sigmoid(logits[expert_ids[i]]);
     }
     for (int i = 0; i < op->used; i++)
         weights[i] = (op->normalize ? weights[i] / (total + ROUTER_SUM_EPS) : weights[i]) * op->scale;

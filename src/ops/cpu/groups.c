@@ -13,7 +13,7 @@ expert_groups group_pairs(const step *s, const experts_op *op, arena *scratch) {
     int32_t count[MAX_EXPERTS], next[MAX_EXPERTS];
     memset(count, 0, op->experts * sizeof *count);
     for (int32_t pair = 0; pair < pairs; pair++) {
-        const int32_t expert = op->picks[pair];
+        const int32_t expert = op->expert_ids[pair];
         if (expert_set_has(&op->deferred, expert)) continue;
         if (op->table[expert].part[EXPERT_GATE])
             count[expert]++;
@@ -27,6 +27,6 @@ expert_groups group_pairs(const step *s, const experts_op *op, arena *scratch) {
         sorted.pair_count += count[expert];
     }
     for (int32_t pair = 0; pair < pairs; pair++)
-        if (count[op->picks[pair]] > 0) sorted.pairs[next[op->picks[pair]]++] = pair;
+        if (count[op->expert_ids[pair]] > 0) sorted.pairs[next[op->expert_ids[pair]]++] = pair;
     return sorted;
 }

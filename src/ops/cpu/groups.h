@@ -1,4 +1,4 @@
-/* groups.h - sorts a step's picks by expert. A "pair" is one pick of one row: row * used + pick. */
+/* groups.h - sorts a step's rows by expert. A "pair" is a row and one of its experts: row * used + rank. */
 #ifndef SLUICE_OPS_CPU_GROUPS_H
 #define SLUICE_OPS_CPU_GROUPS_H
 
@@ -16,7 +16,7 @@ typedef struct {
     int32_t *pairs;
 } expert_groups;
 
-/* Raises the fault of each pick that is absent. */
+/* Raises the fault of each expert that is absent. */
 expert_groups group_pairs(const step *s, const experts_op *op, arena *scratch);
 
 static inline matrix expert_matrix(const experts_op *op, int32_t expert, int part) {

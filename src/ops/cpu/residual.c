@@ -7,8 +7,8 @@
 
 static float result_at(const residual_op *op, int64_t row, int channel) {
     float sum = 0;
-    for (int64_t pick = row * op->picks; pick < (row + 1) * op->picks; pick++)
-        sum += op->pick_weights[pick] * op->expert_out[pick * op->hidden + channel];
+    for (int64_t i = row * op->experts_used; i < (row + 1) * op->experts_used; i++)
+        sum += op->expert_weights[i] * op->expert_out[i * op->hidden + channel];
     return op->branch ? sum + op->branch[row * op->hidden + channel] : sum;
 }
 
@@ -77,7 +77,7 @@ static void residual_row(void *context, int64_t row, int worker) {
     const cpu_call *call = context;
     const residual_op *op = call->op;
     float *streams = op->residual + row * op->streams * op->hidden, *x = op->x + row * op->hidden;
-    if (op->picks > 0 || op->branch) add_result(op, row, streams);
+    if (op->experts_used > 0 || op->branch) add_result(op, row, streams);
 
     float pre[HC_STREAMS];
     for (int i = 0; i < HC_STREAMS; i++) pre[i] = 1.0f / (float)op->streams;

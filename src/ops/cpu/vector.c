@@ -47,14 +47,14 @@ void cache_load(const void *cache, quant_type type, int64_t row, float *values, 
 }
 
 void multiply_rows(const matrix *w, int first_row, const vector_batch *batch) {
-    enum { PIECE = 1024 }; /* weights decoded at a time: whole blocks of any format */
-    const uint64_t row_bytes = quant_bytes(w->type, w->cols), piece_bytes = quant_bytes(w->type, PIECE);
+    enum { CHUNK = 1024 }; /* weights decoded at a time: whole blocks of any format */
+    const uint64_t row_bytes = quant_bytes(w->type, w->cols), chunk_bytes = quant_bytes(w->type, CHUNK);
     for (int row = first_row; row < MIN_OF(first_row + TASK_ROWS, w->rows); row++) {
         const uint8_t *blocks = (const uint8_t *)w->data + row * row_bytes;
-        float weights[PIECE], sum[BATCH_VECTORS] = {0};
-        for (int col = 0; col < w->cols; col += PIECE) {
-            const int count = MIN_OF(PIECE, w->cols - col);
-            quant_decode(w->type, blocks + col / PIECE * piece_bytes, weights, count);
+        float weights[CHUNK], sum[BATCH_VECTORS] = {0};
+        for (int col = 0; col < w->cols; col += CHUNK) {
+            const int count = MIN_OF(CHUNK, w->cols - col);
+            quant_decode(w->type, blocks + col / CHUNK * chunk_bytes, weights, count);
             for (int v = 0; v < batch->count; v++) sum[v] += dot(weights, batch->x[v] + col, count);
         }
         for (int v = 0; v < batch->count; v++) batch->y[v][row] = sum[v];

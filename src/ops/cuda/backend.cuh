@@ -31,12 +31,12 @@ void launch(cuda_backend *cuda, void (*kernel)(uint64_t *, Args), launch_shape s
     launch(cuda->gpu, kernel, shape, args);
 }
 
-/* Bounds for a kernel that must fit beside a block of matvec.cu, which leaves 7,168 registers for every four
+/* Bounds for a kernel that must fit beside a block of gemv.cu, which leaves 7,168 registers for every four
  * warps. Older toolkits cannot ask for that, and there the next kernel starts later. */
 #if CUDART_VERSION >= 12040
-#define BESIDE_MATVEC(threads) __maxnreg__(7168 * 4 / (threads))
+#define BESIDE_GEMV(threads) __maxnreg__(7168 * 4 / (threads))
 #else
-#define BESIDE_MATVEC(threads) __launch_bounds__(threads)
+#define BESIDE_GEMV(threads) __launch_bounds__(threads)
 #endif
 
 /* A decode step's small kernels end sooner than the next can get ready, so they let it start at once. */
@@ -64,7 +64,7 @@ void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op);
 void prefill_kda(cuda_backend *cuda, const step *s, const kda_op *op);
 
 /* Whether the next kernel can read, before it waits, all but the results of a projection or of experts. */
-static inline bool follows_matvec(const cuda_backend *cuda) {
+static inline bool follows_gemv(const cuda_backend *cuda) {
     return cuda->gpu->primary_shared_bytes > 0;
 }
 

@@ -44,7 +44,7 @@ struct span_view {
 };
 
 DEVICE uint32_t byte_of(uint32_t word, int index) {
-    return pick_bytes(word, 0, 0x4440 + index);
+    return permute_bytes(word, 0, 0x4440 + index);
 }
 
 /* By the multiplier, which has less to do here than the unit that shifts. */
@@ -124,7 +124,8 @@ struct group<QUANT_Q5_0> : plain_group<1, 16> {
 struct iq4_group : plain_group<1, 0> {
     /* Four values, by their places in a half of the table, and by which half. */
     DEVICE uint32_t four(uint4 table, uint32_t places, uint32_t halves) {
-        return pick_bytes(pick_bytes(table.x, table.y, places), pick_bytes(table.z, table.w, places), halves);
+        return permute_bytes(permute_bytes(table.x, table.y, places), permute_bytes(table.z, table.w, places),
+                             halves);
     }
     MEMBER void look_up(const uint32_t (&bytes)[4], uint4 table) {
 #pragma unroll
@@ -132,8 +133,8 @@ struct iq4_group : plain_group<1, 0> {
             const uint32_t places = bytes[k] & 0x77777777, halves = 0x32103210 | (bytes[k] >> 1 & 0x44444444);
             const uint32_t first = four(table, places, halves),
                            second = four(table, high_half(places), high_half(halves));
-            q[k] = pick_bytes(first, second, 0x6420);
-            q[k + 4] = pick_bytes(first, second, 0x7531);
+            q[k] = permute_bytes(first, second, 0x6420);
+            q[k + 4] = permute_bytes(first, second, 0x7531);
         }
     }
 };
@@ -212,7 +213,7 @@ struct q4_group : offset_group<1, ZERO> {
         const uint4 head = span.field<uint4>(0);
         const uint32_t steps = t < 2 ? head.y : (head.w & 0x0f0f0f0f) | (head.y >> 2 & 0x30303030);
         const uint32_t minimums = t < 2 ? head.z : (head.w >> 4 & 0x0f0f0f0f) | (head.z >> 2 & 0x30303030);
-        const uint32_t own = pick_bytes(steps, minimums, t % 2 ? 0x7632 : 0x5410) & 0x3f3f3f3f;
+        const uint32_t own = permute_bytes(steps, minimums, t % 2 ? 0x7632 : 0x5410) & 0x3f3f3f3f;
         this->set_scale(0, head.x, byte_of(own, h), byte_of(own, 2 + h));
         span.read_aligned(this->q, nibbles + 32 * t);
 #pragma unroll
@@ -249,7 +250,7 @@ struct q6_group : plain_group<2, LIFT ? 0 : 32> {
                 ((low[k] & 0x0f0f0f0fu << LIFT) | (LIFT ? 0x80808080 : 0)) ^ (top[k] & 0x30303030u << LIFT);
         const int steps = span.field<int16_t>(192 + 4 * t + 2 * h);
         const float d = span.f16(208) / (1 << LIFT);
-        this->scale[0] = d * (float)(int)pick_bytes(steps, 0, 0x8880);
+        this->scale[0] = d * (float)(int)permute_bytes(steps, 0, 0x8880);
         this->scale[1] = d * (float)(steps >> 8);
     }
 };
@@ -289,7 +290,7 @@ struct iq2_group : scaled_group<SCALES, 0> {
     }
     /* The levels that the four low nibbles choose, with the bits of `flip` inverted at no cost. */
     MEMBER uint32_t four(uint32_t choices, uint32_t flip = 0) const {
-        return pick_bytes(book.head.x ^ flip, (uint32_t)(IQ2_LEVELS >> 32) ^ flip, choices);
+        return permute_bytes(book.head.x ^ flip, (uint32_t)(IQ2_LEVELS >> 32) ^ flip, choices);
     }
 };
 
@@ -350,7 +351,7 @@ struct group<QUANT_IQ3_XXS> : scaled_group<1, 0> {
     /* No magnitude is 0, so one subtraction negates all four. */
     MEMBER uint32_t four(int k, uint32_t selector) const {
         const uint32_t magnitudes = book.by_byte(index[k / 4], k % 4);
-        return pick_bytes(magnitudes, 0x01010100 - magnitudes, selector);
+        return permute_bytes(magnitudes, 0x01010100 - magnitudes, selector);
     }
     MEMBER uint2 eight(int i) const {
         const uint32_t selectors = book.after(IQ3_SIGNS, seven_signs(signs[0], i));
@@ -372,7 +373,7 @@ struct group<QUANT_IQ3_S> : scaled_group<1, 0> {
     /* Every magnitude is odd, so inverting its other bits negates it. */
     MEMBER uint32_t four(int k) const {
         const uint32_t nibbles = signs[0] >> k % 2 * 4 & 0x0f0f0f0f;
-        const uint32_t minus = pick_bytes(byte_of(nibbles, k / 2) * 0x10204080, 0, 0xba98);
+        const uint32_t minus = permute_bytes(byte_of(nibbles, k / 2) * 0x10204080, 0, 0xba98);
         return book.by_byte(low[k / 4], k % 4, ninth << (8 - k) & 0x100) ^ (minus & 0xfefefefe);
     }
     MEMBER uint2 eight(int i) const {
@@ -387,7 +388,7 @@ struct iq1_group : scaled_group<SCALES, 9> {
     MEMBER explicit iq1_group(const book_view &view) : book(view) {}
     DEVICE uint2 shifted_eight(uint32_t entry, bool minus) {
         const uint32_t levels = minus ? 0x100800 : 0x120a02;
-        return make_uint2(pick_bytes(levels, 0, entry), pick_bytes(levels, 0, entry >> 16));
+        return make_uint2(permute_bytes(levels, 0, entry), permute_bytes(levels, 0, entry >> 16));
     }
 };
 

@@ -122,7 +122,7 @@ DEVICE rank_threshold block_find_rank(const float *values, int count, int rank) 
     __shared__ bool is_parted; /* the bin lies wholly within the rank, so further bits do not matter */
     const int own_bins = BINS / blockDim.x, own_top = BINS - 1 - threadIdx.x * own_bins;
     rank_threshold so_far = {0, rank};
-    uint32_t known = 0; /* the bits of so_far.key that are settled */
+    uint32_t known = 0; /* the bits of so_far.key that are found */
     for (int shift = 21; known != ~0u; shift = max(shift - 11, 0)) {
         for (int i = 0; i < own_bins; i++) histogram[own_top - i] = 0;
         __syncthreads();

@@ -1,10 +1,10 @@
-/* The projections and the experts of a decode step, divided among blocks of the kernel in matvec.cu.
+/* The projections and the experts of a decode step, divided among blocks of the kernel in gemv.cu.
  * Reference: cpu_project(), cpu_experts().
  *
  * A launch has one block for each multiprocessor. With one row it leaves half of that to the kernel before or
  * after, so a block finds its ring full when its input is ready. With more there is more to compute, and it
  * takes all. */
-#include "ops/cuda/matvec.cuh"
+#include "ops/cuda/gemv.cuh"
 
 enum {
     RESERVED_BYTES = 1536,     /* of a block's shared memory: the driver's, and the kernel's static arrays */
@@ -19,8 +19,8 @@ static bool has_room_for_two(const cuda_backend *cuda) {
 }
 
 /* The ways decide the order of a sum, so they depend on nothing but the width. */
-static void cut_up(matvec_job &job, int warps) {
-    matvec_layout &layout = job.layout;
+static void cut_up(gemv_job &job, int warps) {
+    gemv_layout &layout = job.layout;
     const int spans = CEIL_DIV(job.cols, SPAN_COLS);
     layout = {};
     while (1 << layout.warp_shift < warps) layout.warp_shift++;
@@ -35,8 +35,8 @@ static void cut_up(matvec_job &job, int warps) {
 /* The eight rows that a warp reads together fall in different banks if the pitch is an odd number of 16
  * bytes. That is worth a copy for each row only if the rows are long, and would otherwise collide four at a
  * time. Where they would collide in pairs, a gap after every four rows is enough. */
-static void shape_slots(matvec_job &job, int stripes) {
-    matvec_layout &layout = job.layout;
+static void shape_slots(gemv_job &job, int stripes) {
+    gemv_layout &layout = job.layout;
     const int bytes = MIN_OF(stripes * layout.stripe_bytes, layout.row_bytes);
     const bool collisions_matter = 1 << layout.way_shift == MOST_WAYS && !is_float_type(job.type),
                together = stripes == layout.stripes && (bytes % 64 != 0 || !collisions_matter);
@@ -51,16 +51,16 @@ static void shape_slots(matvec_job &job, int stripes) {
 }
 
 /* Returns whether there is room for two slots, and for the sums of two bands. */
-static bool lay_out(const matvec_args &a, matvec_job &job, int slot_stripes, int staged_stripes,
+static bool lay_out(const gemv_args &a, gemv_job &job, int slot_stripes, int staged_stripes,
                     int shared_bytes) {
-    matvec_layout &layout = job.layout;
+    gemv_layout &layout = job.layout;
     shape_slots(job, slot_stripes);
     layout.staged_stripes = staged_stripes;
     layout.list_at = sizeof(ring_barriers) + sizeof(uint4) +
                      book_entries(job.type) * book_copies(job.type) * sizeof(uint32_t);
-    const int pairs = a.picks ? job.matrices : 0, spans = staged_stripes * a.vectors << layout.way_shift;
+    const int pairs = a.expert_ids ? job.matrices : 0, spans = staged_stripes * a.vectors << layout.way_shift;
     layout.staged_at = ROUND_UP(layout.list_at + pairs * (int)sizeof(expert_reading), 128);
-    /* The picks lie where the vectors later will. */
+    /* The expert ids lie where the vectors later will. */
     layout.sums_at = layout.staged_at +
                      MAX_OF(spans * staged_bytes(job.type), ROUND_UP(pairs * (int)sizeof(int32_t), 128));
 
@@ -75,7 +75,7 @@ static bool lay_out(const matvec_args &a, matvec_job &job, int slot_stripes, int
 }
 
 /* Vectors are prepared in as few rounds as will fit, because each waits for memory while the ring is busy. */
-static bool fit(const matvec_args &a, matvec_job &job, int shared_bytes) {
+static bool fit(const gemv_args &a, gemv_job &job, int shared_bytes) {
     const int stripes = job.layout.stripes;
     if (job.layout.row_bytes <= LONGEST_WHOLE_ROWS && lay_out(a, job, stripes, stripes, shared_bytes))
         return true;
@@ -86,21 +86,21 @@ static bool fit(const matvec_args &a, matvec_job &job, int shared_bytes) {
 
 /* The time that a job's slowest block takes, as bytes. A tile of a further vector takes as long as some
  * 1,000. A job that must wait has only about half the time of one that runs ahead. */
-static double block_cost(const matvec_args &a, const matvec_job &job) {
-    const matvec_layout &layout = job.layout;
+static double block_cost(const gemv_args &a, const gemv_job &job) {
+    const gemv_layout &layout = job.layout;
     const int bands = layout.bands * job.matrices;
     const int band_cost = layout.band_rows * layout.row_bytes +
-                          (a.picks ? 0 : ((a.vectors - 1) * layout.stripes << layout.warp_shift) * 1000);
-    return band_cost * (CEIL_DIV(bands, job.blocks) + 0.01 * bands / job.blocks) * (job.runs_ahead ? 1 : 2);
+                          (a.expert_ids ? 0 : ((a.vectors - 1) * layout.stripes << layout.warp_shift) * 1000);
+    return band_cost * (CEIL_DIV(bands, job.blocks) + 0.01 * bands / job.blocks) * (job.independent ? 1 : 2);
 }
 
 /* Gives each job a block, and each further one to the slowest job. Returns how many there are. */
-static int deal_blocks(matvec_args &a, int blocks) {
-    matvec_job *const end = a.job + a.jobs;
-    for (matvec_job *job = a.job; job < end; job++) job->blocks = 1;
+static int deal_blocks(gemv_args &a, int blocks) {
+    gemv_job *const end = a.job + a.jobs;
+    for (gemv_job *job = a.job; job < end; job++) job->blocks = 1;
     for (int spare = blocks - a.jobs; spare > 0; spare--) {
-        matvec_job *slowest = nullptr;
-        for (matvec_job *job = a.job; job < end; job++)
+        gemv_job *slowest = nullptr;
+        for (gemv_job *job = a.job; job < end; job++)
             if (job->blocks < job->layout.bands * job->matrices &&
                 (!slowest || block_cost(a, *job) > block_cost(a, *slowest)))
                 slowest = job;
@@ -121,7 +121,7 @@ static int half_share(const cuda_backend *cuda) {
 }
 
 /* Where shared memory is short, fewer vectors go at a time. */
-static void run(cuda_backend *cuda, matvec_args &a, int most_vectors) {
+static void run(cuda_backend *cuda, gemv_args &a, int most_vectors) {
     const bool takes_half = a.rows == 1 && has_room_for_two(cuda);
     const int warps = a.rows > 1 && has_room_for_two(cuda) ? MANY_WARPS : FEW_WARPS;
     launch_shape shape = {dim3(1), (warps + 1) * WARP,
@@ -129,7 +129,7 @@ static void run(cuda_backend *cuda, matvec_args &a, int most_vectors) {
     for (int j = 0; j < a.jobs; j++) cut_up(a.job[j], warps);
     for (int passes = CEIL_DIV(a.rows, most_vectors);; passes++) {
         a.vectors = CEIL_DIV(a.rows, passes);
-        shape.blocks.y = a.picks ? 1 : CEIL_DIV(a.rows, a.vectors);
+        shape.blocks.y = a.expert_ids ? 1 : CEIL_DIV(a.rows, a.vectors);
         shape.blocks.x = deal_blocks(a, cuda->gpu->multiprocessors / shape.blocks.y);
         bool fits = true;
         for (int j = 0; j < a.jobs; j++) fits &= fit(a, a.job[j], shape.shared_bytes);
@@ -138,11 +138,11 @@ static void run(cuda_backend *cuda, matvec_args &a, int most_vectors) {
     }
     a.books = cuda->books;
     a.fills_gently = takes_half;
-    launch_matvec(cuda, shape, a);
+    launch_gemv(cuda, shape, a);
 }
 
 void decode_project(cuda_backend *cuda, const step *s, const project_op *op) {
-    matvec_args a = {};
+    gemv_args a = {};
     a.rows = s->rows;
     for (const projection *p = op->job; p < op->job + op->count; p++) {
         const int heads = MAX_OF(p->heads, 1);
@@ -158,12 +158,12 @@ void decode_project(cuda_backend *cuda, const step *s, const project_op *op) {
                            .head_stride = p->head_stride,
                            .y = p->y,
                            .y_stride = p->w.rows,
-                           .runs_ahead = p->independent && follows_matvec(cuda)};
+                           .independent = p->independent && follows_gemv(cuda)};
     }
     run(cuda, a, MOST_VECTORS);
 }
 
-static matvec_job experts_job(const step *s, const experts_op *op, int part, const float *x, float *y) {
+static gemv_job experts_job(const step *s, const experts_op *op, int part, const float *x, float *y) {
     const int rows = part == EXPERT_DOWN ? op->hidden : op->width,
               cols = part == EXPERT_DOWN ? op->width : op->hidden;
     return {.part = part,
@@ -184,22 +184,22 @@ void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
     float *gate = ARENA_ARRAY(&scratch, float, pairs * op->width),
           *up = ARENA_ARRAY(&scratch, float, pairs * op->width);
 
-    matvec_args expand = {};
+    gemv_args expand = {};
     expand.rows = s->rows;
-    expand.picks = op->picks;
+    expand.expert_ids = op->expert_ids;
     expand.used = op->used;
     expand.table = op->table;
     expand.deferred = op->deferred;
     expand.s = *s;
-    matvec_args contract = expand;
+    gemv_args contract = expand;
 
-    expand.picks_ready = follows_matvec(cuda);
+    expand.ids_ready = follows_gemv(cuda);
     expand.job[expand.jobs++] = experts_job(s, op, EXPERT_GATE, op->x, gate);
     expand.job[expand.jobs++] = experts_job(s, op, EXPERT_UP, op->x, up);
-    expand.job[0].runs_ahead = expand.job[1].runs_ahead = op->independent && follows_matvec(cuda);
+    expand.job[0].independent = expand.job[1].independent = op->independent && follows_gemv(cuda);
     run(cuda, expand, EXPERT_VECTORS);
 
-    contract.picks_ready = true;
+    contract.ids_ready = true;
     contract.job[contract.jobs++] = experts_job(s, op, EXPERT_DOWN, gate, op->out);
     contract.job[0].up = up;
     run(cuda, contract, EXPERT_VECTORS);

@@ -27,8 +27,8 @@ struct codebooks {
     codebook<512> iq2_xs;
     codebook<1024> iq2_s;
     codebook<512> iq3_s; /* a byte for each weight */
-    /* The same, and from IQ3_SIGNS on an entry for each seven signs: two selectors of pick_bytes() that each
-     * choose between four magnitudes and their negatives. */
+    /* The same, and from IQ3_SIGNS on an entry for each seven signs: two selectors of permute_bytes() that
+     * each choose between four magnitudes and their negatives. */
     codebook<IQ3_SIGNS + 128> iq3_xxs;
     uint4 iq4; /* a head alone */
 };

@@ -22,7 +22,7 @@ struct half_group {
     }
 
     MEMBER f16x2 pair(uint32_t word, int first, int second, int k) const {
-        const f16x2 q = f16x2_sub(pick_bytes(word, 0x64646464, 0x4040 + first + (second << 8)),
+        const f16x2 q = f16x2_sub(permute_bytes(word, 0x64646464, 0x4040 + first + (second << 8)),
                                   (0x6400 + ZERO) * 0x10001);
         return format::HAS_OFFSET ? f16x2_fma(q, scale[k], offset[k]) : f16x2_mul(q, scale[k]);
     }

@@ -2,7 +2,7 @@
  * Rows that can see no more pools than they may keep are not scored. */
 #include "ops/cuda/collective.cuh"
 
-enum { SCORE_WARPS = 8, TILE_POOLS = 16, PASS_HEADS = 32, KEY_PIECES = INDEX_DIM / 32 };
+enum { SCORE_WARPS = 8, TILE_POOLS = 16, PASS_HEADS = 32, KEY_FRAGMENTS = INDEX_DIM / 32 };
 static_assert(PAGE_TOKENS / INDEX_POOL % TILE_POOLS == 0, "a tile of keys lies in one page");
 
 struct indexer_topk_args {
@@ -15,7 +15,7 @@ struct indexer_topk_args {
 
 /* Eight heads' queries as right operands. Lane (g, t) has channels 32c + 8t and on, of head g. */
 struct eight_heads {
-    uint4 q[KEY_PIECES];
+    uint4 q[KEY_FRAGMENTS];
     float2 weight; /* of heads 2t and 2t + 1, whose products it gets */
 };
 
@@ -25,20 +25,20 @@ DEVICE eight_heads read_queries(const step &s, const indexer_topk_op &op, int64_
     const int head = first_head + lane_id() / 4, t = lane_id() % 4;
     const float *q = op.q + (row * op.heads + min(head, op.heads - 1)) * INDEX_DIM;
     const float head_weight = head < op.heads ? op.head_weights[row * op.heads + head] : 0;
-    float4 x[2 * KEY_PIECES];
+    float4 x[2 * KEY_FRAGMENTS];
     uint32_t largest = 0;
 #pragma unroll
-    for (int i = 0; i < 2 * KEY_PIECES; i++) x[i] = load4(q + i / 2 * 32 + 8 * t + i % 2 * 4);
+    for (int i = 0; i < 2 * KEY_FRAGMENTS; i++) x[i] = load4(q + i / 2 * 32 + 8 * t + i % 2 * 4);
     if (s.rotations)
 #pragma unroll
         for (int i = 0; i < ROPE_DIMS / 16; i++)
             x[i] = rotated4(x[i], s, row, i / 2 * 32 + 8 * t + i % 2 * 4);
 #pragma unroll
-    for (int i = 0; i < 2 * KEY_PIECES; i++) largest = max(largest, magnitude_bits(x[i]));
+    for (int i = 0; i < 2 * KEY_FRAGMENTS; i++) largest = max(largest, magnitude_bits(x[i]));
     const f16_range range = f16_range_for(warp_reduce<4>(largest, larger_value()));
     eight_heads out;
 #pragma unroll
-    for (int c = 0; c < KEY_PIECES; c++) {
+    for (int c = 0; c < KEY_FRAGMENTS; c++) {
         const uint2 low = to_f16x4(x[2 * c] * range.shrink), high = to_f16x4(x[2 * c + 1] * range.shrink);
         out.q[c] = make_uint4(low.x, low.y, high.x, high.y);
     }
@@ -68,16 +68,16 @@ DEVICE void read_share(query_share &share, const step &s, const indexer_topk_op 
 
 /* The scores of keys g and g + 8 of a tile. */
 DEVICE float2 score_tile(const query_share &share, const uint4 *keys) {
-    constexpr int ROW_PIECES = INDEX_DIM / 8;
-    keys += lane_id() / 4 * ROW_PIECES + lane_id() % 4;
+    constexpr int ROW_LOADS = INDEX_DIM / 8;
+    keys += lane_id() / 4 * ROW_LOADS + lane_id() % 4;
     float c[PASS_HEADS / 8][4] = {};
 #pragma unroll
-    for (int piece = 0; piece < KEY_PIECES; piece++) {
-        const uint4 u = keys[4 * piece], l = keys[8 * ROW_PIECES + 4 * piece];
+    for (int fragment = 0; fragment < KEY_FRAGMENTS; fragment++) {
+        const uint4 u = keys[4 * fragment], l = keys[8 * ROW_LOADS + 4 * fragment];
 #pragma unroll
         for (int n = 0; n < PASS_HEADS / 8; n++) {
-            mma(c[n], u.x, l.x, u.y, l.y, share[n].q[piece].x, share[n].q[piece].y);
-            mma(c[n], u.z, l.z, u.w, l.w, share[n].q[piece].z, share[n].q[piece].w);
+            mma(c[n], u.x, l.x, u.y, l.y, share[n].q[fragment].x, share[n].q[fragment].y);
+            mma(c[n], u.z, l.z, u.w, l.w, share[n].q[fragment].z, share[n].q[fragment].w);
         }
     }
     float2 score = make_float2(0, 0);

@@ -52,7 +52,7 @@ DEVICE void prepare(const kda_op &op, const head_weights &w, const step_segment 
     out.prepared.qkv[task][lane] = convolved(taps, inputs, task);
 }
 
-static __global__ void BESIDE_MATVEC(THREADS) kda_decode_kernel(KERNEL_PARAMETERS(kda_args)) {
+static __global__ void BESIDE_GEMV(THREADS) kda_decode_kernel(KERNEL_PARAMETERS(kda_args)) {
     __shared__ head_weights weights;
     __shared__ batched_token batch[BATCH];
     begin_small_kernel(a.s);
@@ -92,5 +92,5 @@ static __global__ void BESIDE_MATVEC(THREADS) kda_decode_kernel(KERNEL_PARAMETER
 
 void decode_kda(cuda_backend *cuda, const step *s, const kda_op *op) {
     launch(cuda, kda_decode_kernel, {dim3(op->heads, s->segments), THREADS, 0},
-           kda_args{*s, *op, follows_matvec(cuda)});
+           kda_args{*s, *op, follows_gemv(cuda)});
 }

@@ -1,7 +1,7 @@
 /* The projections and the experts of a prefill step, as packing and matrix products.
  * Reference: cpu_project(), cpu_experts(). */
 #include "ops/cuda/collective.cuh"
-#include "ops/cuda/matmul.cuh"
+#include "ops/cuda/gemm.cuh"
 
 static bool same_input(const projection &a, const projection &b) {
     return a.x == b.x && a.up == b.up && a.clamp == b.clamp && a.w.cols == b.w.cols &&
@@ -13,11 +13,11 @@ void prefill_project(cuda_backend *cuda, const step *s, const project_op *op) {
     const projection *end = op->job + op->count;
     for (const projection *p = op->job; p < end;) {
         if (p->w.type == QUANT_F32) {
-            matmul_f32(cuda, *p++, s->rows);
+            gemm_f32(cuda, *p++, s->rows);
             continue;
         }
         arena scratch = scratch_of(cuda);
-        matmul_batch batch = {};
+        gemm_batch batch = {};
         batch.heads = MAX_OF(p->heads, 1);
         batch.vectors = s->rows;
         batch.x = pack_vectors(cuda,
@@ -26,7 +26,7 @@ void prefill_project(cuda_backend *cuda, const step *s, const project_op *op) {
                                &scratch);
         for (const projection *first = p; p < end && p->w.type != QUANT_F32 && same_input(*p, *first); p++)
             batch.job[batch.jobs++] = {p->w, p->y};
-        matmul(cuda, batch);
+        gemm(cuda, batch);
     }
 }
 
@@ -46,7 +46,8 @@ static __global__ void __launch_bounds__(MAX_EXPERTS) group_kernel(KERNEL_PARAME
     __syncthreads();
     begin_kernel(stamp);
 #pragma unroll 8
-    for (int pair = threadIdx.x; pair < pairs; pair += MAX_EXPERTS) atomicAdd(&next[a.op.picks[pair]], 1);
+    for (int pair = threadIdx.x; pair < pairs; pair += MAX_EXPERTS)
+        atomicAdd(&next[a.op.expert_ids[pair]], 1);
     __syncthreads();
 
     const bool deferred = expert_set_has(&a.op.deferred, expert);
@@ -64,7 +65,7 @@ static __global__ void __launch_bounds__(MAX_EXPERTS) group_kernel(KERNEL_PARAME
 
 #pragma unroll 8
     for (int pair = threadIdx.x; pair < pairs; pair += MAX_EXPERTS) {
-        const int picked = a.op.picks[pair];
+        const int picked = a.op.expert_ids[pair];
         if (state[picked] == 0) a.groups.pairs[atomicAdd(&next[picked], 1)] = pair;
         if (state[picked] == ABSENT) raise_fault(a.s, pair / a.op.used, FAULT_EXPERT_ABSENT);
     }
@@ -83,18 +84,18 @@ void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
           *up = ARENA_ARRAY(&scratch, float, (int64_t)pairs * op->width);
     launch(cuda, group_kernel, {dim3(1), MAX_EXPERTS, 0}, group_args{*s, *op, groups});
 
-    matmul_batch expand = {};
+    gemm_batch expand = {};
     expand.table = op->table;
     expand.groups = groups;
     expand.most_tasks = most_tasks;
-    matmul_batch contract = expand;
+    gemm_batch contract = expand;
 
     expand.x = pack_vectors(cuda, {op->x, nullptr, 0, op->hidden, s->rows, 1, op->hidden, 0}, &scratch);
     expand.pairs_per_vector = op->used;
     for (const int part : {EXPERT_GATE, EXPERT_UP})
         expand.job[expand.jobs++] = {
             {nullptr, op->type[part], op->width, op->hidden}, part == EXPERT_GATE ? gate : up, part};
-    matmul(cuda, expand);
+    gemm(cuda, expand);
 
     contract.x = pack_vectors(
         cuda, {gate, up, op->clamp, op->width, pairs, 1, op->width, 0, groups.pairs, groups.pair_count},
@@ -102,5 +103,5 @@ void prefill_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
     contract.pairs_per_vector = 1;
     contract.job[contract.jobs++] = {
         {nullptr, op->type[EXPERT_DOWN], op->hidden, op->width}, op->out, EXPERT_DOWN};
-    matmul(cuda, contract);
+    gemm(cuda, contract);
 }

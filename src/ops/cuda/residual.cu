@@ -8,7 +8,8 @@
 
 enum {
     MIX_WARPS = 8,
-    MIX_ROWS = 64,                     /* that share one reading of a slice's weights in prefill */
+    MIX_BLOCKS = 2,                    /* on a multiprocessor */
+    MIX_ROWS = 64,                     /* the most that share one reading of a slice's weights in prefill */
     DECODE_MIXES = 4,                  /* blocks that share a slice's rows in decode */
     WARP_GATES = HC_GATES / MIX_WARPS, /* products that a warp takes */
     PARTIALS = HC_GATES + 1,           /* of a slice: the products, and the sum of squares */
@@ -28,10 +29,10 @@ struct residual_args {
 DEVICE float4 result_at(const residual_op &op, int64_t row, int channel) {
     const float4 branch = op.branch ? load4(op.branch + row * op.hidden + channel) : splat4(0);
     float4 sum = splat4(0);
-    const float *out = op.expert_out + row * op.picks * op.hidden + channel,
-                *weights = op.pick_weights + row * op.picks;
+    const float *out = op.expert_out + row * op.experts_used * op.hidden + channel,
+                *weights = op.expert_weights + row * op.experts_used;
 #pragma unroll 8
-    for (int pick = 0; pick < op.picks; pick++) sum = fma4(load4(out + pick * op.hidden), weights[pick], sum);
+    for (int i = 0; i < op.experts_used; i++) sum = fma4(load4(out + i * op.hidden), weights[i], sum);
     return sum + branch;
 }
 
@@ -41,7 +42,7 @@ DEVICE void update_streams(const residual_op &op, int64_t row, int channel, floa
     if (op.streams == 1) return store4(at, load4(at) + result_at(op, row, channel));
 #pragma unroll
     for (int i = 0; i < HC_STREAMS; i++) streams[i] = load4(at + i * op.hidden);
-    if (op.picks == 0 && !op.branch) return;
+    if (op.experts_used == 0 && !op.branch) return;
 
     const hc_gates gates = op.gates[row];
     const float4 result = result_at(op, row, channel),
@@ -57,7 +58,8 @@ DEVICE void update_streams(const residual_op &op, int64_t row, int channel, floa
 }
 
 /* Warp w updates row w of each batch of rows; then every warp takes its products of all of them. */
-static __global__ void __launch_bounds__(MIX_WARPS *WARP, 2) mix_kernel(KERNEL_PARAMETERS(residual_args)) {
+static __global__ void __launch_bounds__(MIX_WARPS *WARP, MIX_BLOCKS)
+    mix_kernel(KERNEL_PARAMETERS(residual_args)) {
     __shared__ float4 batch[MIX_WARPS][HC_STREAMS][WARP];
     begin_small_kernel(a.s);
     const residual_op &op = a.op;
@@ -180,7 +182,7 @@ DEVICE void write_gates(const residual_op &op, int64_t row, float logit) {
 /* After the gate blocks, which give a warp to each row, a block for each row. A thread's first channels
  * are read before the gates are known; any others pass through x. */
 template <int STREAMS>
-static __global__ void BESIDE_MATVEC(MERGE_THREADS) merge_kernel(KERNEL_PARAMETERS(residual_args)) {
+static __global__ void BESIDE_GEMV(MERGE_THREADS) merge_kernel(KERNEL_PARAMETERS(residual_args)) {
     constexpr int EARLY = STREAMS == 1 ? 3 : 2, STRIDE = 4 * MERGE_THREADS;
     begin_small_kernel(a.s);
     const residual_op &op = a.op;
@@ -249,13 +251,22 @@ static __global__ void BESIDE_MATVEC(MERGE_THREADS) merge_kernel(KERNEL_PARAMETE
         store4(x + channel, load4(x + channel) * scale);
 }
 
+/* A block takes its rows a batch at a time, so a short prompt is spread over as many blocks as fit at once.
+ */
+static int rows_of_block(const cuda_backend *cuda, const step *s, int slices) {
+    if (s->decode) return CEIL_DIV(s->rows, DECODE_MIXES);
+    const int blocks = MAX_OF(MIX_BLOCKS * cuda->gpu->multiprocessors / slices, 1);
+    return MIN_OF(CEIL_DIV(s->rows, blocks * MIX_WARPS) * MIX_WARPS, (int)MIX_ROWS);
+}
+
 void cuda_residual(backend *be, const step *s, const residual_op *op) {
-    const bool mixes = op->picks > 0 || op->hc.fn || (op->branch && op->streams > 1);
+    const bool mixes = op->experts_used > 0 || op->hc.fn || (op->branch && op->streams > 1);
+    const int slices = CEIL_DIV(op->hidden, HC_SLICE);
     const residual_args a = {*s,
                              *op,
                              (float *)be->scratch,
-                             CEIL_DIV(op->hidden, HC_SLICE),
-                             s->decode ? CEIL_DIV(s->rows, DECODE_MIXES) : MIX_ROWS,
+                             slices,
+                             rows_of_block(cuda_of(be), s, slices),
                              op->hc.fn ? CEIL_DIV(s->rows, MERGE_WARPS) : 0,
                              mixes ? nullptr : op->branch};
     if (mixes)

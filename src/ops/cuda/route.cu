@@ -50,7 +50,7 @@ static __global__ void __launch_bounds__(WARP) route_kernel(KERNEL_PARAMETERS(ro
         if (lane == i) pick = expert;
     }
     if (op.forced) pick = forced;
-    if (lane < op.used) op.picks[row * op.used + lane] = pick;
+    if (lane < op.used) op.expert_ids[row * op.used + lane] = pick;
 
     float picked_logit = 0;
 #pragma unroll

@@ -23,10 +23,10 @@
 /* In a longer step so many rows pick each expert that the CPU could take very few. */
 enum { MOST_OFFLOAD_ROWS = 256 };
 
-/* The later misses that caching an expert spares, for each pick that it has more than the one it evicts. The
- * picks that brought it here say less than earlier ones. Fitted to a trace of GLM-5.2. */
-#define REUSE_OF_ANY_PICK 0.2
-#define FURTHER_REUSE_OF_AN_EARLIER_PICK 0.3
+/* The later misses that caching an expert spares, for each use that it has more than the one it evicts. The
+ * uses that brought it here say less than earlier ones. Fitted to a trace of GLM-5.2. */
+#define REUSE_PER_USE 0.2
+#define FURTHER_REUSE_PER_EARLIER_USE 0.3
 
 /* A wait for copies that have ended returns sooner than this. */
 #define BRIEF_WAIT_SECONDS 10e-6
@@ -85,7 +85,8 @@ static bool uploads_before(const miss *x, const miss *y) {
     return x->earlier_uses > y->earlier_uses;
 }
 
-/* By insertion: qsort() may allocate, and equals stay in pick order, which keeps their results together. */
+/* By insertion: qsort() may allocate, and equals stay in the router's order, which keeps their results
+ * together. */
 static void sort_misses(miss *misses, int count) {
     for (int i = 1; i < count; i++) {
         const miss next = misses[i];
@@ -104,8 +105,8 @@ static split_layer describe_misses(expert_dispatch *d, int layer, const miss *mi
     const double bar = evicts && victim != NO_EXPERT ? directory_uses(dir, victim) : 0;
     for (int i = 0; i < count; i++)
         d->offload.split_miss[i] = (split_miss){
-            misses[i].rows, REUSE_OF_ANY_PICK * fmax(directory_uses(dir, misses[i].id) - bar, 0) +
-                                FURTHER_REUSE_OF_AN_EARLIER_PICK * fmax(misses[i].earlier_uses - bar, 0)};
+            misses[i].rows, REUSE_PER_USE * fmax(directory_uses(dir, misses[i].id) - bar, 0) +
+                                FURTHER_REUSE_PER_EARLIER_USE * fmax(misses[i].earlier_uses - bar, 0)};
     return (split_layer){.expert_bytes = (double)d->layout->class_of[sizes->class_index].record_bytes,
                          .gate_and_up_bytes = (double)sizes->room_offset[EXPERT_DOWN],
                          .miss = d->offload.split_miss,
@@ -227,7 +228,7 @@ static void run_cut(expert_dispatch *d, const experts_op *op) {
 static experts_op on_host(expert_dispatch *d, experts_op op, int first) {
     const cpu_offload *o = &d->offload;
     op.table = o->table;
-    op.picks = d->ids;
+    op.expert_ids = d->ids;
     op.x = o->x;
     op.out = o->out;
     memset(&op.deferred, 0xff, sizeof op.deferred);

@@ -186,7 +186,7 @@ INLINE indices stored(const uint8_t *array, words offset, int bytes) {
     return (indices){.stored = array, .offset = offset, .stored_bytes = bytes};
 }
 
-INLINE indices in_pieces(words low, words high, int high_step) {
+INLINE indices split_indices(words low, words high, int high_step) {
     return (indices){.low = low, .high = high, .high_step = high_step};
 }
 
@@ -221,7 +221,7 @@ INLINE groups unpack_IQ2_XS(const uint8_t *span, words g) {
 }
 
 INLINE groups unpack_IQ2_S(const uint8_t *span, words g) {
-    const indices at = in_pieces(own_short(span + 2, g), nibble_of(span + 66, 8, g), 2);
+    const indices at = split_indices(own_short(span + 2, g), nibble_of(span + 66, 8, g), 2);
     return (groups){.level = look_up_signed(BOOK(codebook_iq2_s), at, signs_in_bytes(span + 34, g), 8),
                     .scale = half_at(span) * odd(from_nibble(span + 74, 8, g), 0.125f)};
 }
@@ -234,7 +234,7 @@ INLINE groups unpack_IQ3_XXS(const uint8_t *span, words g) {
 }
 
 INLINE groups unpack_IQ3_S(const uint8_t *span, words g) {
-    const indices at = in_pieces(own_word(span + 2, g), nibble_of(span + 66, 8, g), 1);
+    const indices at = split_indices(own_word(span + 2, g), nibble_of(span + 66, 8, g), 1);
     return (groups){.level = look_up_signed(BOOK(codebook_iq3_s), at, signs_in_bytes(span + 74, g), 8),
                     .scale = half_at(span) * odd(from_nibble(span + 106, 4, g / 2), 1)};
 }
@@ -243,7 +243,7 @@ INLINE groups unpack_IQ3_S(const uint8_t *span, words g) {
 
 /* `low` has a byte and `high` a nibble for each run: three more bits of its entry, and the shift down. */
 INLINE quad eighths(words low, words high) {
-    quad q = look_up(BOOK(codebook_iq1), in_pieces(low, high, 4));
+    quad q = look_up(BOOK(codebook_iq1), split_indices(low, high, 4));
     foreach (k, 4) {
         const octets down = (octets)((high & 8u << k / 2 * 4) != 0); /* 0 or -1 */
         q.word[k] = (words)((octets)(q.word[k] << 3 & IN_EACH_BYTE(0xf8)) + (down | 1));

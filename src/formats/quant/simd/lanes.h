@@ -45,7 +45,7 @@ typedef struct {
 
 /* The indices of the codebook entries that make up each lane's group, in one of two forms. */
 typedef struct {
-    /* In pieces: entry i has byte i of `low`, under the bits of `high` from i * high_step on. */
+    /* Split: entry i has byte i of `low`, under the bits of `high` from i * high_step on. */
     words low, high;
     /* Or whole, in one or two bytes each, from `stored + offset` on. The offsets are constants, and a chunk's
      * indices lie in its own 16 bytes. */

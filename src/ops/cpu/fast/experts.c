@@ -20,7 +20,8 @@ static int list_rows(const step *s, const experts_op *op, int32_t *rows) {
     int count = 0;
     for (int32_t row = 0; row < s->rows; row++) {
         int pick = 0;
-        while (pick < op->used && expert_set_has(&op->deferred, op->picks[row * op->used + pick])) pick++;
+        while (pick < op->used && expert_set_has(&op->deferred, op->expert_ids[row * op->used + pick]))
+            pick++;
         if (pick < op->used) rows[count++] = row;
     }
     return count;

@@ -2,7 +2,7 @@
 #include "ops/activation.h"
 #include "ops/cpu/fast/slices.h"
 
-enum { PIECE_COLS = 4 * DOT_SPAN }; /* of a vector, prepared as one item */
+enum { CHUNK_COLS = 4 * DOT_SPAN }; /* of a vector, prepared as one item */
 
 typedef struct {
     const cpu_backend *cpu;
@@ -24,15 +24,15 @@ static int64_t offset_of(const shared_input *in, int64_t vector) {
     return vector / in->heads * in->job[0]->x_stride + vector % in->heads * in->job[0]->head_stride;
 }
 
-static void prepare_piece(void *context, int64_t item, int worker) {
+static void prepare_chunk(void *context, int64_t item, int worker) {
     (void)worker;
     const shared_input *in = context;
     const projection *job = in->job[0];
-    const int pieces = CEIL_DIV(in->cols, PIECE_COLS), col = (int)(item % pieces) * PIECE_COLS,
-              cols = MIN_OF(PIECE_COLS, in->cols - col);
-    const int64_t vector = item / pieces, at = offset_of(in, vector) + col;
+    const int chunks = CEIL_DIV(in->cols, CHUNK_COLS), col = (int)(item % chunks) * CHUNK_COLS,
+              cols = MIN_OF(CHUNK_COLS, in->cols - col);
+    const int64_t vector = item / chunks, at = offset_of(in, vector) + col;
     const float *x = job->x + at;
-    float own[PIECE_COLS];
+    float own[CHUNK_COLS];
     if (job->up) {
         float *product = in->packs ? own : (float *)in->prepared + vector * in->cols + col;
         for (int i = 0; i < cols; i++) product[i] = swiglu(x[i], job->up[at + i], job->clamp);
@@ -78,7 +78,7 @@ static void project_input(backend *be, shared_input *in) {
     for (int i = 0; i < in->count; i++)
         in->first_slice[i + 1] = in->first_slice[i] + CEIL_DIV(in->job[i]->w.rows, in->slice_rows);
     if (in->packs || in->job[0]->up)
-        cpu_parallel(be, in->rows * in->heads * CEIL_DIV(in->cols, PIECE_COLS), prepare_piece, in);
+        cpu_parallel(be, in->rows * in->heads * CEIL_DIV(in->cols, CHUNK_COLS), prepare_chunk, in);
     cpu_parallel(be, in->first_slice[in->count], project_slice, in);
 }
 

@@ -8,8 +8,8 @@
 #ifndef SLUICE_OPS_CUDA_HOPPER_ACTIVATIONS_CUH
 #define SLUICE_OPS_CUDA_HOPPER_ACTIVATIONS_CUH
 
+#include "ops/cuda/gemm_task.cuh"
 #include "ops/cuda/hopper/wgmma.cuh"
-#include "ops/cuda/matmul_task.cuh"
 
 enum {
     WARPS = 4 * WARPGROUP_WARPS,

@@ -127,7 +127,7 @@ struct dequantizer<QUANT_IQ2_XS> {
 
     MEMBER dequantizer(span_view span, int t, int h, const uint8_t *table)
         : table(table), fields(span, t, h, book_view(QUANT_IQ2_XS, table)) {
-        const f16x2 both_steps = pick_bytes(span.field<uint16_t>(66 + 2 * t), 0x64, 0x4040 + 0x101 * h);
+        const f16x2 both_steps = permute_bytes(span.field<uint16_t>(66 + 2 * t), 0x64, 0x4040 + 0x101 * h);
         scales = odd_scales(span, both_steps & 0xfff0ff0f, 1, 16, 0.125f);
     }
 

@@ -62,7 +62,7 @@ DEVICE f16x2 f16x2_fma(f16x2 a, f16x2 b, f16x2 c) {
 
 /* ---- Bits */
 
-DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
     const uint64_t bytes = uint64_t(high) << 32 | low;
     uint32_t result = 0;
     for (int i = 0; i < 4; i++) {
@@ -181,7 +181,7 @@ DEVICE void sync_first_warps(int warps, emulator::site where = {}) {
         emulator::pass_turn(emulator::arrive_to_yield(where));
 }
 
-/* ---- The copy engine */
+/* ---- Bulk copies (TMA) */
 
 #define HAS_BULK_COPIES emulator::has_tma()
 

@@ -7,13 +7,13 @@
  *
  * Which warp sums what depends on the matrix's width and format alone, so a vector's result is the same bits
  * whatever else is in the step. */
-#include "ops/cuda/matvec_patch.cuh"
+#include "ops/cuda/gemv_patch.cuh"
 
 /* The ring is filled a slot at a time at first. All at once, the requests would queue in the memory system,
  * and the kernel that is still running would wait behind them for each of its reads. */
-DEVICE void fetch_weights(uint64_t *stamp, const matvec_args &a, const matvec_job &job, band_run run,
+DEVICE void fetch_weights(uint64_t *stamp, const gemv_args &a, const gemv_job &job, band_run run,
                           ring_cursor ring) {
-    const matvec_layout &layout = job.layout;
+    const gemv_layout &layout = job.layout;
     const int slot_row_bytes = layout.slot_stripes * layout.stripe_bytes;
     while (run.left > 0) {
         const uint8_t *data = matrix_data(a, job, run.matrix);
@@ -25,7 +25,7 @@ DEVICE void fetch_weights(uint64_t *stamp, const matvec_args &a, const matvec_jo
                 for (int at = first * layout.stripe_bytes; at < end; at += slot_row_bytes) {
                     if (a.fills_gently && ring.lap == 0 && ring.slot > 0)
                         barrier_wait(&barriers().filled[ring.slot - 1], 0);
-                    if (ring.lap == 1 && ring.slot == 0) begin_kernel(stamp, job.runs_ahead);
+                    if (ring.lap == 1 && ring.slot == 0) begin_kernel(stamp, job.independent);
                     ring.fill(layout, data + (int64_t)row * layout.row_bytes + at,
                               min(layout.band_rows, job.rows - row), min(slot_row_bytes, end - at));
                 }
@@ -40,11 +40,11 @@ DEVICE void fetch_weights(uint64_t *stamp, const matvec_args &a, const matvec_jo
 }
 
 template <bool SEVERAL>
-DEVICE void multiply_bands(uint64_t *stamp, const matvec_args &a, const matvec_job &job, band_run run,
+DEVICE void multiply_bands(uint64_t *stamp, const gemv_args &a, const gemv_job &job, band_run run,
                            ring_cursor ring) {
-    const matvec_layout &layout = job.layout;
+    const gemv_layout &layout = job.layout;
     const warp_place place(layout);
-    if (run.left == 0) return begin_kernel(stamp, job.runs_ahead);
+    if (run.left == 0) return begin_kernel(stamp, job.independent);
     if (codebook_of(job.type).bytes > 0) {
         if (place.warp < FEW_WARPS) spread_codebook(a.books, job.type);
         sync_first_warps(1 << layout.warp_shift);
@@ -57,7 +57,7 @@ DEVICE void multiply_bands(uint64_t *stamp, const matvec_args &a, const matvec_j
     for (bool staged = false, begun = false;; begun = true) {
         patch part = {run.band, run.batch(layout, work.vectors), 0, 0};
         clear_sums(job, place.warp, part.bands * work.vectors);
-        if (!begun) begin_kernel(stamp, job.runs_ahead);
+        if (!begun) begin_kernel(stamp, job.independent);
         for (; part.first_stripe < layout.stripes; part.first_stripe += part.stripes) {
             part.stripes = min(layout.staged_stripes, layout.stripes - part.first_stripe);
             if (!staged) stage_vectors(job, work, first, part);
@@ -90,15 +90,15 @@ DEVICE void multiply_bands(uint64_t *stamp, const matvec_args &a, const matvec_j
 
 /* With one vector, decoded weights need not be kept, which frees registers. */
 template <bool SEVERAL>
-static __global__ void __launch_bounds__(MOST_THREADS, 1) matvec_kernel(KERNEL_PARAMETERS(matvec_args)) {
+static __global__ void __launch_bounds__(MOST_THREADS, 1) gemv_kernel(KERNEL_PARAMETERS(gemv_args)) {
     int j = 0;
 #pragma unroll
     for (int i = 1; i < MAX_PROJECTIONS; i++) j += (int)blockIdx.x >= a.first_block[i];
-    const matvec_job &job = a.job[j];
+    const gemv_job &job = a.job[j];
     const int warps = 1 << job.layout.warp_shift;
     open_ring(job.layout);
     bool absent = false;
-    const int matrices = a.picks ? list_readings(a, job, absent) : job.matrices;
+    const int matrices = a.expert_ids ? list_readings(a, job, absent) : job.matrices;
     __syncthreads();
     const band_run run = deal_bands(a, job, matrices, (int)blockIdx.x - a.first_block[j]);
     if (uniform(warp_id()) == warps)
@@ -108,7 +108,7 @@ static __global__ void __launch_bounds__(MOST_THREADS, 1) matvec_kernel(KERNEL_P
     if (absent) report_absent_experts(a, job);
 }
 
-void launch_matvec(cuda_backend *cuda, launch_shape shape, const matvec_args &a) {
-    launch(cuda, a.vectors > 1 ? matvec_kernel<true> : matvec_kernel<false>, shape, a);
+void launch_gemv(cuda_backend *cuda, launch_shape shape, const gemv_args &a) {
+    launch(cuda, a.vectors > 1 ? gemv_kernel<true> : gemv_kernel<false>, shape, a);
     cuda->gpu->primary_shared_bytes = shape.shared_bytes;
 }

@@ -1,9 +1,9 @@
-/* matmul_task.cuh - what the kernels behind matmul() share: finding a block's work, and storing its results.
+/* gemm_task.cuh - what the kernels behind gemm() share: finding a block's work, and storing its results.
  */
-#ifndef SLUICE_OPS_CUDA_MATMUL_TASK_CUH
-#define SLUICE_OPS_CUDA_MATMUL_TASK_CUH
+#ifndef SLUICE_OPS_CUDA_GEMM_TASK_CUH
+#define SLUICE_OPS_CUDA_GEMM_TASK_CUH
 
-#include "ops/cuda/matmul.cuh"
+#include "ops/cuda/gemm.cuh"
 #include "ops/cuda/tiles.cuh"
 
 /* In shared memory. Entries past the task's count repeat its last vector. */
@@ -26,12 +26,12 @@ struct block_place {
 };
 
 /* The block takes up to `most` vectors, a divisor of TASK_VECTORS. Every thread calls. */
-DEVICE block_task find_task(const matmul_batch &a, block_place place, int block_rows, int most,
+DEVICE block_task find_task(const gemm_batch &a, block_place place, int block_rows, int most,
                             task_vectors &vectors) {
     const int index = place.first_vector / TASK_VECTORS, skipped = place.first_vector % TASK_VECTORS;
     int j = 0;
     while (j + 1 < a.jobs && place.row_block >= a.job[j + 1].first_block) j++;
-    const matmul_job &job = a.job[j];
+    const gemm_job &job = a.job[j];
     block_task task = {job.w, job.y, (place.row_block - job.first_block) * block_rows, 0};
     expert_task range = {0, index * TASK_VECTORS, min((int)TASK_VECTORS, a.vectors - index * TASK_VECTORS)};
     if (a.table) {
@@ -72,9 +72,9 @@ DEVICE void store_tile(const block_task &task, const task_vectors &vectors, int 
 }
 
 /* Numbers the batch's blocks, and returns how many cover the rows, and the most tasks that there can be. */
-static inline dim3 lay_out_blocks(const cuda_backend *cuda, matmul_batch &batch, int block_rows) {
+static inline dim3 lay_out_blocks(const cuda_backend *cuda, gemm_batch &batch, int block_rows) {
     int blocks = 0;
-    for (matmul_job *job = batch.job; job < batch.job + batch.jobs; job++) {
+    for (gemm_job *job = batch.job; job < batch.job + batch.jobs; job++) {
         job->first_block = blocks;
         blocks += CEIL_DIV(job->w.rows, block_rows);
     }

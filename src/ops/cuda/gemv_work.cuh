@@ -1,14 +1,14 @@
-/* matvec_work.cuh - which bands of which matrices a block multiplies, and by which vectors. */
-#ifndef SLUICE_OPS_CUDA_MATVEC_WORK_CUH
-#define SLUICE_OPS_CUDA_MATVEC_WORK_CUH
+/* gemv_work.cuh - which bands of which matrices a block multiplies, and by which vectors. */
+#ifndef SLUICE_OPS_CUDA_GEMV_WORK_CUH
+#define SLUICE_OPS_CUDA_GEMV_WORK_CUH
 
-#include "ops/cuda/matvec.cuh"
+#include "ops/cuda/gemv.cuh"
 
-DEVICE expert_reading *readings_of(const matvec_job &job) {
+DEVICE expert_reading *readings_of(const gemv_job &job) {
     return (expert_reading *)(dynamic_shared() + job.layout.list_at);
 }
 
-DEVICE const uint8_t *picked_matrix(const matvec_args &a, const matvec_job &job, int32_t expert) {
+DEVICE const uint8_t *picked_matrix(const gemv_args &a, const gemv_job &job, int32_t expert) {
     return expert_set_has(&a.deferred, expert) ? nullptr : (const uint8_t *)a.table[expert].part[job.part];
 }
 
@@ -19,14 +19,14 @@ DEVICE int reading_cost(int vectors) {
 
 /* Lists the picked experts, so that picks of one are served together, and returns the list's length. Every
  * thread calls, and takes a pair. `absent` says whether it met one that has no address. */
-DEVICE int list_readings(const matvec_args &a, const matvec_job &job, bool &absent) {
-    int32_t *picks = (int32_t *)(dynamic_shared() + job.layout.staged_at);
+DEVICE int list_readings(const gemv_args &a, const gemv_job &job, bool &absent) {
+    int32_t *expert_ids = (int32_t *)(dynamic_shared() + job.layout.staged_at);
     const int pairs = job.matrices;
-    if (!a.picks_ready) wait_for_previous_kernel();
-    for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) picks[pair] = a.picks[pair];
+    if (!a.ids_ready) wait_for_previous_kernel();
+    for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) expert_ids[pair] = a.expert_ids[pair];
     int listed = 0; /* a count of readings, under 16 bits of their cost */
     for (int first = 0; first < pairs; first += blockDim.x) {
-        const int own = first + threadIdx.x, expert = own < pairs ? picks[own] : 0;
+        const int own = first + threadIdx.x, expert = own < pairs ? expert_ids[own] : 0;
         const uint8_t *data = own < pairs ? picked_matrix(a, job, expert) : nullptr;
         __syncthreads();
         uint64_t served = own; /* 16 bits for each */
@@ -34,7 +34,7 @@ DEVICE int list_readings(const matvec_args &a, const matvec_job &job, bool &abse
         if (a.vectors > 1 && own < pairs)
 #pragma unroll 4
             for (int pair = 0; pair < pairs; pair++) {
-                if (picks[pair] != expert) continue;
+                if (expert_ids[pair] != expert) continue;
                 if (pair < own && ++place == a.vectors) place = 0;
                 if (pair > own && vectors < a.vectors) served |= (uint64_t)pair << 16 * vectors++;
             }
@@ -48,9 +48,9 @@ DEVICE int list_readings(const matvec_args &a, const matvec_job &job, bool &abse
     return listed & 0xffff;
 }
 
-DEVICE void report_absent_experts(const matvec_args &a, const matvec_job &job) {
+DEVICE void report_absent_experts(const gemv_args &a, const gemv_job &job) {
     for (int pair = threadIdx.x; pair < job.matrices; pair += blockDim.x)
-        if (!picked_matrix(a, job, a.picks[pair]) && !expert_set_has(&a.deferred, a.picks[pair]))
+        if (!picked_matrix(a, job, a.expert_ids[pair]) && !expert_set_has(&a.deferred, a.expert_ids[pair]))
             raise_fault(a.s, pair / a.used, FAULT_EXPERT_ABSENT);
 }
 
@@ -59,13 +59,13 @@ struct band_run {
     int matrix, band, left;
 
     /* Those that come next and are summed together. */
-    MEMBER int batch(const matvec_layout &layout, int vectors) const {
+    MEMBER int batch(const gemv_layout &layout, int vectors) const {
         const int most =
             vectors == 1 ? layout.summed_bands : uniform(small_quotient(layout.summed_bands, vectors));
         return min(min(most, layout.bands - band), left);
     }
 
-    MEMBER void advance(const matvec_layout &layout, int bands) {
+    MEMBER void advance(const gemv_layout &layout, int bands) {
         left -= bands;
         if ((band += bands) == layout.bands) band = 0, matrix++;
     }
@@ -79,7 +79,7 @@ DEVICE int share_start(int units, int parts, int index) {
 }
 
 /* The same of the readings' bands, in shares of equal cost. The whole warp calls. */
-DEVICE int costed_start(const matvec_job &job, int readings, int index) {
+DEVICE int costed_start(const gemv_job &job, int readings, int index) {
     constexpr int STEPS = 4096; /* to a unit of cost */
     const expert_reading *list = readings_of(job);
     const int cost =
@@ -95,11 +95,11 @@ DEVICE int costed_start(const matvec_job &job, int readings, int index) {
 
 /* Moving on to another matrix costs a block some time, so it keeps to one if that leaves the shares about
  * even. */
-DEVICE band_run deal_bands(const matvec_args &a, const matvec_job &job, int matrices, int index) {
+DEVICE band_run deal_bands(const gemv_args &a, const gemv_job &job, int matrices, int index) {
     if (matrices == 0) return {};
     const int bands = job.layout.bands;
     int matrix = 0, first, end;
-    if (a.picks && a.vectors > 1) {
+    if (a.expert_ids && a.vectors > 1) {
         first = costed_start(job, matrices, index), end = costed_start(job, matrices, index + 1);
     } else if (matrices > 1 && 8 * matrices * small_quotient(job.blocks, matrices) >= 7 * job.blocks) {
         matrix = small_quotient((index + 1) * matrices - 1, job.blocks);
@@ -121,20 +121,20 @@ struct matrix_work {
     int vectors, x_offset, y_offset;
 };
 
-DEVICE const uint8_t *matrix_data(const matvec_args &a, const matvec_job &job, int matrix) {
-    return a.picks ? (const uint8_t *)uniform((uint64_t)readings_of(job)[matrix].data)
-                   : job.data + (int64_t)matrix * job.rows * job.layout.row_bytes;
+DEVICE const uint8_t *matrix_data(const gemv_args &a, const gemv_job &job, int matrix) {
+    return a.expert_ids ? (const uint8_t *)uniform((uint64_t)readings_of(job)[matrix].data)
+                        : job.data + (int64_t)matrix * job.rows * job.layout.row_bytes;
 }
 
-DEVICE int vectors_of(const matvec_args &a, const matvec_job &job, int matrix) {
-    return a.picks ? uniform(readings_of(job)[matrix].vectors)
-                   : min(a.vectors, a.rows - (int)blockIdx.y * a.vectors);
+DEVICE int vectors_of(const gemv_args &a, const gemv_job &job, int matrix) {
+    return a.expert_ids ? uniform(readings_of(job)[matrix].vectors)
+                        : min(a.vectors, a.rows - (int)blockIdx.y * a.vectors);
 }
 
-DEVICE matrix_work work_on(const matvec_args &a, const matvec_job &job, int matrix) {
+DEVICE matrix_work work_on(const gemv_args &a, const gemv_job &job, int matrix) {
     const uint8_t *data = matrix_data(a, job, matrix);
     const int vectors = vectors_of(a, job, matrix);
-    if (a.picks) {
+    if (a.expert_ids) {
         const int pair = readings_of(job)[matrix].pairs >> 16 * (lane_id() % EXPERT_VECTORS) & 0xffff;
         return {data, vectors, (job.part == EXPERT_DOWN ? pair : small_quotient(pair, a.used)) * job.x_stride,
                 pair * job.y_stride};
@@ -152,7 +152,7 @@ struct patch {
 /* A multiplying warp's place in a band: the sets lie one below the other. */
 struct warp_place {
     int warp, way, set;
-    MEMBER explicit warp_place(const matvec_layout &layout)
+    MEMBER explicit warp_place(const gemv_layout &layout)
         : warp(uniform(warp_id())), way(warp & ((1 << layout.way_shift) - 1)), set(warp >> layout.way_shift) {
     }
 };

@@ -1,17 +1,17 @@
-/* matvec_ring.cuh - the ring of slots in shared memory through which a block's weights flow.
+/* gemv_ring.cuh - the ring of slots in shared memory through which a block's weights flow.
  * One warp fills the slots in turn, and all the others read each. A row lies as far from a 16-byte boundary
  * in its slot as it does in the matrix. What lies past the matrix's edges is left as it was. */
-#ifndef SLUICE_OPS_CUDA_MATVEC_RING_CUH
-#define SLUICE_OPS_CUDA_MATVEC_RING_CUH
+#ifndef SLUICE_OPS_CUDA_GEMV_RING_CUH
+#define SLUICE_OPS_CUDA_GEMV_RING_CUH
 
-#include "ops/cuda/matvec.cuh"
+#include "ops/cuda/gemv.cuh"
 
 DEVICE ring_barriers &barriers(void) {
     return *(ring_barriers *)dynamic_shared();
 }
 
 /* Every thread calls. Each thread that multiplies will give back each stripe. */
-DEVICE void open_ring(const matvec_layout &layout) {
+DEVICE void open_ring(const gemv_layout &layout) {
     if (threadIdx.x >= MOST_SLOTS) return;
     barrier_open(&barriers().filled[threadIdx.x], 1);
     barrier_open(&barriers().emptied[threadIdx.x], layout.slot_stripes * WARP << layout.warp_shift);
@@ -28,7 +28,7 @@ struct slot_copy {
     }
 };
 
-DEVICE slot_copy copy_of_rows(const matvec_layout &layout, uint8_t *to, const uint8_t *from, int rows,
+DEVICE slot_copy copy_of_rows(const gemv_layout &layout, uint8_t *to, const uint8_t *from, int rows,
                               int bytes) {
     if (layout.gap > 0) return {to, from, rows / 4, 4 * bytes, 4 * bytes + layout.gap, 4 * bytes};
     if (layout.pitch == layout.row_bytes) return {to, from, 1, rows * bytes};
@@ -65,17 +65,17 @@ struct ring_cursor {
     int slot, lap;
 
     /* Of the slot, in shared memory. */
-    MEMBER int offset(const matvec_layout &layout) const {
+    MEMBER int offset(const gemv_layout &layout) const {
         return layout.ring_at + slot * layout.slot_bytes;
     }
 
-    MEMBER ring_cursor after(const matvec_layout &layout, int slots) const {
+    MEMBER ring_cursor after(const gemv_layout &layout, int slots) const {
         const int laps = small_quotient(slot + slots, layout.slots);
         return {slot + slots - laps * layout.slots, lap + laps};
     }
 
     /* Starts copying `bytes` of each of `rows` rows into the next slot, once that is free. */
-    MEMBER void fill(const matvec_layout &layout, const uint8_t *from, int rows, int bytes) {
+    MEMBER void fill(const gemv_layout &layout, const uint8_t *from, int rows, int bytes) {
         if (lap > 0) barrier_wait(&barriers().emptied[slot], (lap - 1) % 2u);
         slot_copy c = copy_of_rows(layout, dynamic_shared() + offset(layout), from, rows, bytes);
         phase_barrier *filled = &barriers().filled[slot];
@@ -105,7 +105,7 @@ DEVICE void give_back_stripe(phase_barrier *emptied) {
 }
 
 /* Where a row of a band lies in its slot. */
-DEVICE int slot_offset(const matvec_layout &layout, const uint8_t *band, int row) {
+DEVICE int slot_offset(const gemv_layout &layout, const uint8_t *band, int row) {
     const uint32_t start = (uint32_t)(uintptr_t)band;
     return row * layout.pitch + row / 4 * layout.gap +
            (layout.pitch == layout.row_bytes ? start : start + row * layout.row_bytes) % 16;

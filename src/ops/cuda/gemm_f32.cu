@@ -6,7 +6,7 @@
  * With few it is limited by latency, and a smaller OWN gives more blocks, with fewer and longer K tiles. A
  * warp always takes the same 8 of every 64 columns, so OWN changes no bit of a result. */
 #include "ops/cuda/collective.cuh"
-#include "ops/cuda/matmul.cuh"
+#include "ops/cuda/gemm.cuh"
 
 enum {
     MOST_OWN = 8,
@@ -16,7 +16,7 @@ enum {
     THREAD_LOADS = 6 /* of four columns each, for a K tile */
 };
 
-struct matmul_f32_args {
+struct gemm_f32_args {
     projection job;
     int vectors;
 };
@@ -32,8 +32,7 @@ struct f32_tile {
 };
 
 template <int OWN>
-DEVICE void load_tile(float4 (&share)[THREAD_LOADS], const matmul_f32_args &a, int head_offset,
-                      int first_col) {
+DEVICE void load_tile(float4 (&share)[THREAD_LOADS], const gemm_f32_args &a, int head_offset, int first_col) {
     typedef f32_tile<OWN> tile;
     const projection &job = a.job;
     const int first_row = blockIdx.x * tile::ROWS, own = threadIdx.x / (tile::COLS / 4),
@@ -73,7 +72,7 @@ DEVICE void multiply_tile(float (&sum)[OWN][OWN], const f32_tile<OWN> &tile) {
 
 /* Adds up the warps' sums, eight vectors at a time: then a warp has a vector, and a lane a row. */
 template <int OWN>
-DEVICE void store_sums(const matmul_f32_args &a, const float (&sum)[OWN][OWN], f32_tile<OWN> &tile) {
+DEVICE void store_sums(const gemm_f32_args &a, const float (&sum)[OWN][OWN], f32_tile<OWN> &tile) {
     typedef float warp_sums[WARPS][8][WARP + 4]; /* by warp, vector and row */
     static_assert(WARPS == 8 && sizeof(warp_sums) <= sizeof tile, "as they are dealt");
     warp_sums &parts = *(warp_sums *)tile.value;
@@ -96,7 +95,7 @@ DEVICE void store_sums(const matmul_f32_args &a, const float (&sum)[OWN][OWN], f
 
 /* The next K tile waits in registers while this one is multiplied. */
 template <int OWN>
-static __global__ void __launch_bounds__(THREADS) matmul_f32_kernel(KERNEL_PARAMETERS(matmul_f32_args)) {
+static __global__ void __launch_bounds__(THREADS) gemm_f32_kernel(KERNEL_PARAMETERS(gemm_f32_args)) {
     __shared__ __align__(16) f32_tile<OWN> tile;
     begin_kernel(stamp);
     const projection &job = a.job;
@@ -121,15 +120,15 @@ static __global__ void __launch_bounds__(THREADS) matmul_f32_kernel(KERNEL_PARAM
 
 /* Takes the largest tile that still leaves no multiprocessor idle for long. */
 template <int OWN>
-static void launch_f32(cuda_backend *cuda, const matmul_f32_args &a) {
+static void launch_f32(cuda_backend *cuda, const gemm_f32_args &a) {
     const dim3 blocks(CEIL_DIV(a.job.w.rows, f32_tile<OWN>::ROWS),
                       CEIL_DIV(a.vectors, f32_tile<OWN>::VECTORS));
     if constexpr (OWN > 1)
         if (4 * (int64_t)blocks.x * blocks.y < 5 * cuda->gpu->multiprocessors)
             return launch_f32<OWN / 2>(cuda, a);
-    launch(cuda, matmul_f32_kernel<OWN>, {blocks, THREADS, 0}, a);
+    launch(cuda, gemm_f32_kernel<OWN>, {blocks, THREADS, 0}, a);
 }
 
-void matmul_f32(cuda_backend *cuda, const projection &job, int rows) {
+void gemm_f32(cuda_backend *cuda, const projection &job, int rows) {
     launch_f32<MOST_OWN>(cuda, {job, rows});
 }

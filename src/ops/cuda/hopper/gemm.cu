@@ -22,7 +22,7 @@ enum {
  * nothing hides its start, and taking a whole strip makes starts rare. The last wave of strips is dealt out a
  * tile to a block instead, so that all multiprocessors finish together. */
 struct hopper_args {
-    matmul_batch batch;
+    gemm_batch batch;
     int m_tile;  /* rows; warpgroups past them only help to copy the vectors */
     int n_tile;  /* vectors, at most */
     int m_tiles; /* of a strip */
@@ -173,7 +173,7 @@ static __host__ __device__ int whole_strips(const hopper_args &a, int tasks) {
     return MAX_OF(tasks * a.strips_per_task - a.multiprocessors, 0);
 }
 
-static __global__ void __launch_bounds__(THREADS, 1) matmul_hopper_kernel(KERNEL_PARAMETERS(hopper_args)) {
+static __global__ void __launch_bounds__(THREADS, 1) gemm_hopper_kernel(KERNEL_PARAMETERS(hopper_args)) {
     __shared__ block_state block;
     begin_kernel(stamp);
     const int tasks = a.batch.table ? *a.batch.groups.task_count : CEIL_DIV(a.batch.vectors, a.n_tile);
@@ -225,12 +225,12 @@ static int shared_bytes(quant_type type) {
 /* Smaller tiles spread a projection over more multiprocessors, but dequantise or copy the same data more
  * often. The time of a block, in arbitrary units, is fitted to measurements of Q5_K on an H200. */
 static void choose_tiles(hopper_args &a) {
-    const matmul_batch &batch = a.batch;
+    const gemm_batch &batch = a.batch;
     int64_t least_time = INT64_MAX;
     for (int m = WARPGROUP_ROWS; m <= LARGEST_M_TILE; m += WARPGROUP_ROWS) {
         int64_t m_tiles = 0;
         bool straddles_heads = false;
-        for (const matmul_job *job = batch.job; job < batch.job + batch.jobs; job++) {
+        for (const gemm_job *job = batch.job; job < batch.job + batch.jobs; job++) {
             m_tiles += CEIL_DIV(job->w.rows, m);
             straddles_heads |= batch.heads > 1 && job->w.rows / batch.heads % m != 0;
         }
@@ -242,9 +242,9 @@ static void choose_tiles(hopper_args &a) {
     }
 }
 
-bool matmul_hopper(cuda_backend *cuda, const matmul_batch &batch) {
+bool gemm_hopper(cuda_backend *cuda, const gemm_batch &batch) {
     launch_shape shape = {dim3(1), THREADS, 0};
-    for (const matmul_job *job = batch.job; job < batch.job + batch.jobs; job++) {
+    for (const gemm_job *job = batch.job; job < batch.job + batch.jobs; job++) {
         if (is_float_type(job->w.type)) return false;
         shape.shared_bytes = MAX_OF(shape.shared_bytes, shared_bytes(job->w.type));
     }
@@ -257,6 +257,6 @@ bool matmul_hopper(cuda_backend *cuda, const matmul_batch &batch) {
     const int tasks = batch.table ? batch.most_tasks : CEIL_DIV(batch.vectors, a.n_tile),
               whole = whole_strips(a, tasks);
     shape.blocks.x = whole + (tasks * a.strips_per_task - whole) * a.m_tiles;
-    launch(cuda, matmul_hopper_kernel, shape, a);
+    launch(cuda, gemm_hopper_kernel, shape, a);
     return true;
 }

@@ -1,7 +1,7 @@
-/* matmul.cuh - matrices times many vectors on tensor cores, for prefill.
+/* gemm.cuh - matrices times many vectors on tensor cores, for prefill.
  * A launch is cut into tasks: one matrix times a few of the vectors. */
-#ifndef SLUICE_OPS_CUDA_MATMUL_CUH
-#define SLUICE_OPS_CUDA_MATMUL_CUH
+#ifndef SLUICE_OPS_CUDA_GEMM_CUH
+#define SLUICE_OPS_CUDA_GEMM_CUH
 
 #include "ops/cuda/pack.cuh"
 
@@ -19,7 +19,7 @@ struct expert_groups {
 
 enum { TASK_VECTORS = 128 }; /* the most in a task */
 
-struct matmul_job {
+struct gemm_job {
     matrix w;        /* all heads of a projection; `data` is unused for experts */
     float *y;        /* [vectors][w.rows] */
     int part;        /* for experts */
@@ -27,9 +27,9 @@ struct matmul_job {
 };
 
 /* Matrices of one width, and the vectors that they all multiply. */
-struct matmul_batch {
+struct gemm_batch {
     int jobs;
-    matmul_job job[MAX_PROJECTIONS];
+    gemm_job job[MAX_PROJECTIONS];
     packed_vectors x;
     int heads, vectors; /* for projections; `vectors` counts one head's */
 
@@ -43,12 +43,12 @@ struct matmul_batch {
 
 /* Which kernel runs depends on the GPU and the matrices. The vectors choose only its tiles, which change no
  * bit of a result. */
-void matmul(cuda_backend *cuda, const matmul_batch &batch);
+void gemm(cuda_backend *cuda, const gemm_batch &batch);
 
 /* Returns false if the batch does not suit it. Only for a Hopper GPU, in a build for one. */
-bool matmul_hopper(cuda_backend *cuda, const matmul_batch &batch);
+bool gemm_hopper(cuda_backend *cuda, const gemm_batch &batch);
 
 /* A projection whose matrix is F32, in f32. */
-void matmul_f32(cuda_backend *cuda, const projection &job, int rows);
+void gemm_f32(cuda_backend *cuda, const projection &job, int rows);
 
 #endif

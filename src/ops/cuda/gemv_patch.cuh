@@ -1,19 +1,19 @@
-/* matvec_patch.cuh - a warp's run through the tiles of a patch, and the sums that it leaves for its block.
+/* gemv_patch.cuh - a warp's run through the tiles of a patch, and the sums that it leaves for its block.
  * For the narrow formats the time goes to issuing instructions, so the loops here do as little else as they
  * can. */
-#ifndef SLUICE_OPS_CUDA_MATVEC_PATCH_CUH
-#define SLUICE_OPS_CUDA_MATVEC_PATCH_CUH
+#ifndef SLUICE_OPS_CUDA_GEMV_PATCH_CUH
+#define SLUICE_OPS_CUDA_GEMV_PATCH_CUH
 
-#include "ops/cuda/matvec_ring.cuh"
-#include "ops/cuda/matvec_tile.cuh"
+#include "ops/cuda/gemv_ring.cuh"
+#include "ops/cuda/gemv_tile.cuh"
 
 /* A block's sums lie as [band][vector][warp][TILE_ROWS]. */
-DEVICE float *sums_of(const matvec_job &job) {
+DEVICE float *sums_of(const gemv_job &job) {
     return (float *)(dynamic_shared() + job.layout.sums_at);
 }
 
 /* A warp clears its own, for so many bands and vectors. */
-DEVICE void clear_sums(const matvec_job &job, int warp, int count) {
+DEVICE void clear_sums(const gemv_job &job, int warp, int count) {
     for (int i = lane_id() / 4; i < count; i += WARP / 4)
         store4(sums_of(job) + ((i << job.layout.warp_shift) + warp) * TILE_ROWS + lane_id() % 4 * 4,
                splat4(0));
@@ -28,7 +28,7 @@ struct tile_place {
 /* Calls visit(place) for each stripe of each band, as the ring brings them. Counting through bands, stripes
  * and slots would take a tenth of the instructions, so each lane works out one tile's place beforehand. */
 template <typename Visit>
-DEVICE void each_tile(const matvec_layout &layout, int vectors, int span_bytes, const patch &part,
+DEVICE void each_tile(const gemv_layout &layout, int vectors, int span_bytes, const patch &part,
                       ring_cursor &ring, Visit visit) {
     ring_barriers *slots = held(&barriers());
     const bool whole_rows = layout.slot_stripes > 1;
@@ -60,9 +60,9 @@ DEVICE void each_tile(const matvec_layout &layout, int vectors, int span_bytes, 
 }
 
 template <quant_type TYPE>
-DEVICE void multiply_floats(const matvec_args &a, const matvec_job &job, int vectors, const patch &part,
+DEVICE void multiply_floats(const gemv_args &a, const gemv_job &job, int vectors, const patch &part,
                             ring_cursor &ring) {
-    const matvec_layout &layout = job.layout;
+    const gemv_layout &layout = job.layout;
     const warp_place place(layout);
     const int col = place.way * SPAN_COLS + 8 * lane_id(),
               at = place.set * FLOAT_TILE_ROWS * layout.pitch + col * (span_bytes(TYPE) / SPAN_COLS);
@@ -82,10 +82,10 @@ DEVICE void multiply_floats(const matvec_args &a, const matvec_job &job, int vec
 }
 
 template <quant_type TYPE, bool SEVERAL>
-DEVICE void multiply_integers(const matvec_args &a, const matvec_job &job, const uint8_t *matrix, int vectors,
+DEVICE void multiply_integers(const gemv_args &a, const gemv_job &job, const uint8_t *matrix, int vectors,
                               const patch &part, ring_cursor &ring) {
     static_assert(group<TYPE>::IN_IQ2_ORDER == is_iq2_type(TYPE), "as the vectors were prepared");
-    const matvec_layout &layout = job.layout;
+    const gemv_layout &layout = job.layout;
     const warp_place place(layout);
     /* From lane_id(), all that follows would be hoisted out for every format at once. */
     const int lane = __shfl_sync(ALL_LANES, lane_id(), lane_id());
@@ -118,8 +118,8 @@ DEVICE void multiply_integers(const matvec_args &a, const matvec_job &job, const
 }
 
 /* Adds up the ways. A warp takes 32 rows of a vector at a time. */
-DEVICE void store_sums(const matvec_job &job, const matrix_work &work, int first_band, int bands) {
-    const matvec_layout &layout = job.layout;
+DEVICE void store_sums(const gemv_job &job, const matrix_work &work, int first_band, int bands) {
+    const gemv_layout &layout = job.layout;
     const int first_row = first_band * layout.band_rows,
               rows = min(bands * layout.band_rows, job.rows - first_row);
     const int tile_shift = is_float_type(job.type) ? 2 : 4;

@@ -1,4 +1,4 @@
-/* matvec_tile.cuh - one warp's product of a tile of weights and a span of each vector.
+/* gemv_tile.cuh - one warp's product of a tile of weights and a span of each vector.
  *
  * Weights are decoded only as far as bytes. The high and low bytes of a vector's integers are two columns of
  * an integer tensor-core product. The four lanes that share a row hold different groups with different
@@ -6,10 +6,10 @@
  * the results that it gets.
  *
  * Float matrices, the router's among them, are multiplied in f32. */
-#ifndef SLUICE_OPS_CUDA_MATVEC_TILE_CUH
-#define SLUICE_OPS_CUDA_MATVEC_TILE_CUH
+#ifndef SLUICE_OPS_CUDA_GEMV_TILE_CUH
+#define SLUICE_OPS_CUDA_GEMV_TILE_CUH
 
-#include "ops/cuda/matvec_vectors.cuh"
+#include "ops/cuda/gemv_vectors.cuh"
 
 /* ---- The codebook */
 

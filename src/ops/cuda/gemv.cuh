@@ -1,4 +1,4 @@
-/* matvec.cuh - matrices times a few vectors: the launches behind the projections and experts of a decode
+/* gemv.cuh - matrices times a few vectors: the launches behind the projections and experts of a decode
  * step.
  *
  *                |<------- a stripe: a span for each way ------->|
@@ -7,8 +7,8 @@
  *
  * The warps that divide a row are its ways, and a warp for each way makes a set. A block with several sets
  * has bands so many tiles high. It takes a run of bands. */
-#ifndef SLUICE_OPS_CUDA_MATVEC_CUH
-#define SLUICE_OPS_CUDA_MATVEC_CUH
+#ifndef SLUICE_OPS_CUDA_GEMV_CUH
+#define SLUICE_OPS_CUDA_GEMV_CUH
 
 #include "ops/cuda/tiles.cuh"
 
@@ -28,7 +28,7 @@ struct ring_barriers {
 };
 
 /* How a job's matrices are cut up, and where the other parts lie in shared memory. */
-struct matvec_layout {
+struct gemv_layout {
     int warp_shift, way_shift; /* there are 2 to this power */
     int stripes, bands, band_rows;
     int row_bytes, stripe_bytes; /* the latter of one row */
@@ -44,7 +44,7 @@ struct matvec_layout {
 };
 
 /* A set of matrices with one shape: a projection's heads, or one part of the picked experts. */
-struct matvec_job {
+struct gemv_job {
     const uint8_t *data; /* of head 0; NULL for experts */
     int part;            /* for experts */
     quant_type type;
@@ -55,24 +55,24 @@ struct matvec_job {
     int x_stride, head_stride;
     float *y;
     int y_stride;
-    bool runs_ahead; /* of the previous kernel, on which it does not depend */
+    bool independent; /* of the previous kernel, so PDL lets it run beside that */
 
     int blocks; /* for each pass */
-    matvec_layout layout;
+    gemv_layout layout;
 };
 
-struct matvec_args {
+struct gemv_args {
     int first_block[MAX_PROJECTIONS]; /* of each job; past the grid for those that there are not */
     int rows;                         /* of the step */
     int vectors;                      /* at a time; blockIdx.y counts the passes over a projection */
     bool fills_gently;                /* its ring, because it starts long before its input is ready */
     const codebooks *books;
     int jobs;
-    matvec_job job[MAX_PROJECTIONS];
+    gemv_job job[MAX_PROJECTIONS];
 
     /* For experts. A pair is row * used + pick. */
-    const int32_t *picks;
-    bool picks_ready; /* before the previous kernel ends */
+    const int32_t *expert_ids;
+    bool ids_ready; /* before the previous kernel ends */
     int used;
     const expert_address *table;
     expert_set deferred;
@@ -111,6 +111,6 @@ DEVICE int small_quotient(int a, int b) {
     return (int)__fdividef((float)a + 0.5f, (float)b);
 }
 
-void launch_matvec(cuda_backend *cuda, launch_shape shape, const matvec_args &a);
+void launch_gemv(cuda_backend *cuda, launch_shape shape, const gemv_args &a);
 
 #endif

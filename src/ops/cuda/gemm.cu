@@ -3,7 +3,7 @@
  * A block multiplies 128 rows by up to 64 vectors. The weights are the left operand, so each warp decodes
  * its own 32 rows straight into registers, and a task with few vectors skips the unused products. Every
  * result is one sum in column order, so it does not depend on how the vectors were divided. */
-#include "ops/cuda/matmul_task.cuh"
+#include "ops/cuda/gemm_task.cuh"
 
 enum {
     WARPS = 4,
@@ -37,8 +37,8 @@ DEVICE void fetch_vectors(const packed_vectors &x, const task_vectors &vectors, 
 typedef float accumulators[WARP_TILES][BLOCK_VECTORS / 8][4];
 
 template <quant_type TYPE>
-DEVICE void multiply(const matmul_batch &a, const block_task &task, const task_vectors &vectors,
-                     int first_row, accumulators &c) {
+DEVICE void multiply(const gemm_batch &a, const block_task &task, const task_vectors &vectors, int first_row,
+                     accumulators &c) {
     constexpr int TILE_BYTES = tile_bytes(TYPE);
     const tiled_rows<TYPE> w(task.w.data, first_row, task.w.rows, task.w.cols);
     const int lane = lane_id(), spans = a.x.spans;
@@ -89,7 +89,7 @@ DEVICE void multiply(const matmul_batch &a, const block_task &task, const task_v
         }
 }
 
-static __global__ void __launch_bounds__(THREADS, 3) matmul_kernel(KERNEL_PARAMETERS(matmul_batch)) {
+static __global__ void __launch_bounds__(THREADS, 3) gemm_kernel(KERNEL_PARAMETERS(gemm_batch)) {
     __shared__ task_vectors vectors;
     begin_kernel(stamp);
     const block_place place = {(int)blockIdx.x,
@@ -104,14 +104,14 @@ static __global__ void __launch_bounds__(THREADS, 3) matmul_kernel(KERNEL_PARAME
     for (int m = 0; m < WARP_TILES; m++) store_tile(task, vectors, first_row + m * TILE_ROWS, c[m]);
 }
 
-void matmul(cuda_backend *cuda, const matmul_batch &batch) {
+void gemm(cuda_backend *cuda, const gemm_batch &batch) {
 #ifdef SLUICE_HOPPER
-    if (cuda->gpu->is_hopper && matmul_hopper(cuda, batch)) return;
+    if (cuda->gpu->is_hopper && gemm_hopper(cuda, batch)) return;
 #endif
-    matmul_batch a = batch;
+    gemm_batch a = batch;
     launch_shape shape = {lay_out_blocks(cuda, a, BLOCK_ROWS), THREADS, 0};
     shape.blocks.z = TASK_VECTORS / BLOCK_VECTORS;
     for (int j = 0; j < a.jobs; j++)
         shape.shared_bytes = MAX_OF(shape.shared_bytes, shared_bytes(a.job[j].w.type));
-    launch(cuda, matmul_kernel, shape, a);
+    launch(cuda, gemm_kernel, shape, a);
 }

@@ -1,10 +1,10 @@
-/* matvec_vectors.cuh - how a block brings its vectors into shared memory, in the form that matvec_tile.cuh
+/* gemv_vectors.cuh - how a block brings its vectors into shared memory, in the form that gemv_tile.cuh
  * multiplies. Each 32 values become 16-bit integers with a scale of their own, so any range is safe. For a
  * float matrix they stay as they are. */
-#ifndef SLUICE_OPS_CUDA_MATVEC_VECTORS_CUH
-#define SLUICE_OPS_CUDA_MATVEC_VECTORS_CUH
+#ifndef SLUICE_OPS_CUDA_GEMV_VECTORS_CUH
+#define SLUICE_OPS_CUDA_GEMV_VECTORS_CUH
 
-#include "ops/cuda/matvec_work.cuh"
+#include "ops/cuda/gemv_work.cuh"
 
 enum { QUARTER_COLS = SPAN_COLS / 4 };
 
@@ -52,13 +52,13 @@ DEVICE void stage_integers(const eight_values &in, bool inside, bool iq2_order, 
     for (int i = 0; i < 8; i++) total += bits[i] = __float_as_uint(fmaf(x[i], to_integer, ROUNDER));
 #pragma unroll
     for (int i = 0; i < 4; i++)
-        pair[i] = iq2_order
-                      ? pick_bytes(bits[IQ2_ORDER >> 8 * i & 7], bits[IQ2_ORDER >> (8 * i + 4) & 7], 0x5140)
-                      : pick_bytes(bits[2 * i], bits[2 * i + 1], 0x5140);
+        pair[i] = iq2_order ? permute_bytes(bits[IQ2_ORDER >> 8 * i & 7], bits[IQ2_ORDER >> (8 * i + 4) & 7],
+                                            0x5140)
+                            : permute_bytes(bits[2 * i], bits[2 * i + 1], 0x5140);
     uint2 *to = (uint2 *)&out.bytes[h][lane / 2 % 2][2 * t] + lane % 2;
-    to[0] = make_uint2(pick_bytes(pair[0], pair[1], 0x7632), pick_bytes(pair[2], pair[3], 0x7632));
-    to[2] = make_uint2(pick_bytes(pair[0], pair[1], 0x5410) ^ 0x80808080,
-                       pick_bytes(pair[2], pair[3], 0x5410) ^ 0x80808080);
+    to[0] = make_uint2(permute_bytes(pair[0], pair[1], 0x7632), permute_bytes(pair[2], pair[3], 0x7632));
+    to[2] = make_uint2(permute_bytes(pair[0], pair[1], 0x5410) ^ 0x80808080,
+                       permute_bytes(pair[2], pair[3], 0x5410) ^ 0x80808080);
 
     const float sum = warp_sum<2>((float)(int)(total - 8 * __float_as_uint(ROUNDER)));
     const float other = __shfl_xor_sync(ALL_LANES, sum, 2);
@@ -72,7 +72,7 @@ DEVICE void stage_floats(const eight_values &in, float4 *out) {
 
 /* ---- A patch's spans. The warps of a way share its spans, which lie as [stripe][vector]. */
 
-DEVICE uint8_t *staged_spans(const matvec_args &a, const matvec_job &job, int way, int span_bytes) {
+DEVICE uint8_t *staged_spans(const gemv_args &a, const gemv_job &job, int way, int span_bytes) {
     return dynamic_shared() + job.layout.staged_at + way * job.layout.staged_stripes * a.vectors * span_bytes;
 }
 
@@ -91,7 +91,7 @@ DEVICE eight_values load8(const float *from, bool inside) {
 
 /* Prepares SPANS of this warp's spans, or as many as are `left` for its way. Their reads overlap. */
 template <int SPANS, bool SWIGLU>
-DEVICE void stage_some(const matvec_job &job, const matrix_work &work, staging &next, int left) {
+DEVICE void stage_some(const gemv_job &job, const matrix_work &work, staging &next, int left) {
     const int sets = 1 << (job.layout.warp_shift - job.layout.way_shift);
     eight_values x[SPANS] = {}, up[SPANS] = {};
     bool inside[SPANS] = {};
@@ -118,7 +118,7 @@ DEVICE void stage_some(const matvec_job &job, const matrix_work &work, staging &
     }
 }
 
-DEVICE void stage_vectors(const matvec_job &job, const matrix_work &work, staging next, const patch &part) {
+DEVICE void stage_vectors(const gemv_job &job, const matrix_work &work, staging next, const patch &part) {
     const int set_shift = job.layout.warp_shift - job.layout.way_shift;
     const auto sync_way = [&] {
         set_shift > 0 ? sync_first_warps(1 << job.layout.warp_shift) : __syncwarp();
