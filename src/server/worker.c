@@ -87,13 +87,16 @@ static const char *describe_end(const sluice_result *result) {
 
 static void log_result(const worker *w, const job *j) {
     const sluice_result *r = &j->result;
-    char speed[48] = "", drafts[64] = "";
+    char speed[48] = "", drafts[64] = "", images[64] = "";
+    if (r->encoded_images > 0)
+        snprintf(images, sizeof images, "; %d image%s encoded in %.1f ms", r->encoded_images,
+                 r->encoded_images == 1 ? "" : "s", 1000 * r->image_seconds);
     if (r->reply_tokens > 1 && r->reply_seconds > 0) /* the first token comes with the prompt */
         snprintf(speed, sizeof speed, " at %.1f tok/s", (r->reply_tokens - 1) / r->reply_seconds);
     if (r->drafted_tokens > 0)
         snprintf(drafts, sizeof drafts, "; drafts %d of %d accepted", r->accepted_tokens, r->drafted_tokens);
-    logger_say(w->log, "%s: prompt %d tokens, %d cached, in %.2f s; reply %d tokens%s%s; %s", j->name,
-               r->prompt_tokens, r->cached_tokens, r->prompt_seconds, r->reply_tokens, speed, drafts,
+    logger_say(w->log, "%s: prompt %d tokens, %d cached, in %.2f s%s; reply %d tokens%s%s; %s", j->name,
+               r->prompt_tokens, r->cached_tokens, r->prompt_seconds, images, r->reply_tokens, speed, drafts,
                describe_end(r));
 }
 

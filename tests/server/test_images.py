@@ -12,7 +12,7 @@ import sys
 
 import pytest
 from PIL import Image
-from wire import CHAT, MESSAGES, RESPONSES, Server, assistant, refusal, result, tool, user
+from wire import CHAT, MESSAGES, RESPONSES, Server, assistant, refusal, result, tool, user, wait_until
 
 CONTEXT = 2048
 IMAGE_TOKENS = 20 + 2  # of picture(), with the two that enclose it
@@ -141,6 +141,14 @@ def test_the_pixels_decide_and_not_the_spelling(seer):
     assert impression(seer, as_ollama) == expected
     assert seen(image_part(CHAT, picture(seed=1)), words) != expected
     assert seen(words, image_part(CHAT, picture())) != expected
+
+
+def test_an_image_in_the_history_is_not_encoded_again(serve, seeing_model):
+    server = serve("-c", 256, model=seeing_model)
+    for place in ["question", "earlier"]:
+        ask(server, CHAT, [image_part(CHAT, picture())], place)
+    wait_until(lambda: server.log.count("cached, in") == 2)
+    assert server.log.count("encoded") == server.log.count("1 image encoded") == 1
 
 
 def test_an_image_beside_a_found_tool_is_kept(seer):

@@ -36,12 +36,19 @@ function showTurn(turn, view) {
   part(".copy").hidden = !turn.text;
 }
 
+function scrollToEnd() {
+  scroller.scrollTop = scroller.scrollHeight;
+}
+
 function addView(turn) {
   const view = byId("turn").content.firstElementChild.cloneNode(true);
   const button = view.querySelector(".copy");
   view.querySelector(".prompt").textContent = turn.prompt;
   view.querySelector(".prompt").hidden = !turn.prompt;
-  view.querySelector(".images").append(...(turn.images ?? []).map(thumbnail));
+  for (const image of (turn.images ?? []).map(thumbnail)) {
+    image.onload = scrollToEnd; // it has no height until then
+    view.querySelector(".images").append(image);
+  }
   view.querySelector(".reasoning").append("");
   button.onclick = () => copy(button, turn.text);
   view.querySelector(".again").onclick = () => {
@@ -51,7 +58,7 @@ function addView(turn) {
   };
   showTurn(turn, view);
   list.append(view);
-  scroller.scrollTop = scroller.scrollHeight;
+  scrollToEnd();
   return view;
 }
 
@@ -59,7 +66,7 @@ function addView(turn) {
 function update(turn, view) {
   const following = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END_PX;
   showTurn(turn, view);
-  if (following) scroller.scrollTop = scroller.scrollHeight;
+  if (following) scrollToEnd();
 }
 
 function showControls() {
@@ -106,7 +113,8 @@ function takeChunk(turn, chunk) {
 function rememberTurns() {
   if (remember("turns", turns)) return;
   const lost = "[An image was here. It was too large to keep when the page was reloaded.]\n\n";
-  remember("turns", turns.map(({ images, ...turn }) => (images?.length ? { ...turn, prompt: lost + turn.prompt } : turn)));
+  const withoutImages = ({ images, ...turn }) => (images?.length ? { ...turn, prompt: lost + turn.prompt } : turn);
+  remember("turns", turns.map(withoutImages));
 }
 
 async function ask(prompt, images = []) {
