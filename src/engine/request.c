@@ -68,6 +68,7 @@ static sluice_status read_logprobs(request *r, const sluice_request *asked, slui
 static sluice_status read_images(request *r, image_set *images, sluice_error *err) {
     if (!images) return SLUICE_OK;
     r->reader.images = image_set_hold(images);
+    assert(r->tokens.count > 0);
     r->keys = calloc(r->tokens.count, sizeof *r->keys);
     if (!r->keys) return FAIL(err, SLUICE_E_MEMORY, "no memory for a prompt of %zu tokens", r->tokens.count);
     memcpy(r->keys, r->tokens.ids, r->tokens.count * sizeof *r->keys);

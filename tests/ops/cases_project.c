@@ -266,6 +266,15 @@ void project_cases(trial_suite *suite) {
                         wide_heads = {"wide-heads", {{JOB(Q6_K, 5 * 384, 768), HEADS(5, 768)}}, PLAIN};
     if (!suite->timing) project_case(suite, REAL, prefill_rows(1300, 0), &strips);
     if (!suite->timing) project_case(suite, REAL, prefill_rows(1300, 0), &wide_heads);
+    /* A vision tower's. The parts that these steps are cut into are short enough for the general kernel. */
+    const project_shape halves = {"tower", {{JOB(F16, 300, 288)}}, PLAIN},
+                        bfloats = {"tower", {{JOB(BF16, 40, 96)}}, PLAIN},
+                        qkv = {"tower-qkv", {{JOB(F16, 3072, 1024)}}, PLAIN},
+                        down = {"tower-down", {{JOB(BF16, 1024, 4096)}}, PLAIN};
+    project_case(suite, SMALL, prefill_rows(131, 0), &halves);
+    project_case(suite, SMALL, prefill_rows(200, 0), &bfloats);
+    project_case(suite, suite->timing ? TIMED : REAL, prefill_rows(suite->timing ? 4096 : 300, 0), &qkv);
+    project_case(suite, suite->timing ? TIMED : REAL, prefill_rows(suite->timing ? 4096 : 300, 0), &down);
     const project_shape head = {"head", {{JOB(Q4_K, MODEL_VOCAB, FLASH_HIDDEN)}}, OUTLIERS};
     project_case(suite, REAL, decode_rows(1, 0), &head);
 }

@@ -105,6 +105,7 @@ static __global__ void __launch_bounds__(THREADS, 3) gemm_kernel(KERNEL_PARAMETE
 }
 
 void gemm(cuda_backend *cuda, const gemm_batch &batch) {
+    if (gemm_f16(cuda, batch)) return;
 #ifdef SLUICE_HOPPER
     if (cuda->gpu->is_hopper && gemm_hopper(cuda, batch)) return;
 #endif

@@ -48,6 +48,10 @@ void gemm(cuda_backend *cuda, const gemm_batch &batch);
 /* Returns false if the batch does not suit it. Only for a Hopper GPU, in a build for one. */
 bool gemm_hopper(cuda_backend *cuda, const gemm_batch &batch);
 
+/* Returns false likewise. On any GPU, it takes F16 and BF16 matrices with many vectors, and changes no bit.
+ */
+bool gemm_f16(cuda_backend *cuda, const gemm_batch &batch);
+
 /* A projection whose matrix is F32, in f32. */
 void gemm_f32(cuda_backend *cuda, const projection &job, int rows);
 
