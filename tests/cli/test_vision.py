@@ -58,6 +58,16 @@ def test_every_dialect_and_type_matches_the_reference(check, dialect, kind, chun
     check(dialect, kind, tolerance, *options, *chunked(chunk))
 
 
+def test_emulated_kernels_match_the_reference(sluice, build_dir, logits, scene, tmp_path):
+    program, out = build_dir / "tests" / "sluice-emulated", tmp_path / "emulated.npy"
+    if not program.is_file():
+        pytest.skip(f"needs {program}, which `make test` builds")
+    tower = write_tower(tmp_path / "tower.gguf", scene.weights, kind="Q8_0")
+    options = ["-m", scene.model, "--mmproj", tower, *scene.images, "--out", out, "--device", "cuda"]
+    sluice("logits", *options, "--tokens", "-", input=" ".join(map(str, scene.ids)), executable=program)
+    assert_within(logits(scene.model, scene.spelled, "--exact"), np.load(out), "fast")
+
+
 @pytest.mark.parametrize(("options", "tolerance"), [*CPU_PATHS, GPU_PATH])
 @pytest.mark.parametrize("chunk", [1, 7, 4096])
 @pytest.mark.parametrize("tower", ["mmproj.gguf", "mmproj.gguf.dialect-ds4"])
