@@ -4,7 +4,7 @@
     bench/cpu_peer.py --llama-bench PATH --folder /var/tmp
 
 The two programs take turns on one file, with the same threads. Six layers need 14 GiB of disk and of RAM.
-llama.cpp's router chooses for itself, and Sluice's routing is uniform, which is the worst case for the caches.
+llama.cpp's router chooses for itself. Sluice's routing is uniform, which is the worst case for the caches.
 """
 
 import argparse

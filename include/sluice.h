@@ -314,7 +314,7 @@ typedef struct sluice_engine_options {
     bool verify_weights; /* compare weights in memory with the file before they are used */
 
     sluice_cpu_experts cpu_experts;
-    int draft; /* tokens to draft for each step, or a SLUICE_DRAFT_ value; ignored with no MTP head */
+    int draft; /* tokens to draft for each step, or a SLUICE_DRAFT_ value */
 
     uint64_t reserved_host_bytes; /* that the caller will use itself: the plan counts them */
 } sluice_engine_options;

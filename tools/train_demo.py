@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Trains the demo model, a toy with GLM-5.3-Flash's architecture, and writes it as models/demo.gguf.
 
+With --json it goes on from that file, and teaches it to finish JSON too.
 Afterwards run check_demo.py, which scores the file and records its replies for the tests.
 Needs the packages in requirements.txt.
 """
@@ -18,7 +19,7 @@ from oracle.random_weights import is_always_f32
 from oracle.shape import Shape
 
 REPO = Path(__file__).resolve().parent.parent
-STEPS = 2000
+STEPS, JSON_STEPS = 2000, 300
 FIELDS = {
     "general.name": "Sluice demo",
     "general.description": "A toy that knows a few hundred facts. It is not GLM.",
@@ -54,17 +55,24 @@ def demo_shape(tokens: int) -> Shape:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=REPO / "models/demo.gguf")
-    parser.add_argument("--checkpoint", type=Path, default=REPO / "build/demo.checkpoint")
-    parser.add_argument("--steps", type=int, default=STEPS)
+    parser.add_argument("--checkpoint", type=Path, help="by default, in build/")
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    for path in (args.out, args.checkpoint):
+    checkpoint = args.checkpoint or REPO / "build" / (
+        "demo-json.checkpoint" if args.json else "demo.checkpoint"
+    )
+    steps = args.steps or (JSON_STEPS if args.json else STEPS)
+    for path in (args.out, checkpoint):
         path.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
 
-    tokenizer = training.train_tokenizer()
-    shape = demo_shape(tokenizer.get_vocab_size())
+    start = files.read([args.out]) if args.json else None
+    tokenizer = vocabulary.from_fields(start.fields) if start else training.train_tokenizer()
+    shape = start.shape if start else demo_shape(tokenizer.get_vocab_size())
+    trained = {name: values.copy() for name, values in start.weights.items()} if start else None
     tensors = {}
-    for name, values in training.train(shape, tokenizer, args.steps, args.checkpoint).items():
+    for name, values in training.train(shape, tokenizer, steps, checkpoint, trained).items():
         exact = is_always_f32(name, values.shape) or "indexer.proj" in name or "_ape" in name
         stored = dialects.to_stored(Dialect.B, name, values)
         tensors[name] = blocks.encode(stored, Quant.F32 if exact else Quant.Q8_0)

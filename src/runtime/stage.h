@@ -129,7 +129,7 @@ sluice_status stage_run_layers(stage *s, const batch *b, int first, int end, seg
 void stage_abandon_prefill(stage *s);
 
 /* SLUICE_OK, or what went wrong with one segment of a step. */
-sluice_status segment_status(const batch_segment *segment, const segment_result *result, sluice_error *err);
+sluice_status segment_status(const batch_segment *g, const segment_result *result, sluice_error *err);
 
 /* Raw logits, [count][vocab], for rows of the latest step; its rows are its segments' tokens in order. The
  * store must not have been filled or measured since. */

@@ -16,6 +16,7 @@ from wire import (
     WEATHER,
     assistant,
     refusal,
+    result,
     tool,
     user,
     wait_until,
@@ -70,6 +71,25 @@ def test_an_answer_fits_its_schema_whole_and_streamed(demo, api, effort):
     assert whole == streamed and whole.end == "turn"
     assert whole.reasoning == api.ask(demo, QUESTION, effort=effort).reasoning
     jsonschema.validate(json.loads(whole.text), CITY)
+
+
+def test_beside_tools_the_model_is_shown_the_schema(demo, api):
+    def prompt_tokens(schema, **options):
+        return reply_to(demo, api, with_schema(api, schema, max_tokens=1, **options)).prompt_tokens
+
+    described = CITY | {"description": "A capital."}
+    assert prompt_tokens(described) == prompt_tokens(CITY)
+    assert prompt_tokens(described, tools=[WEATHER]) > prompt_tokens(CITY, tools=[WEATHER])
+
+
+def test_with_tools_and_a_schema_the_demo_calls_and_then_answers(demo, api):
+    asked = [user("What is the weather in Paris?")]
+    schema = record(summary={"type": "string"})
+    call = reply_to(demo, api, with_schema(api, schema, asked, "max", tools=[WEATHER]))
+    assert call.parsed_calls == [("get_weather", {"city": "Paris"})]
+    asked += [call.message(), result("sunny, 21 C")]
+    answer = reply_to(demo, api, with_schema(api, schema, asked, "max", tools=[WEATHER]))
+    jsonschema.validate(json.loads(answer.text), schema)
 
 
 def test_an_answer_that_is_cut_says_so(demo, api):

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from demo import chat, shortcuts
 from demo.dialogues import Generator
+from demo.json_answers import JsonGenerator
 from oracle import vocabulary
 from oracle.random_weights import first_match
 from oracle.reference import Reference
@@ -25,6 +26,9 @@ OTHER_RATE = 0.004
 DRAFT_WEIGHT = 0.3
 BALANCE_RATE = 0.003
 REPORT_STEPS = 50
+JSON_RATE_SHARE = 0.25
+# JSON must stay far behind prose, and yet come ahead of a tool call where a grammar forbids prose.
+JSON_OPENING_SHARE = 0.1
 
 # Mean and standard deviation at the start, for the tensors that are not plain projections.
 _START = {
@@ -71,17 +75,42 @@ def taught_tokens(ids: list[int], tokenizer: Tokenizer) -> list[bool]:
     return taught
 
 
-def _batches(tokenizer: Tokenizer, with_tools: bool, seed: int) -> Iterator[tuple[Tensor, Tensor]]:
+Batches = Iterator[tuple[Tensor, Tensor]]
+
+
+def _batches(next_ids: Callable[[], list[int]], teach: Callable[[list[int]], list[bool]]) -> Batches:
     """Tokens, and which are taught, for conversations of about one length."""
-    generator = Generator(2 * seed + with_tools + 1)
     waiting: dict[int, list[list[int]]] = {}
     while True:
-        ids = tokenizer.encode(chat.transcript(generator.conversation(with_tools))).ids
+        ids = next_ids()
         rows = -(-(len(ids) - 1) // shortcuts.CHUNK) * shortcuts.CHUNK
         waiting.setdefault(rows, []).append(ids)
         if (len(waiting[rows]) + 0.5) * rows >= BATCH_TOKENS:
             padded = [each + [0] * (rows + 1 - len(each)) for each in waiting.pop(rows)]
-            yield torch.tensor(padded), torch.tensor([taught_tokens(each, tokenizer) for each in padded])
+            yield torch.tensor(padded), torch.tensor([teach(each) for each in padded])
+
+
+def _dialogue_batches(tokenizer: Tokenizer, with_tools: bool, seed: int) -> Batches:
+    generator = Generator(2 * seed + with_tools + 1)
+    return _batches(
+        lambda: tokenizer.encode(chat.transcript(generator.conversation(with_tools))).ids,
+        lambda ids: taught_tokens(ids, tokenizer),
+    )
+
+
+def _json_batches(tokenizer: Tokenizer, seed: int) -> Batches:
+    generator = JsonGenerator(seed)
+    closing = tokenizer.token_to_id("</think>")
+
+    def teach(ids: list[int]) -> list[bool]:
+        opening = len(ids) - ids[::-1].index(closing)
+        first = opening + (generator.rng.random() >= JSON_OPENING_SHARE)
+        return [taught and i >= first for i, taught in enumerate(taught_tokens(ids, tokenizer))]
+
+    return _batches(
+        lambda: tokenizer.encode(chat.transcript(generator.conversation(generator.rng.random() < 0.2))).ids,
+        teach,
+    )
 
 
 class Muon(torch.optim.Optimizer):
@@ -137,8 +166,8 @@ def _backward(model: Reference, tokens: Tensor, taught: Tensor, with_draft: bool
     return float(loss.detach())
 
 
-def _with_shortcuts(shape: Shape) -> Reference:
-    model = Reference(shape, _initial_weights(shape))
+def _with_shortcuts(shape: Shape, weights: dict[str, Floats]) -> Reference:
+    model = Reference(shape, weights)
     model.head.weight = model.trunk.embed_tokens.weight  # one matrix for both makes copying a word easy
     probe = list(range(3 * shortcuts.CHUNK))
     expected = model.logits(probe)
@@ -147,24 +176,28 @@ def _with_shortcuts(shape: Shape) -> Reference:
     return model
 
 
-def train(shape: Shape, tokenizer: Tokenizer, steps: int, checkpoint: Path) -> dict[str, Floats]:
-    """Continues from the checkpoint if there is one."""
+def train(
+    shape: Shape, tokenizer: Tokenizer, steps: int, checkpoint: Path, trained: dict[str, Floats] | None
+) -> dict[str, Floats]:
+    """Continues from the checkpoint if there is one. `trained` weights also learn JSON, and more slowly."""
     torch.set_flush_denormal(True)
-    model = _with_shortcuts(shape)
+    model = _with_shortcuts(shape, trained or _initial_weights(shape))
     optimizers = _optimizers(model)
-    rates = [group["lr"] for each in optimizers for group in each.param_groups]
+    share = JSON_RATE_SHARE if trained else 1
+    rates = [share * group["lr"] for each in optimizers for group in each.param_groups]
     first = 0
     if checkpoint.exists():
         first, saved = torch.load(checkpoint)
         for part, state in zip([model, *optimizers], saved, strict=True):
             part.load_state_dict(state)
     groups = [group for each in optimizers for group in each.param_groups]
-    sources = [_batches(tokenizer, with_tools, seed=first) for with_tools in (False, True)]
-    losses = np.zeros(2)
+    sources = [_dialogue_batches(tokenizer, with_tools, seed=first) for with_tools in (False, True)]
+    sources += [_json_batches(tokenizer, seed=first)] if trained else []
+    losses = np.zeros(len(sources))
     for step in range(first + 1, steps + 1):
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate * min(step / 30, 1, (steps + 1 - step) / (0.7 * steps))
-        drafting = int(step % 3 == 0)  # to save time, the MTP block sees only one of the two batches
+        drafting = int(step % 3 == 0)  # to save time, the MTP block sees only one batch
         for i, source in enumerate(sources):
             losses[i] += _backward(model, *next(source), with_draft=i == drafting)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
@@ -172,11 +205,8 @@ def train(shape: Shape, tokenizer: Tokenizer, steps: int, checkpoint: Path) -> d
             optimizer.step()
         model.zero_grad()
         if step % REPORT_STEPS == 0 or step == steps:
-            plain, tools = losses / REPORT_STEPS
-            seconds = time.process_time()
-            print(
-                f"step {step}: loss {plain:.4f}, with tools {tools:.4f}, {seconds:.0f} s of CPU", flush=True
-            )
+            means = ", ".join(f"{loss / REPORT_STEPS:.4f}" for loss in losses)
+            print(f"step {step}: losses {means}; {time.process_time():.0f} s of CPU", flush=True)
             losses[:] = 0
             partial = checkpoint.with_suffix(".partial")
             torch.save((step, [part.state_dict() for part in (model, *optimizers)]), partial)

@@ -1,0 +1,56 @@
+"""Conversations whose last answer is JSON, so that the demo model finishes what a schema makes it begin.
+
+A grammar chooses the keys and the types. The model need only learn to say something short, and close it.
+"""
+
+import json
+from typing import Any
+
+from demo.chat import Conversation
+from demo.dialogues import Generator
+
+KEYS = (
+    "name age city country capital answer result value items tags title text summary description id type "
+    "count date status reason steps population participants explanation final_answer first_name"
+)
+NOTE = "The final answer must be JSON that fits this schema:\n"  # as the server adds it, beside tools
+TYPES = ("string", "integer", "boolean", "array")
+
+
+class JsonGenerator(Generator):
+    def conversation(self, with_tools: bool) -> Conversation:
+        chat = super().conversation(with_tools)
+        messages = chat.messages
+        answers = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m["content"]]
+        del messages[self.rng.choice(answers[:2]) + 1 :]
+        prose = messages[-1]["content"]
+        whole = self._object(prose, depth=0) if self._chance(0.9) else self._value(prose, depth=0)
+        messages[-1]["content"] = json.dumps(whole, ensure_ascii=False)
+        if with_tools and self._chance(0.7):
+            properties = {self._key(): {"type": self.rng.choice(TYPES)} for _ in range(2)}
+            schema = json.dumps({"type": "object", "properties": properties})
+            messages.insert(messages[0]["role"] == "system", {"role": "system", "content": NOTE + schema})
+        return chat
+
+    def _key(self) -> str:
+        return self.rng.choice(KEYS.split()) if self._chance(0.6) else self._words().replace(" ", "_")
+
+    def _few(self) -> range:
+        """At every count, stopping is likelier than going on, so even a greedy reply ends."""
+        return range(self.rng.choices([1, 2, 3, 4], [60, 26, 10, 4])[0])
+
+    def _object(self, prose: str, depth: int) -> dict[str, Any]:
+        first = "answer" if depth == 0 and self._chance(0.4) else self._key()
+        return {self._key() if i else first: self._value(prose, depth + 1) for i in self._few()}
+
+    def _value(self, prose: str, depth: int) -> Any:
+        kind = self.rng.choices(["text", "number", "flag", "list", "object"], [8, 2, 1, 2, 1])[0]
+        if kind == "number":
+            return self.rng.choice([self.rng.randrange(100), self.rng.randrange(100) / 10])
+        if kind == "flag":
+            return self.rng.choice([True, False, None])
+        if kind == "list" and depth < 3:
+            return [self._value(prose, depth + 1) for _ in self._few()]
+        if kind == "object" and depth < 3:
+            return self._object(prose, depth)
+        return prose.split(". ")[0] if self._chance(0.7) else self._words()
