@@ -19,7 +19,7 @@ from oracle.random_weights import is_always_f32
 from oracle.shape import Shape
 
 REPO = Path(__file__).resolve().parent.parent
-STEPS, JSON_STEPS = 2000, 300
+STEPS, JSON_STEPS = 2000, 500
 FIELDS = {
     "general.name": "Sluice demo",
     "general.description": "A toy that knows a few hundred facts. It is not GLM.",

@@ -1,13 +1,15 @@
 """Conversations whose last answer is JSON, so that the demo model finishes what a schema makes it begin.
 
 A grammar chooses the keys and the types. The model need only learn to say something short, and close it.
+Keys and arbitrary text are shown but not taught, so whatever it strays into, its next token is a closing quote.
 """
 
 import json
+import string
 from typing import Any
 
-from demo.chat import Conversation
-from demo.dialogues import Generator
+from demo.chat import Conversation, transcript
+from demo.dialogues import SMALL_TALK, Generator, exchange
 
 KEYS = (
     "name age city country capital answer result value items tags title text summary description id type "
@@ -15,6 +17,7 @@ KEYS = (
 )
 NOTE = "The final answer must be JSON that fits this schema:\n"  # as the server adds it, beside tools
 TYPES = ("string", "integer", "boolean", "array")
+UNTAUGHT = "\ue000"  # on both sides of such text
 
 
 class JsonGenerator(Generator):
@@ -27,13 +30,27 @@ class JsonGenerator(Generator):
         whole = self._object(prose, depth=0) if self._chance(0.9) else self._value(prose, depth=0)
         messages[-1]["content"] = json.dumps(whole, ensure_ascii=False)
         if with_tools and self._chance(0.7):
-            properties = {self._key(): {"type": self.rng.choice(TYPES)} for _ in range(2)}
+            properties = {self.rng.choice(KEYS.split()): {"type": self.rng.choice(TYPES)} for _ in range(2)}
             schema = json.dumps({"type": "object", "properties": properties})
             messages.insert(messages[0]["role"] == "system", {"role": "system", "content": NOTE + schema})
         return chat
 
+    def sample(self) -> tuple[str, list[bool]]:
+        """A transcript, and which of its characters may be taught."""
+        parts = transcript(self.conversation(with_tools=self._chance(0.15))).split(UNTAUGHT)
+        return "".join(parts), [i % 2 == 0 for i, part in enumerate(parts) for _ in part]
+
+    def counting(self) -> Conversation:
+        questions, reasoning, answer = SMALL_TALK[-1]
+        return Conversation(exchange(self._ask(questions), reasoning, answer))
+
     def _key(self) -> str:
-        return self.rng.choice(KEYS.split()) if self._chance(0.6) else self._words().replace(" ", "_")
+        key = self.rng.choice(KEYS.split()) if self._chance(0.6) else self._words().replace(" ", "_")
+        return UNTAUGHT + key + UNTAUGHT
+
+    def _stray_text(self) -> str:
+        run = self.rng.choice(["}", "]", ", ", self.rng.choice(string.printable[:62]), self._words()])
+        return UNTAUGHT + (run * self.rng.randint(1, 4) if self._chance(0.7) else self._words()) + UNTAUGHT
 
     def _few(self) -> range:
         """At every count, stopping is likelier than going on, so even a greedy reply ends."""
@@ -53,4 +70,4 @@ class JsonGenerator(Generator):
             return [self._value(prose, depth + 1) for _ in self._few()]
         if kind == "object" and depth < 3:
             return self._object(prose, depth)
-        return prose.split(". ")[0] if self._chance(0.7) else self._words()
+        return prose.split(". ")[0] if self._chance(0.7) else self._stray_text()

@@ -26,9 +26,10 @@ OTHER_RATE = 0.004
 DRAFT_WEIGHT = 0.3
 BALANCE_RATE = 0.003
 REPORT_STEPS = 50
-JSON_RATE_SHARE = 0.25
+JSON_RATE_SHARE = 0.5
 # JSON must stay far behind prose, and yet come ahead of a tool call where a grammar forbids prose.
 JSON_OPENING_SHARE = 0.1
+COUNTING_SHARE = 0.03  # it is rare among the dialogues, and would be forgotten
 
 # Mean and standard deviation at the start, for the tensors that are not plain projections.
 _START = {
@@ -78,39 +79,43 @@ def taught_tokens(ids: list[int], tokenizer: Tokenizer) -> list[bool]:
 Batches = Iterator[tuple[Tensor, Tensor]]
 
 
-def _batches(next_ids: Callable[[], list[int]], teach: Callable[[list[int]], list[bool]]) -> Batches:
+def _batches(sample: Callable[[], tuple[list[int], list[bool]]]) -> Batches:
     """Tokens, and which are taught, for conversations of about one length."""
-    waiting: dict[int, list[list[int]]] = {}
+    waiting: dict[int, list[tuple[list[int], list[bool]]]] = {}
     while True:
-        ids = next_ids()
+        ids, taught = sample()
         rows = -(-(len(ids) - 1) // shortcuts.CHUNK) * shortcuts.CHUNK
-        waiting.setdefault(rows, []).append(ids)
+        padding = rows + 1 - len(ids)
+        waiting.setdefault(rows, []).append((ids + [0] * padding, taught + [False] * padding))
         if (len(waiting[rows]) + 0.5) * rows >= BATCH_TOKENS:
-            padded = [each + [0] * (rows + 1 - len(each)) for each in waiting.pop(rows)]
-            yield torch.tensor(padded), torch.tensor([teach(each) for each in padded])
+            all_ids, all_taught = zip(*waiting.pop(rows), strict=True)
+            yield torch.tensor(all_ids), torch.tensor(all_taught)
 
 
 def _dialogue_batches(tokenizer: Tokenizer, with_tools: bool, seed: int) -> Batches:
     generator = Generator(2 * seed + with_tools + 1)
-    return _batches(
-        lambda: tokenizer.encode(chat.transcript(generator.conversation(with_tools))).ids,
-        lambda ids: taught_tokens(ids, tokenizer),
-    )
+
+    def sample() -> tuple[list[int], list[bool]]:
+        ids = tokenizer.encode(chat.transcript(generator.conversation(with_tools))).ids
+        return ids, taught_tokens(ids, tokenizer)
+
+    return _batches(sample)
 
 
 def _json_batches(tokenizer: Tokenizer, seed: int) -> Batches:
     generator = JsonGenerator(seed)
-    closing = tokenizer.token_to_id("</think>")
 
-    def teach(ids: list[int]) -> list[bool]:
-        opening = len(ids) - ids[::-1].index(closing)
+    def sample() -> tuple[list[int], list[bool]]:
+        if generator.rng.random() < COUNTING_SHARE:
+            ids = tokenizer.encode(chat.transcript(generator.counting())).ids
+            return ids, taught_tokens(ids, tokenizer)
+        text, teachable = generator.sample()
+        encoding = tokenizer.encode(text)
+        opening = text.rindex("</think>") + len("</think>")
         first = opening + (generator.rng.random() >= JSON_OPENING_SHARE)
-        return [taught and i >= first for i, taught in enumerate(taught_tokens(ids, tokenizer))]
+        return encoding.ids, [start >= first and teachable[end - 1] for start, end in encoding.offsets]
 
-    return _batches(
-        lambda: tokenizer.encode(chat.transcript(generator.conversation(generator.rng.random() < 0.2))).ids,
-        teach,
-    )
+    return _batches(sample)
 
 
 class Muon(torch.optim.Optimizer):
