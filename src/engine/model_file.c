@@ -49,6 +49,13 @@ static void read_sampling(sluice_sampling *s, const gguf *file) {
         s->top_k = (int)top_k;
 }
 
+static bool has_recurrent_state(const sublayer *s) {
+    const cache_specs caches = sublayer_caches(s, QUANT_F16);
+    for (int i = 0; i < MAX_KIND_CACHES; i++)
+        if (caches.of[i].kind == CACHE_STATE) return true;
+    return false;
+}
+
 static void describe_config(sluice_model_info *info, const model_source *source) {
     const model_config *c = &source->config;
     info->layers = c->layers;
@@ -63,7 +70,7 @@ static void describe_config(sluice_model_info *info, const model_source *source)
     info->max_context = c->max_context;
     info->default_context = MIN_OF(c->max_context, DEFAULT_CONTEXT);
     for (const sublayer *s = c->sublayer; s < c->sublayer + c->head; s++)
-        info->recurrent_layers += s->kind->rollback != NULL;
+        info->recurrent_layers += has_recurrent_state(s);
     for (int layer = 0; layer < c->layers + c->draft_layers; layer++) {
         if (!c->has_experts[layer]) continue;
         const expert_stacks stacks = source_experts(source, layer);

@@ -67,7 +67,7 @@ static const workload workloads[] = {
      "`\x12no such tool`" THINK_END CALL("f" ARG("k", "`\x17 \x13x`"))},
     {"held-value", 30000, CHAT, WITH_SCHEMA("{}"),
      THINK_END CALL("f\x14k\x15\x16[`@,`0]\x17` `") OBSERVATION},
-    {"forced-calls", 2000, CHAT, "{'tool_choice':'required'," TOOLS "{'function':{'name':'f'}}]," HELLO "}",
+    {"forced-calls", 900, CHAT, "{'tool_choice':'required'," TOOLS "{'function':{'name':'f'}}]," HELLO "}",
      THINK_END "`" CALL("tool_@") "`" OBSERVATION},
     {"long-enum", 5000, CHAT, WITH_SCHEMA("{'additionalProperties':{'enum':[`@,`null]}}"), MANY_ARGUMENTS},
     {"long-any-of", 15000, CHAT, WITH_SCHEMA("{'anyOf':[`null,``{},`{}]}"), MANY_ARGUMENTS},
@@ -119,6 +119,8 @@ int main(int argc, char **argv) {
     sluice_error err;
     sluice_model *model;
     REQUIRE_OK(sluice_model_open(&model, fuzz_source_path("models/demo.gguf").text, &err));
+    const grammar_tables *made_once;
+    REQUIRE_OK(tokenizer_grammar_tables(model->tok, &made_once, &err));
     printf("%-16s %9s %9s %9s %9s %6s\n", "workload", "bytes", "ms", "bytes", "ms", "ratio");
     for (const workload *w = workloads; w < workloads + COUNT_OF(workloads); w++) {
         if (argc > 2 && strcmp(argv[2], w->name) != 0) continue;

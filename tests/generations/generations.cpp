@@ -109,7 +109,7 @@ void assert_fits(const step &s, const char *what, quant_type first, quant_type s
 
 /* Matrices of two formats share a launch, which must suit both. */
 void launch_matrices(backend *be, const step &s, quant_type first, quant_type second) {
-    static const int32_t picks = 0;
+    static const int32_t ids = 0;
     static const expert_address table = {};
     for (const int hidden : {4096, 6144}) {
         for (const int rows : {128, 2048, 154880}) {
@@ -119,7 +119,7 @@ void launch_matrices(backend *be, const step &s, quant_type first, quant_type se
             be->ops->project(be, &s, &project);
             assert_fits(s, "a projection", first, second);
         }
-        const experts_op experts = {hidden, 2048, 256, 8, {first, second, second}, 0, &table, {}, &picks};
+        const experts_op experts = {hidden, 2048, 256, 8, {first, second, second}, 0, &table, {}, &ids};
         be->ops->experts(be, &s, &experts);
         assert_fits(s, "a layer of experts", first, second);
     }
@@ -138,6 +138,9 @@ void launch_step(backend *be, const step &s) {
         ck_assert_uint_gt(gpu.most_dynamic_bytes, 0); /* so launches are seen */
         assert_fits(s, "attention", QUANT_F16, QUANT_F16);
     }
+    const full_attention_op patches = {16, s.rows, QUANT_F16};
+    be->ops->full_attention(be, &s, &patches);
+    assert_fits(s, "the vision tower's attention", QUANT_F16, QUANT_F16);
 }
 
 START_TEST(launches_fit_in_shared_memory) {
@@ -161,7 +164,7 @@ int random_size(uint64_t *seed, int step, int most) {
 
 /* A launcher that finds no layout aborts. */
 START_TEST(decode_finds_a_layout_for_any_shape) {
-    static const int32_t picks = 0;
+    static const int32_t ids = 0;
     static const expert_address table = {};
     gpu.is = GENERATIONS[_i];
     backend *be;
@@ -178,8 +181,8 @@ START_TEST(decode_finds_a_layout_for_any_shape) {
         project.job[1] = {{nullptr, type, hidden, width}, nullptr, width};
         be->ops->project(be, &s, &project);
         const int used = 1 + int(random_below(&seed, MAX_EXPERTS_USED));
-        const experts_op experts = {hidden, width,  MAX_EXPERTS, used,  {type, type, type},
-                                    0,      &table, {},          &picks};
+        const experts_op experts = {hidden, width,  MAX_EXPERTS, used, {type, type, type},
+                                    0,      &table, {},          &ids};
         be->ops->experts(be, &s, &experts);
         assert_fits(s, "a random shape", type, type);
     }

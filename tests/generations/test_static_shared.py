@@ -6,6 +6,7 @@ import subprocess
 from collections import Counter
 
 MOST_BYTES = {"sparse_attention": 1024, "embed": 1024, "gemv": 1024, "gemm": 2048}
+MOST_BYTES |= {"full_attention": 1024, "gemm_f16": 4 * 2048}  # the last is four kernels of one template
 
 
 def test_static_arrays_leave_room(build_dir):

@@ -223,7 +223,7 @@ def test_responses_formats_and_choices_of_tool(server):
     ]
     bodies += [(c["type"], plain | {"tool_choice": c | CHOICES[c["type"]]}) for c in choices]
     assert fates_of(server, COUNT_RESPONSES, plain, bodies) == expect(
-        silent="text json_object json_schema allowed_tools function custom"
+        read="json_object json_schema", silent="text allowed_tools function custom"
     )
     assert server.log.count("ignored the field") == 1
 
