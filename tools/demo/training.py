@@ -28,7 +28,7 @@ BALANCE_RATE = 0.003
 REPORT_STEPS = 50
 JSON_RATE_SHARE = 0.5
 # JSON must stay far behind prose, and yet come ahead of a tool call where a grammar forbids prose.
-JSON_OPENING_SHARE = 0.1
+JSON_OPENING_SHARE = 0.02
 COUNTING_SHARE = 0.03  # it is rare among the dialogues, and would be forgotten
 
 # Mean and standard deviation at the start, for the tensors that are not plain projections.
