@@ -1,7 +1,7 @@
 """Conversations whose last answer is JSON, so that the demo model finishes what a schema makes it begin.
 
 A grammar chooses the keys and the types. The model need only learn to say something short, and close it.
-Keys and arbitrary text are shown but not taught, so whatever it strays into, its next token is a closing quote.
+Keys and arbitrary text are shown but not taught, so whatever it strays into, it closes the quote next.
 """
 
 import json

@@ -20,8 +20,8 @@
 #include "ops/scratch.h"
 #include "runtime/experts/dispatch.h"
 
-/* In a longer step so many rows pick each expert that the CPU could take very few. */
-enum { MOST_OFFLOAD_ROWS = 256 };
+/* Bounds the buffers. The published models prefetch from about here on. */
+enum { MOST_OFFLOAD_ROWS = 576 };
 
 /* The later misses that caching an expert spares, for each use that it has more than the one it evicts. The
  * uses that brought it here say less than earlier ones. Fitted to a trace of GLM-5.2. */
