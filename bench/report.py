@@ -42,13 +42,13 @@ class Figure:
         return 0 if self.kind == "decode" else self["tokens"], self.row["depth"]
 
     @property
-    def peer_in_same_run(self) -> float | None:
+    def peer_on_same_file(self) -> float | None:
         theirs = self.entry.get("peer", {}).get("figures", [])
         return next((p["tok_s"] for p in theirs if (p["prefill"], p["depth"]) == self.key), None)
 
     @property
     def peer(self) -> PeerFigure | None:
-        """From a separate run. A figure from the same run is shown in its place."""
+        """From the catalog. A figure that the results hold is shown in its place."""
         if PEER_CARD not in re.split(r"\W+", self.entry["card"]):
             return None
         key = (self.entry["run"], *self.key)
@@ -120,7 +120,7 @@ def peer_row(f: Figure, peer: PeerFigure, tok_s: float) -> dict[str, str]:
     }
 
 
-def same_run_table(entry: Json) -> list[str]:
+def same_file_table(entry: Json) -> list[str]:
     peer = entry["peer"]
     rows = [
         {
@@ -130,7 +130,7 @@ def same_run_table(entry: Json) -> list[str]:
             "Ratio": f"{f['tok_s'] / theirs:.2f}",
         }
         for f in figures_of([entry])
-        if (theirs := f.peer_in_same_run)
+        if (theirs := f.peer_on_same_file)
     ]
     method = (
         f"In tok/s. {PEER} is build {peer['build']}, and its figures are means, from\n`{peer['command']}`."
@@ -191,10 +191,10 @@ def tables(entries: Sequence[Json], profiled_runs: Sequence[str]) -> str:
             f"### Beside {PEER}\n\nIn tok/s. {PEER} {PEER_VERSION} was measured in a separate run, on an "
             f"{PEER_CARD} on {PEER_DATE}, with\n`{PEER_COMMAND}`.\n† It was {PEER_PATCH}."
         )
-        apart = [f for f in figures if not f.peer_in_same_run]
+        apart = [f for f in figures if not f.peer_on_same_file]
         blocks += table(peer_title, 3, [peer_row(f, p, p.tok_s) for f in apart if (p := f.peer) and p.tok_s])
         for entry in own:
-            blocks += same_run_table(entry) if "peer" in entry else []
+            blocks += same_file_table(entry) if "peer" in entry else []
             blocks += format_table(entry) if "formats" in entry else []
         for f in figures:
             if f.entry["run"] in profiled_runs and f"{f.kind}_stages" in f.row:
@@ -232,7 +232,7 @@ def draw_pair(y: int, f: Figure, theirs: float | None, scale: float) -> Iterator
 
 
 def chart(entries: Sequence[Json]) -> str:
-    pairs = [(f, f.peer_in_same_run or peer.tok_s) for f in figures_of(entries) if (peer := f.peer)]
+    pairs = [(f, f.peer_on_same_file or peer.tok_s) for f in figures_of(entries) if (peer := f.peer)]
     if not pairs:
         raise ValueError(f"no run that {PEER} has figures for was measured on an {PEER_CARD}")
     card = pairs[0][0].entry["card"]  # of several variants, the first

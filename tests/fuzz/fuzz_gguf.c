@@ -156,12 +156,12 @@ static void fit_tensors(const char *path, span header, uint32_t type_choices) {
     if (!described) return;
 
     /* The draft layer is found by its tensors, so it has been left out. */
-    sublayer attention = {0};
+    const sublayer *attention = NULL;
     for (int i = 0; i < config.head; i++)
         if (config.sublayer[i].kind == &MLA_KIND && !config.sublayer[i].borrows)
-            attention = config.sublayer[i];
-    if (attention.kind && config.layers < MAX_LAYERS)
-        config_add_draft_layer(&config, attention, *feed_forward_of(&config, config.layers - 1));
+            attention = &config.sublayer[i];
+    if (attention && config.layers < MAX_LAYERS)
+        config_add_draft_layer(&config, *attention, *feed_forward_of(&config, config.layers - 1));
     gguf_writer w = {0};
     for (const sublayer *s = config.sublayer; s < config.sublayer + config.sublayers; s++) {
         const tensor_specs specs = sublayer_tensors(&config, s);
