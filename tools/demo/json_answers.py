@@ -1,14 +1,15 @@
-"""Conversations whose last answer is JSON, so that the demo model finishes what a schema makes it begin.
+"""Conversations that end in JSON or a strict call, so that the demo finishes what a schema makes it begin.
 
 A grammar chooses the keys and the types. The model need only learn to say something short, and close it.
 Keys and arbitrary text are shown but not taught, so whatever it strays into, it closes the quote next.
 """
 
 import json
+import re
 import string
 from typing import Any
 
-from demo.chat import Conversation, transcript
+from demo.chat import Conversation, Json, transcript
 from demo.dialogues import SMALL_TALK, Generator, exchange
 
 KEYS = (
@@ -20,25 +21,48 @@ TYPES = ("string", "integer", "boolean", "array")
 UNTAUGHT = "\ue000"  # on both sides of such text
 
 
+def _untaught(text: str) -> str:
+    return UNTAUGHT + text + UNTAUGHT
+
+
+def _untaught_match(match: re.Match[str]) -> str:
+    return _untaught(match[0])
+
+
 class JsonGenerator(Generator):
-    def conversation(self, with_tools: bool) -> Conversation:
-        chat = super().conversation(with_tools)
+    def sample(self) -> tuple[str, list[bool]]:
+        """A transcript, and which of its characters are taught."""
+        kind = self.rng.choices(["answer", "answer after the note", "call"], [62, 13, 25])[0]
+        chat = self.conversation(with_tools=kind == "answer after the note" or self._chance(0.1))
         messages = chat.messages
         answers = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m["content"]]
         del messages[self.rng.choice(answers[:2]) + 1 :]
         prose = messages[-1]["content"]
-        whole = self._object(prose, depth=0) if self._chance(0.9) else self._value(prose, depth=0)
-        messages[-1]["content"] = json.dumps(whole, ensure_ascii=False)
-        if with_tools and self._chance(0.7):
-            properties = {self.rng.choice(KEYS.split()): {"type": self.rng.choice(TYPES)} for _ in range(2)}
-            schema = json.dumps({"type": "object", "properties": properties})
-            messages.insert(messages[0]["role"] == "system", {"role": "system", "content": NOTE + schema})
-        return chat
+        if kind == "call":
+            messages[-1] |= {"content": "", "tool_calls": [self._call(prose)]}
+        else:
+            whole = self._object(prose, depth=0) if self._chance(0.9) else self._value(prose, depth=0)
+            messages[-1]["content"] = json.dumps(whole, ensure_ascii=False)
+        if kind == "answer after the note":
+            messages.insert(messages[0]["role"] == "system", self._note())
 
-    def sample(self) -> tuple[str, list[bool]]:
-        """A transcript, and which of its characters may be taught."""
-        parts = transcript(self.conversation(with_tools=self._chance(0.15))).split(UNTAUGHT)
+        # Only the note is a reason to begin JSON unasked. A grammar also forces all of a call's tags but one.
+        before, closing, answer = transcript(chat).rpartition("</think>")
+        if kind != "answer after the note":
+            answer = re.sub(r'^([\[{"]+|[^<])', _untaught_match, answer)
+            answer = re.sub(r"</?tool_call>|</?arg_key>|<arg_value>", _untaught_match, answer)
+        parts = (_untaught(before + closing) + answer).split(UNTAUGHT)
         return "".join(parts), [i % 2 == 0 for i, part in enumerate(parts) for _ in part]
+
+    def _note(self) -> Json:
+        properties = {self.rng.choice(KEYS.split()): {"type": self.rng.choice(TYPES)} for _ in range(2)}
+        return {"role": "system", "content": NOTE + json.dumps({"type": "object", "properties": properties})}
+
+    def _call(self, prose: str) -> Json:
+        """Of a strict tool that the model has never met."""
+        values = self._object(prose, depth=1).items()
+        arguments = {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in values}
+        return {"function": {"name": _untaught(self._made_up_word()), "arguments": arguments}}
 
     def counting(self) -> Conversation:
         questions, reasoning, answer = SMALL_TALK[-1]
@@ -46,11 +70,11 @@ class JsonGenerator(Generator):
 
     def _key(self) -> str:
         key = self.rng.choice(KEYS.split()) if self._chance(0.6) else self._words().replace(" ", "_")
-        return UNTAUGHT + key + UNTAUGHT
+        return _untaught(key)
 
     def _stray_text(self) -> str:
         run = self.rng.choice(["}", "]", ", ", self.rng.choice(string.printable[:62]), self._words()])
-        return UNTAUGHT + (run * self.rng.randint(1, 4) if self._chance(0.7) else self._words()) + UNTAUGHT
+        return _untaught(run * self.rng.randint(1, 4) if self._chance(0.7) else self._words())
 
     def _few(self) -> range:
         """At every count, stopping is likelier than going on, so even a greedy reply ends."""

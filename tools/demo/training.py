@@ -27,8 +27,6 @@ DRAFT_WEIGHT = 0.3
 BALANCE_RATE = 0.003
 REPORT_STEPS = 50
 JSON_RATE_SHARE = 0.5
-# JSON must stay far behind prose, and yet come ahead of a tool call where a grammar forbids prose.
-JSON_OPENING_SHARE = 0.02
 COUNTING_SHARE = 0.03  # it is rare among the dialogues, and would be forgotten
 
 # Mean and standard deviation at the start, for the tensors that are not plain projections.
@@ -109,11 +107,9 @@ def _json_batches(tokenizer: Tokenizer, seed: int) -> Batches:
         if generator.rng.random() < COUNTING_SHARE:
             ids = tokenizer.encode(chat.transcript(generator.counting())).ids
             return ids, taught_tokens(ids, tokenizer)
-        text, teachable = generator.sample()
+        text, taught = generator.sample()
         encoding = tokenizer.encode(text)
-        opening = text.rindex("</think>") + len("</think>")
-        first = opening + (generator.rng.random() >= JSON_OPENING_SHARE)
-        return encoding.ids, [start >= first and teachable[end - 1] for start, end in encoding.offsets]
+        return encoding.ids, [taught[end - 1] for _, end in encoding.offsets]
 
     return _batches(sample)
 
