@@ -42,7 +42,7 @@ class JsonGenerator(Generator):
             messages[-1] |= {"content": "", "tool_calls": [self._call(prose)]}
         else:
             whole = self._object(prose, depth=0) if self._chance(0.9) else self._value(prose, depth=0)
-            messages[-1]["content"] = json.dumps(whole, ensure_ascii=False)
+            messages[-1]["content"] = self._written(whole)
         if kind == "answer after the note":
             messages.insert(messages[0]["role"] == "system", self._note())
 
@@ -54,6 +54,11 @@ class JsonGenerator(Generator):
         parts = (_untaught(before + closing) + answer).split(UNTAUGHT)
         return "".join(parts), [i % 2 == 0 for i, part in enumerate(parts) for _ in part]
 
+    def _written(self, value: Any) -> str:
+        """Most commas are not taught, so closing is far likelier than going on, and a greedy reply ends."""
+        comma = "," if self._chance(0.2) else _untaught(",")
+        return json.dumps(value, ensure_ascii=False, separators=(comma + " ", ": "))
+
     def _note(self) -> Json:
         properties = {self.rng.choice(KEYS.split()): {"type": self.rng.choice(TYPES)} for _ in range(2)}
         return {"role": "system", "content": NOTE + json.dumps({"type": "object", "properties": properties})}
@@ -61,7 +66,7 @@ class JsonGenerator(Generator):
     def _call(self, prose: str) -> Json:
         """Of a strict tool that the model has never met."""
         values = self._object(prose, depth=1).items()
-        arguments = {k: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for k, v in values}
+        arguments = {k: v if isinstance(v, str) else self._written(v) for k, v in values}
         return {"function": {"name": _untaught(self._made_up_word()), "arguments": arguments}}
 
     def counting(self) -> Conversation:
@@ -77,7 +82,6 @@ class JsonGenerator(Generator):
         return _untaught(run * self.rng.randint(1, 4) if self._chance(0.7) else self._words())
 
     def _few(self) -> range:
-        """At every count, stopping is likelier than going on, so even a greedy reply ends."""
         return range(self.rng.choices([1, 2, 3, 4], [60, 26, 10, 4])[0])
 
     def _object(self, prose: str, depth: int) -> dict[str, Any]:
