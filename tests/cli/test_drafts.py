@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-COUNT = ["-p", "Count to twenty.", "--seed", 5]
+COUNT = ["-p", "Count to twenty.", "--seed", 4]
 
 
 def drafts_of(stderr):

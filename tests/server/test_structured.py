@@ -83,12 +83,12 @@ def test_beside_tools_the_model_is_shown_the_schema(demo, api):
 
 
 def test_with_tools_and_a_schema_the_demo_calls_and_then_answers(demo, api):
-    asked = [user("What is the weather in Paris?")]
+    asked = [user("What is 17 plus 25?")]
     schema = record(summary={"type": "string"})
-    call = reply_to(demo, api, with_schema(api, schema, asked, "max", tools=[WEATHER]))
-    assert call.parsed_calls == [("get_weather", {"city": "Paris"})]
-    asked += [call.message(), result("sunny, 21 C")]
-    answer = reply_to(demo, api, with_schema(api, schema, asked, "max", tools=[WEATHER]))
+    call = reply_to(demo, api, with_schema(api, schema, asked, "max", tools=[ADD]))
+    assert call.parsed_calls == [("add", {"a": 17, "b": 25})]
+    asked += [call.message(), result("42")]
+    answer = reply_to(demo, api, with_schema(api, schema, asked, "max", tools=[ADD]))
     jsonschema.validate(json.loads(answer.text), schema)
 
 
