@@ -82,13 +82,14 @@ def test_beside_tools_the_model_is_shown_the_schema(demo, api):
     assert prompt_tokens(described, tools=[WEATHER]) > prompt_tokens(CITY, tools=[WEATHER])
 
 
-def test_with_tools_and_a_schema_the_demo_calls_and_then_answers(demo, api):
+def test_after_a_tools_result_the_demo_answers_in_json_and_calls_no_more(demo, api):
     asked = [user("What is 17 plus 25?")]
     schema = record(summary={"type": "string"})
-    call = reply_to(demo, api, with_schema(api, schema, asked, "max", tools=[ADD]))
+    call = reply_to(demo, api, api.body(asked, [ADD]))
     assert call.parsed_calls == [("add", {"a": 17, "b": 25})]
     asked += [call.message(), result("42")]
     answer = reply_to(demo, api, with_schema(api, schema, asked, "max", tools=[ADD]))
+    assert answer.end == "turn"
     jsonschema.validate(json.loads(answer.text), schema)
 
 
