@@ -83,6 +83,10 @@ void arrive_in_phase(const void *barrier, uint32_t expected_bytes, site where) {
     end_phase_if_complete(p);
 }
 
+uint32_t phase_number(const void *barrier, site where) {
+    return phases_at(barrier, where).number;
+}
+
 void combine_phase_wait(exchange &warp) {
     const awaited &what = agreed_wait(warp);
     park_warp(phase_has_ended, {&phases_at(what.address, what.where), what.value, what.where});

@@ -142,6 +142,8 @@ static int add_operation(program *p, int latest) {
             op->project.job[0].up = other, op->project.job[0].clamp = FLASH_CLAMP;
         else if (one_in(p, 2))
             op->project.job[op->project.count++] = projection_of(p, x, other);
+        else if (one_in(p, 2)) /* it need not wait where the first must */
+            op->project.job[op->project.count++] = projection_of(p, other, p->vector[order[3]]);
     }
     return order[2];
 }

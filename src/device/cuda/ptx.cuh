@@ -267,6 +267,16 @@ DEVICE void barrier_wait(phase_barrier *b, uint32_t parity) {
 #undef BARRIER_TEST
 }
 
+/* Whether that wait would end at once. The whole warp calls. */
+DEVICE bool barrier_test(phase_barrier *b, uint32_t parity) {
+    uint32_t ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(shared_address(b)), "r"(parity)
+                 : "memory");
+    return __all_sync(~0u, ended);
+}
+
 /* Ties all this thread's async_copy() calls so far to the present phase. */
 DEVICE void barrier_tie_copies(phase_barrier *b) {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(b)) : "memory");

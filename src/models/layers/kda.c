@@ -129,8 +129,8 @@ static void cost(const model_config *model, const sublayer *s, const step_load *
 
 /* ---- The step */
 
-/* The decay and the gate take two products each. In decode a large matrix follows each, so that a GPU has
- * weights to read while it waits for them. */
+/* The decay and the gate take two products each. In decode a GPU gives those a few of its blocks, while the
+ * others make q, k and v. */
 static void project_inputs(const layer_pass *l, const activations *a) {
     const matrix *w = l->w;
     const float *x = l->work->x;
@@ -141,8 +141,8 @@ static void project_inputs(const layer_pass *l, const activations *a) {
     const projection decay = product(a->in.decay, w[DECAY_B], a->decay_low),
                      gate = product(a->gate, w[GATE_B], a->gate_low);
     if (l->pass->step.decode) {
-        PROJECT(l, LABEL_INPUTS, gate_low, decay_low, beta, q);
-        PROJECT(l, LABEL_INPUTS, decay, gate, k, v);
+        PROJECT(l, LABEL_INPUTS, gate_low, decay_low, beta);
+        PROJECT(l, LABEL_INPUTS, decay, gate, q, k, v);
     } else {
         PROJECT(l, LABEL_INPUTS, q, k, v, decay_low, gate_low, beta);
         PROJECT(l, LABEL_INPUTS, decay, gate);

@@ -48,6 +48,11 @@ static inline arena scratch_of(const backend *be) {
     return arena{(uint8_t *)be->scratch, 0};
 }
 
+/* How many of a step's rows have room in the scratch memory at once. */
+static inline int rows_in_scratch(const backend *be, const step *s, uint64_t row_bytes) {
+    return (int)MIN_OF((uint64_t)s->rows, be->scratch_bytes / row_bytes);
+}
+
 #define AS_CUDA_FUNCTION(NAME, name) void cuda_##name(backend *be, const step *s, const name##_op *op);
 OPERATIONS(AS_CUDA_FUNCTION)
 

@@ -63,8 +63,7 @@ void prefill_indexer_topk(cuda_backend *cuda, const step *s, const indexer_topk_
     indexer_topk_args a = {*s, *op};
     a.stride = score_stride(s->max_length, op->keys.pool);
     a.ranks = (uint32_t *)cuda->scratch;
-    const int rows_at_once =
-        (int)MIN_OF((uint64_t)s->rows, cuda->scratch_bytes / (a.stride * sizeof *a.ranks));
+    const int rows_at_once = rows_in_scratch(cuda, s, a.stride * sizeof *a.ranks);
     const int most_pools = pools_to_score(op, s->max_length - 1);
     for (; a.first_row < s->rows; a.first_row += rows_at_once) {
         a.rows = MIN_OF(rows_at_once, s->rows - a.first_row);

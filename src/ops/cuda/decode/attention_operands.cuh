@@ -18,6 +18,7 @@ template <typename Op>
 struct operands_for_few {
     Op op;
     const rotation *rotations;
+    int items; /* that are dealt from the last block down; 0 if they are dealt otherwise */
     int after;
 };
 
@@ -34,8 +35,7 @@ typedef struct indexer_operands : operands_for_few<indexer_topk_op> {
 enum { ATTENTION_HEADS = 16, ATTENTION_TILE_KEYS = 32 }; /* that a block takes at a time */
 
 PORTABLE int keys_in_a_part(int keys) {
-    const int tiles = CEIL_DIV(keys, ATTENTION_SPLITS * ATTENTION_TILE_KEYS);
-    return MAX_OF(tiles, 2) * ATTENTION_TILE_KEYS;
+    return CEIL_DIV(keys, ATTENTION_SPLITS * ATTENTION_TILE_KEYS) * ATTENTION_TILE_KEYS;
 }
 
 struct attention_parts {

@@ -12,13 +12,13 @@ static memory_access uses_cache(access_kind kind, const void *data) {
 void decode_kv_write(cuda_backend *cuda, const step *s, const kv_write_op *op) {
     reserve_instructions(cuda, s, 1);
     const bool pools = op->key && op->keys.pool > 1;
-    append_for_few(cuda, DO_KV_WRITE, kv_write_operands{*op, s->rotations},
+    append_for_few(cuda, DO_KV_WRITE,
+                   kv_write_operands{*op, s->rotations, op->only_ring ? s->segments : s->rows},
                    {uses(READS, op->kv, s->rows * (LATENT_DIM + op->latents.rope_dims)),
                     uses(READS, op->key, s->rows * INDEX_DIM),
                     uses(READS, pools ? op->pool_gate : nullptr, s->rows * INDEX_DIM),
                     uses_cache(WRITES, op->latents.data), uses_cache(WRITES, op->keys.data),
                     uses_cache(WRITES, op->ring)});
-    keep_to_last_blocks(*cuda->decode, op->only_ring ? s->segments : s->rows);
 }
 
 void decode_compress(cuda_backend *cuda, const step *s, const compress_op *op) {
@@ -29,12 +29,12 @@ void decode_compress(cuda_backend *cuda, const step *s, const compress_op *op) {
         return uses(READS, data, s->rows * compressor_width(op->ratio, dim));
     };
     append_for_few(
-        cuda, DO_COMPRESS, compress_operands{*op, s->rotations},
+        cuda, DO_COMPRESS,
+        compress_operands{*op, s->rotations, s->rows * (compress_tasks(*op) + op->compressors)},
         {uses(READS, op->kv, s->rows * LATENT_DIM), uses(WRITES, (uint16_t *)op->keys, s->rows * LATENT_DIM),
          reads(first.value, first.dim), reads(first.gate, first.dim), uses_cache(WRITES, first.ring),
          uses_cache(WRITES, first.entries), reads(second.value, second.dim), reads(second.gate, second.dim),
          uses_cache(WRITES, second.ring), uses_cache(WRITES, second.entries)});
-    keep_to_last_blocks(*cuda->decode, s->rows * (compress_tasks(*op) + op->compressors));
 }
 
 /* ---- The indexer */
@@ -46,8 +46,7 @@ void decode_indexer_topk(cuda_backend *cuda, const step *s, const indexer_topk_o
     a.ranks = (uint32_t *)cuda->scratch;
     a.tiles_at = score_stride(s->max_length, op->keys.pool);
     a.stride = a.tiles_at + tile_score_stride(a.tiles_at);
-    const int rows_at_once =
-        (int)MIN_OF((uint64_t)s->rows, cuda->scratch_bytes / (a.stride * sizeof *a.ranks));
+    const int rows_at_once = rows_in_scratch(cuda, s, a.stride * sizeof *a.ranks);
     for (; a.first_row < s->rows; a.first_row += rows_at_once) {
         reserve_instructions(cuda, s, 2);
         a.rows = MIN_OF(rows_at_once, s->rows - a.first_row);
@@ -57,10 +56,11 @@ void decode_indexer_topk(cuda_backend *cuda, const step *s, const indexer_topk_o
                            {uses(READS, op->q, s->rows * op->heads * INDEX_DIM),
                             uses(READS, op->head_weights, s->rows * op->heads),
                             uses_cache(READS, op->keys.data), uses(WRITES, a.ranks, a.rows * a.stride)});
-        append_for_few(cuda, DO_SELECT, a,
+        select_operands select = a;
+        select.items = a.rows;
+        append_for_few(cuda, DO_SELECT, select,
                        {uses(READS, most_pools > 0 ? a.ranks : nullptr, a.rows * a.stride),
                         uses(WRITES, op->selection, selection_of(op, s->rows) - op->selection)});
-        keep_to_last_blocks(*cuda->decode, a.rows);
     }
 }
 
@@ -82,7 +82,7 @@ static attention_operands<Op> plan_attention(cuda_backend *cuda, const step *s, 
     if (cuda->gpu->gathered.launch) common.row = cuda->decode->p.s.row;
     reserve_instructions(cuda, &common, 2);
     attention_operands<Op> a = {*op, s->rotations, s->row};
-    a.parts.most = MIN_OF(CEIL_DIV(most_keys, keys_in_a_part(1)), (int)ATTENTION_SPLITS);
+    a.parts.most = MIN_OF(CEIL_DIV(most_keys, ATTENTION_TILE_KEYS), (int)ATTENTION_SPLITS);
     const int parts = s->rows * op->heads * a.parts.most;
     arena scratch = scratch_of(cuda);
     a.parts.means = ARENA_ARRAY(&scratch, uint16_t, (int64_t)parts * LATENT_DIM);

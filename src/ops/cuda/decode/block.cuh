@@ -1,7 +1,7 @@
 /* block.cuh - a block of the decode kernel: its shared memory, and how its workers begin and end an
  * instruction.
  *
- *     | control | products x 2 | work area | the ring of weights | readings | mHC's sums | x |
+ *     | control | products x 2 | work area | the ring of weights | keys | readings | mHC's sums | x |
  *
  * The work area belongs to the task at hand, and the workers meet before they first write to it. A GEMV has
  * its codebook and its vectors there, and leaves them for the next. */

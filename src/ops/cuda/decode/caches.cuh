@@ -18,10 +18,9 @@ DEVICE void prefetch_kv_write(const program &, const kv_write_operands &a) {
 
 DEVICE void run_kv_write(const worker &w, const kv_write_operands &a) {
     const step s = step_with(w, a.rotations);
-    const int items = a.op.only_ring ? s.segments : s.rows;
     w.begin();
 #pragma unroll 1
-    for (int item = last_blocks_first(); item < items && w.warp < KV_WRITE_WARPS; item += gridDim.x)
+    for (int item = last_blocks_first(); item < a.items && w.warp < KV_WRITE_WARPS; item += gridDim.x)
         write_kv(s, a.op, item, w.warp, [&] { w.wait_for(a.after); });
     w.end();
 }
@@ -33,10 +32,10 @@ DEVICE void prefetch_compress(const program &, const compress_operands &a) {
 /* The rings have room for a decode step's tokens beside all that it reads, so they are written at once. */
 DEVICE void run_compress(const worker &w, const compress_operands &a) {
     const step s = step_with(w, a.rotations);
-    const int tasks = compress_tasks(a.op), all_tasks = tasks + a.op.compressors;
+    const int tasks = compress_tasks(a.op);
     w.begin();
 #pragma unroll 1
-    for (int item = last_blocks_first(); item < s.rows * all_tasks; item += gridDim.x) {
+    for (int item = last_blocks_first(); item < a.items; item += gridDim.x) {
         const int task = agreed(small_quotient(item, s.rows)), row = item - task * s.rows;
         w.wait_for(a.after);
         if (task < tasks)

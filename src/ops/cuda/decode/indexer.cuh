@@ -107,7 +107,7 @@ DEVICE void prefetch_select(const program &, const select_operands &) {}
 DEVICE void run_select(const worker &w, const select_operands &a) {
     w.begin();
 #pragma unroll 1
-    for (int index = last_blocks_first(); index < a.rows; index += gridDim.x) select_pools(w, a, index);
+    for (int index = last_blocks_first(); index < a.items; index += gridDim.x) select_pools(w, a, index);
     w.end();
 }
 

@@ -24,10 +24,11 @@
 
 /* An instruction that gives the block no task ends at once. */
 DEVICE void plan(const program &p) {
-    planner ahead = {p, 0, NO_INSTRUCTION, 0, 0, -1};
+    planner ahead = {.p = p, .wait = NO_INSTRUCTION, .staged_vector = -1};
 #pragma unroll 1
     for (; ahead.index < p.count; ahead.index++) {
         const instruction &i = p.list[ahead.index];
+        const int wait_before = ahead.wait;
         ahead.wait = max(ahead.wait, (int)i.after);
         const uint32_t tasks_before = ahead.tasks;
         if (i.kind == DO_GEMV) {
@@ -36,7 +37,10 @@ DEVICE void plan(const program &p) {
             ahead.post(ahead.open_task(), i.kind);
             ahead.book = 0;
         }
-        if (ahead.tasks == tasks_before) warp_arrive(&control().ended[ahead.index]);
+        if (ahead.tasks == tasks_before) {
+            warp_arrive(&control().ended[ahead.index]);
+            if (i.waits_alone) ahead.wait = wait_before;
+        }
         switch (i.kind) {
 #define PREFETCH(NAME, name)                                                                                 \
     case DO_##NAME: prefetch_##name(p, operands_of<name##_operands>(p, ahead.index)); break;
@@ -50,13 +54,14 @@ DEVICE void plan(const program &p) {
 /* Each of the other warps but the signaller goes through all the block's tasks. */
 struct task_reader {
     uint32_t turn = ~0u;
-    int kind;
+    task::heading head;
 
     /* Returns false after the last. */
     MEMBER bool next(void) {
         wait_for_turn(control().posted, ++turn);
-        kind = agreed(current().head.kind);
-        return kind != DO_NOTHING;
+        head = current().head;
+        head.kind = agreed(head.kind);
+        return head.kind != DO_NOTHING;
     }
 
     MEMBER const task &current(void) const {
@@ -74,10 +79,16 @@ DEVICE void fetch(const program &p) {
     weight_ring ring = {.free_bytes = p.shared.ring_bytes};
 #pragma unroll 1
     for (task_reader tasks; tasks.next(); tasks.retire()) {
-        if (tasks.kind == DO_GEMV) fetch_tiles(p, tasks.current(), ring);
+        if (tasks.head.kind == DO_GEMV) fetch_tiles(p, tasks.current(), ring);
     }
     async_commit();
     async_wait<0>();
+}
+
+/* Read anew for each kind of instruction. One that is short of registers would otherwise have these spilled
+ * for all, and a spill comes from L2 after every wait. */
+DEVICE worker worker_at(const program &p, const task &t) {
+    return {p, agreed(warp_id()), agreed(t.head.index), agreed(t.head.wait)};
 }
 
 DEVICE void work(const program &p, int warp) {
@@ -86,17 +97,19 @@ DEVICE void work(const program &p, int warp) {
 #pragma unroll 1
     for (task_reader tasks; tasks.next();) {
         const task &t = tasks.current();
-        const auto head = t.head;
-        worker w = {p, warp, agreed(head.index), agreed(head.wait)};
-        if (tasks.kind == DO_GEMV) {
-            multiply_task(w, t, agreed(head.needs), progress);
+        const int index = agreed(tasks.head.index);
+        if (tasks.head.kind == DO_GEMV) {
+            multiply_task({p, warp, index, agreed(tasks.head.wait)}, t, agreed(tasks.head.needs), progress);
             continue;
         }
-        sync_workers();
-        w.warp = agreed(warp_id()); /* anew, as threadIdx is */
-        switch (p.list[w.index].kind) {
+        switch (p.list[index].kind) {
 #define RUN(NAME, name)                                                                                      \
-    case DO_##NAME: run_##name(w, operands_of<name##_operands>(p, w.index)); break;
+    case DO_##NAME: {                                                                                        \
+        worker w = worker_at(p, t);                                                                          \
+        sync_workers();                                                                                      \
+        run_##name(w, operands_of<name##_operands>(p, w.index));                                             \
+        break;                                                                                               \
+    }
             INSTRUCTIONS(RUN)
         default: break;
         }
@@ -110,7 +123,7 @@ DEVICE void add(const program &p) {
 #pragma unroll 1
     for (task_reader tasks; tasks.next(); tasks.retire()) {
         const task &t = tasks.current();
-        tasks.kind == DO_GEMV ? add_task(t, batch) : barrier_wait(&control().ended[t.head.index], 0);
+        tasks.head.kind == DO_GEMV ? add_task(t, batch) : barrier_wait(&control().ended[t.head.index], 0);
     }
 }
 

@@ -32,17 +32,25 @@ static bool stages_alike(const gemv_operands &a, const gemv_operands &b) {
            a.staged_at == b.staged_at && a.book_offset == b.book_offset && form(a) == form(b);
 }
 
+/* Whether the blocks meet after one of the instructions between the latest GEMV and the one before. */
+static bool follows_meeting(const recorder &r) {
+    int i = r.p.count - 2;
+    while (i >= 0 && r.p.list[i].kind != DO_GEMV && !r.p.list[i].is_awaited) i--;
+    return i >= 0 && r.p.list[i].kind != DO_GEMV;
+}
+
 /* x has `x_count` floats and y has `y_count`. */
-static void append_gemv(cuda_backend *cuda, gemv_operands g, int64_t x_count, int64_t y_count) {
+static void append_gemv(cuda_backend *cuda, gemv_operands g, int64_t x_count, int64_t y_count,
+                        wait_kind waits = ALL_WAIT) {
     recorder &r = *cuda->decode;
     const gemv_operands *last = r.last_gemv;
     g.x_is_kept = g.x == r.kept_x.data && x_count * sizeof(float) <= r.kept_x.bytes;
     gemv_operands &added = append(cuda, DO_GEMV, g,
                                   {uses(READS, g.x_is_kept ? nullptr : g.x, x_count),
-                                   uses(READS, g.up, x_count), uses(WRITES, g.y, y_count)});
-    const bool waits = r.p.list[r.p.count - 1].after != NO_INSTRUCTION;
-    if (!last || waits || !stages_alike(*last, g)) r.inputs++;
-    added.input = r.inputs;
+                                   uses(READS, g.up, x_count), uses(WRITES, g.y, y_count)},
+                                  waits);
+    if (!last || waits_anew(r, r.p.count - 1) || !stages_alike(*last, g)) r.inputs++;
+    added.input = r.inputs, added.has_time = follows_meeting(r);
     r.p.list[r.p.count - 1].type = g.type;
     r.last_gemv = &added;
 }
@@ -57,7 +65,7 @@ static void divide_blocks(gemv_operands &g, int blocks) {
         deal.each = g.bands / (blocks / heads);
 }
 
-static void record_projection(cuda_backend *cuda, const step *s, const projection &job) {
+static void record_projection(cuda_backend *cuda, const step *s, const projection &job, wait_kind waits) {
     const int heads = MAX_OF(job.heads, 1), blocks = cuda->gpu->multiprocessors,
               most_vectors = is_float_type(job.w.type) ? MOST_VECTORS / 2 : MOST_VECTORS,
               vectors = CEIL_DIV(s->rows, CEIL_DIV(s->rows, most_vectors));
@@ -73,12 +81,14 @@ static void record_projection(cuda_backend *cuda, const step *s, const projectio
         g.dense.all_bands = heads * g.bands, g.dense.step_rows = rows, g.dense.vectors = vectors;
         divide_blocks(g, blocks);
         append_gemv(cuda, g, (int64_t)(rows - 1) * job.x_stride + (heads - 1) * job.head_stride + job.w.cols,
-                    (int64_t)rows * job.w.rows);
+                    (int64_t)rows * job.w.rows, waits);
     }
 }
 
+/* A job that must wait does not hold up the blocks that have only later ones. */
 void decode_project(cuda_backend *cuda, const step *s, const project_op *op) {
-    for (const projection *job = op->job; job < op->job + op->count; job++) record_projection(cuda, s, *job);
+    for (int i = 0; i < op->count; i++)
+        record_projection(cuda, s, op->job[i], i + 1 < op->count ? ITS_BLOCKS_WAIT : ALL_WAIT);
 }
 
 /* ---- Experts */
@@ -93,6 +103,17 @@ void decode_route(cuda_backend *cuda, const step *s, const route_op *op) {
     r.chosen_ids = ids;
 }
 
+/* The planner comes to it with the next instruction, so nothing may have waited for the choice. */
+static void leave_to_planner(recorder &r, int index) {
+    for (int i = index; i < r.p.count; i++)
+        if (r.p.list[i].is_awaited) return;
+    for (memory_access *a = r.open; a < r.open + r.open_count; a++)
+        if (a->index == index) a->index = r.p.count;
+    route_operands &route = operands_at<route_operands>(r, index);
+    route.only_ranks = true;
+    r.key_bytes = MAX_OF(r.key_bytes, ROUND_UP(route.op.experts, WARP) * (int)sizeof(uint32_t));
+}
+
 /* Returns the instruction that lists them. If that is the one that chose them, the fetcher can start on them
  * while the instructions since then run. */
 static int list_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
@@ -104,6 +125,7 @@ static int list_experts(cuda_backend *cuda, const step *s, const experts_op *op)
         MAX_OF(r.most_readings, s->rows * op->used * 16 / (15 * cuda->gpu->multiprocessors) + 3);
     if (chosen.data == ids.data && chosen.bytes == ids.bytes) {
         operands_at<route_operands>(r, chosen.index).table = op->table;
+        if (s->rows == 1) leave_to_planner(r, chosen.index);
         return chosen.index;
     }
     route_operands list = {{op->experts, op->used}, op->table};
@@ -126,13 +148,13 @@ void decode_experts(cuda_backend *cuda, const step *s, const experts_op *op) {
         gemv_operands g = shape_of(cuda, s, op->type[part], op->width, op->hidden);
         g.x = op->x, g.x_stride = op->hidden;
         g.y = part == EXPERT_GATE ? gate : up, g.y_stride = op->width;
-        g.experts = {op->table, (int16_t)part, (int16_t)op->used, listed_by, 2, part == EXPERT_UP};
+        g.experts = {(int16_t)part, (int16_t)op->used, listed_by, 2, part == EXPERT_UP};
         append_gemv(cuda, g, s->rows * op->hidden, pairs * op->width);
     }
     gemv_operands g = shape_of(cuda, s, op->type[EXPERT_DOWN], op->hidden, op->width);
     g.x = gate, g.up = up, g.clamp = op->clamp, g.x_stride = op->width;
     g.y = op->out, g.y_stride = op->hidden;
-    g.experts = {op->table, EXPERT_DOWN, 1, listed_by, 1, 0};
+    g.experts = {EXPERT_DOWN, 1, listed_by, 1, 0};
     append_gemv(cuda, g, pairs * op->width, pairs * op->hidden);
 }
 

@@ -6,11 +6,13 @@
 #define SLUICE_OPS_CUDA_DECODE_PLANNER_CUH
 
 #include "ops/cuda/decode/block.cuh"
+#include "ops/cuda/decode/route.cuh"
 
 struct planner {
     const program &p;
     int index;         /* of the instruction at hand */
     int wait;          /* that the next task must make */
+    bool has_time;     /* for the next GEMV that gives the block a task */
     uint32_t tasks;    /* posted so far */
     int book;          /* 1 more than the offset of the one in the work area */
     int staged_vector; /* see is_staged() */
@@ -60,7 +62,7 @@ DEVICE bool find_expert_segment(const program &p, const gemv_operands &g, int in
     if (index >= count) return false;
     const expert_reading &reading = readings(p)[index];
     const int pair = reading.pair[lane_id() % MOST_VECTORS];
-    out = {(const uint8_t *)uniform((uintptr_t)g.experts.table[reading.expert].part[g.experts.part]),
+    out = {(const uint8_t *)uniform((uintptr_t)reading.address.part[g.experts.part]),
            agreed(band_at(g, reading, reading.from)),
            agreed(band_at(g, reading, reading.to)),
            agreed(reading.vectors),
@@ -100,11 +102,13 @@ DEVICE bool is_staged(planner &ahead, const gemv_operands &g, const gemv_segment
 }
 
 /* Whole bands of whole tiles follow each other in memory, and are one run. */
-DEVICE task::copy_plan plan_copies(const gemv_operands &g, const gemv_segment &s, int tile, int tiles) {
+DEVICE task::copy_plan plan_copies(const gemv_operands &g, const gemv_segment &s, int tile, int tiles,
+                                   bool has_time) {
     const int band_room = tiles * g.tile_bytes, bands = band_room == g.band_bytes ? s.end_band - s.band : 1,
               skipped = tile * g.tile_bytes;
     return {s.data + (int64_t)s.band * g.band_bytes + skipped,
-            min(bands * band_room, bands * g.band_bytes - skipped), bands * band_room, g.band_bytes};
+            min(bands * band_room, bands * g.band_bytes - skipped), bands * band_room, g.band_bytes,
+            has_time};
 }
 
 /* The adder begins a batch only when it is whole, so a long one would end long after its products. */
@@ -147,7 +151,7 @@ DEVICE void post_chunk(planner &ahead, const gemv_operands &g, const gemv_segmen
                      .vectors = s.vectors,
                      .inverse_vectors = small_quotient(1 << 16, s.vectors) + 1};
         t.book = {g.book_offset, g.book_entries ? g.book_shift : 0};
-        t.copies = plan_copies(g, s, tile, tiles);
+        t.copies = plan_copies(g, s, tile, tiles, ahead.has_time);
         t.sums = {.y = g.y + first_row,
                   .rows = g.rows - first_row,
                   .bands = bands,
@@ -159,11 +163,16 @@ DEVICE void post_chunk(planner &ahead, const gemv_operands &g, const gemv_segmen
     ahead.post(t, DO_GEMV,
                (stages ? NEEDS_VECTORS : 0) | (book && book != ahead.book ? NEEDS_CODEBOOK : 0) |
                    (floats ? NEEDS_FLOATS : 0) | (g.up ? NEEDS_SWIGLU : 0));
-    ahead.book = book;
+    ahead.book = book, ahead.has_time = false;
 }
 
 DEVICE void plan_gemv(planner &ahead, const gemv_operands &g) {
-    if (!g.data) barrier_wait(&control().ended[g.experts.listed_by], 0);
+    if (!g.data && g.experts.part == EXPERT_GATE) {
+        const route_operands &route = operands_of<route_operands>(ahead.p, g.experts.listed_by);
+        barrier_wait(&control().ended[g.experts.listed_by], 0);
+        if (route.only_ranks) finish_route(ahead.p, route);
+    }
+    ahead.has_time |= g.has_time;
     const int count = g.data ? 0 : count_expert_segments(ahead.p, g);
     gemv_segment s;
 #pragma unroll 1

@@ -236,31 +236,38 @@ DEVICE float4 four_floats(const uint8_t *tile, int index) {
                        __uint_as_float(bits.y << 16), __uint_as_float(bits.y & 0xffff0000));
 }
 
+/* As with integers, one vector mostly stays in registers. */
 template <quant_type TYPE>
 DEVICE void multiply_floats(tile_walk &walk) {
     constexpr int FOURS = FLOAT_TILE_COLS / 4 / WARP, VECTOR_BYTES = staged_bytes(TYPE);
-    const int lane = fresh_lane_id();
-    const int vectors = walk.plan.vectors;
+    const int lane = fresh_lane_id(), vectors = walk.plan.vectors;
+    const bool has_short_tile = agreed(walk.plan.last_cols) < FLOAT_TILE_COLS;
+    float4 x[FOURS];
+    const auto read_vector = [&](uint32_t staged) {
+#pragma unroll
+        for (int i = 0; i < FOURS; i++)
+            x[i] = ((const float4 *)(dynamic_shared() + walk.plan.staged_at + staged))[i * WARP + lane];
+    };
     walk.each_batch(control(), vectors, [&] {
+        read_vector(walk.staged);
 #pragma unroll 1
         for (; walk.left > 0; walk.advance(vectors)) {
             const uint8_t *data = dynamic_shared() + (take_slot(control(), walk.slot) + walk.in_slot);
-            const int cols = walk.staged + vectors * VECTOR_BYTES < walk.plan.staged_end
-                                 ? FLOAT_TILE_COLS
-                                 : walk.plan.last_cols;
             float4 weights[FOURS];
 #pragma unroll
-            for (int i = 0; i < FOURS; i++)
-                weights[i] =
-                    4 * (i * WARP + lane) < cols ? four_floats<TYPE>(data, i * WARP + lane) : splat4(0);
+            for (int i = 0; i < FOURS; i++) weights[i] = four_floats<TYPE>(data, i * WARP + lane);
             give_back_tile(control(), walk.slot);
+            if (has_short_tile && walk.staged + vectors * VECTOR_BYTES == walk.plan.staged_end)
+#pragma unroll
+                for (int i = 0; i < FOURS; i++)
+                    if (4 * (i * WARP + lane) >= walk.plan.last_cols) weights[i] = splat4(0);
 #pragma unroll 1
             for (int v = 0; v < vectors; v++) {
-                const float4 *x =
-                    (const float4 *)(dynamic_shared() + walk.plan.staged_at + walk.staged + v * VECTOR_BYTES);
                 float sum[2] = {};
 #pragma unroll
-                for (int i = 0; i < FOURS; i++) sum[i % 2] = dot4(weights[i], x[i * WARP + lane], sum[i % 2]);
+                for (int i = 0; i < FOURS; i++) sum[i % 2] = dot4(weights[i], x[i], sum[i % 2]);
+                if (vectors > 1 || walk.plan.staged_step > 0)
+                    read_vector(v + 1 < vectors ? walk.staged + (v + 1) * VECTOR_BYTES : walk.next_staged());
                 const float total = warp_sum(sum[0] + sum[1]);
                 if (lane == 0) ((float *)(dynamic_shared() + walk.products))[v * TILE_ROWS] = total;
             }

@@ -25,11 +25,13 @@ enum { MAX_INSTRUCTIONS = CUDART_VERSION >= 12010 ? 128 : 28, OPERAND_BYTES = 11
 enum instruction_kind : uint8_t { DO_GEMV, INSTRUCTIONS(AS_INSTRUCTION_KIND) DO_NOTHING };
 
 enum { NO_INSTRUCTION = -1 };
+static_assert(MAX_INSTRUCTIONS - 1 <= INT8_MAX, "an index is a byte");
 
 struct instruction {
     instruction_kind kind;
     bool is_awaited;   /* by a later one */
-    int16_t after;     /* an index, or NO_INSTRUCTION */
+    bool waits_alone;  /* only the blocks that have a task in it make its wait */
+    int8_t after;      /* an index, or NO_INSTRUCTION */
     uint16_t operands; /* their offset */
     uint8_t type;      /* a GEMV's quant_type again, which saves the workers a lookup */
     uint8_t few;       /* unless this is 0, only so many blocks have work, counted from the last */
@@ -43,7 +45,7 @@ struct alignas(128) grid_counter {
 
 /* Where the parts of shared memory lie whose sizes vary. block.cuh has the picture. */
 struct shared_layout {
-    int ring_at, ring_bytes, readings_at, sums_at, kept_at;
+    int ring_at, ring_bytes, keys_at, readings_at, sums_at, kept_at;
 };
 
 struct program {
@@ -92,6 +94,7 @@ struct gemv_operands {
     uint16_t row_tiles, tile_bytes;
     uint8_t type;       /* a quant_type */
     uint8_t slot_shift; /* a slot of the ring takes 2 to this power tiles */
+    bool has_time;      /* the blocks meet before they come to it; see slots_in_flight() */
     bool x_is_kept;     /* x is what the latest MERGE left in shared memory */
     uint8_t book_shift; /* 0 if there is no codebook */
     uint16_t book_entries, book_offset;
@@ -106,7 +109,6 @@ struct gemv_operands {
         } dense;
         /* The gate and up parts lie end to end, so that most blocks have only one of them. */
         struct {
-            const expert_address *table;
             int16_t part, pairs_per_vector, listed_by;
             int16_t parts, parts_before;
         } experts;
@@ -115,7 +117,7 @@ struct gemv_operands {
 
 /* A block's share of one reading of an expert. A pair is row * used + pick. */
 struct expert_reading {
-    int expert;
+    expert_address address;
     int from, to, cost; /* its part of the whole reading's cost, and so of the bands */
     uint16_t pair[MOST_VECTORS];
     int vectors;
@@ -144,6 +146,7 @@ typedef kda_op kda_operands;
 struct route_operands {
     route_op op;                 /* with no logits, the ids are read and not chosen */
     const expert_address *table; /* if given, the chosen experts are listed */
+    bool only_ranks;             /* the planner does the rest: see finish_route() */
 };
 
 /* ---- Shared memory that does not vary */
@@ -157,7 +160,7 @@ enum staging_need { NEEDS_VECTORS = 1, NEEDS_CODEBOOK = 2, NEEDS_FLOATS = 4, NEE
  * instruction. The planner works out once what the others would each have to. Sizes and places are in bytes.
  */
 struct alignas(16) task {
-    struct alignas(16) {
+    struct alignas(16) heading {
         int kind;  /* an instruction_kind */
         int index; /* of the instruction */
         int wait;  /* for all blocks to have ended this instruction, unless it is NO_INSTRUCTION */
@@ -185,6 +188,7 @@ struct alignas(16) task {
     struct alignas(16) copy_plan {
         const uint8_t *run;
         int run_bytes, run_room, band_bytes;
+        int has_time; /* see slots_in_flight() */
     } copies;
     struct alignas(16) sum_plan {
         float *y; /* from the first band's row on */

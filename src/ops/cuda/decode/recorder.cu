@@ -18,8 +18,9 @@ static shared_layout lay_out(const cuda_backend *cuda, const recorder &r, int sh
     at.kept_at = shared_bytes - r.kept_bytes;
     at.sums_at = at.kept_at - ROUND_UP(own_rows * MIX_SUMS * (int)sizeof(float), 16);
     at.readings_at = at.sums_at - r.most_readings * (int)sizeof(expert_reading);
+    at.keys_at = at.readings_at - r.key_bytes;
     at.ring_at = WORK_AT + work_area_bytes(cuda, r.p.s.rows);
-    at.ring_bytes = at.readings_at - at.ring_at;
+    at.ring_bytes = at.keys_at - at.ring_at;
     assert(at.ring_bytes >= most_slot_bytes(cuda));
     return at;
 }
@@ -51,7 +52,8 @@ recorder &reserve_instructions(cuda_backend *cuda, const step *s, int instructio
         end_program(cuda);
     if (!cuda->gpu->gathered.launch) {
         r.p.s = *s;
-        r.p.count = r.operand_bytes = r.open_count = r.kept_bytes = r.most_readings = r.inputs = 0;
+        r.p.count = r.operand_bytes = r.open_count = r.inputs = 0;
+        r.kept_bytes = r.key_bytes = r.most_readings = 0;
         r.kept_x = r.chosen_ids = {};
         r.has_experts = false;
         r.last_gemv = nullptr;
@@ -77,7 +79,7 @@ static int latest_conflict(const recorder &r, std::initializer_list<memory_acces
  * anyway is preferred. */
 static int choose_awaited(recorder &r, int conflict) {
     if (conflict == NO_INSTRUCTION) return conflict;
-    if (conflict == r.p.count) r.p.list[r.p.count++] = {DO_NOTHING, false, NO_INSTRUCTION};
+    if (conflict == r.p.count) r.p.list[r.p.count++] = {.kind = DO_NOTHING, .after = NO_INSTRUCTION};
     for (int i = conflict; i < r.p.count; i++)
         if (r.p.list[i].is_awaited) return i;
     r.p.list[conflict].is_awaited = true;
@@ -100,10 +102,10 @@ static void await(recorder &r, int index) {
 }
 
 void *append_instruction(cuda_backend *cuda, instruction_kind kind, size_t operand_bytes,
-                         std::initializer_list<memory_access> accesses, bool waits) {
+                         std::initializer_list<memory_access> accesses, wait_kind waits) {
     recorder &r = *cuda->decode;
-    const int after = waits ? choose_awaited(r, latest_conflict(r, accesses)) : NO_INSTRUCTION;
-    if (after != NO_INSTRUCTION) await(r, after);
+    const int after = waits == NONE_WAIT ? NO_INSTRUCTION : choose_awaited(r, latest_conflict(r, accesses));
+    if (after != NO_INSTRUCTION && waits == ALL_WAIT) await(r, after);
     assert(r.p.count < MAX_INSTRUCTIONS && accesses.size() <= MOST_ACCESSES);
     for (memory_access a : accesses) {
         a.index = r.p.count + (a.kind == WRITES_LATE);
@@ -112,8 +114,11 @@ void *append_instruction(cuda_backend *cuda, instruction_kind kind, size_t opera
             if (a.kind >= WRITES && a.overlaps(*copy)) *copy = {};
     }
     if (kind != DO_GEMV) r.last_gemv = nullptr;
-    r.p.list[r.p.count++] = {kind, false, (int16_t)after,          (uint16_t)r.operand_bytes,
-                             0,    0,     cuda->gpu->pending_stamp};
+    r.p.list[r.p.count++] = {.kind = kind,
+                             .waits_alone = waits == ITS_BLOCKS_WAIT,
+                             .after = (int8_t)after,
+                             .operands = (uint16_t)r.operand_bytes,
+                             .stamp = cuda->gpu->pending_stamp};
     cuda->gpu->pending_stamp = nullptr;
     void *operands = r.p.operands + r.operand_bytes;
     r.operand_bytes += ROUND_UP((int)operand_bytes, 8);

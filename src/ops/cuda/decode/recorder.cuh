@@ -43,9 +43,11 @@ struct recorder {
     memory_access open[MAX_INSTRUCTIONS * MOST_ACCESSES];
     int open_count;
 
+    /* What it needs of shared memory. */
+    int kept_bytes, key_bytes, most_readings;
+
     /* What every block has in shared memory, until something overwrites the original. */
     memory_access kept_x, chosen_ids;
-    int kept_bytes, most_readings;
     bool has_experts; /* so p.deferred is set */
 
     /* The latest GEMV, while the work area is as it left it. */
@@ -59,8 +61,11 @@ recorder &reserve_instructions(cuda_backend *cuda, const step *s, int instructio
 /* Launches what there is. */
 void end_program(cuda_backend *cuda);
 
+/* Which blocks wait for the earlier instructions that a new one needs. */
+enum wait_kind { ALL_WAIT, ITS_BLOCKS_WAIT /* those that have a task in it */, NONE_WAIT };
+
 void *append_instruction(cuda_backend *cuda, instruction_kind kind, size_t operand_bytes,
-                         std::initializer_list<memory_access> accesses, bool waits = true);
+                         std::initializer_list<memory_access> accesses, wait_kind waits = ALL_WAIT);
 
 /* For what an instruction reads before its own wait. Returns the one that worker::wait_for() must be given
  * first. */
@@ -70,9 +75,14 @@ enum { MOST_OPERAND_BYTES = 256 };
 
 template <typename Operands>
 Operands &append(cuda_backend *cuda, instruction_kind kind, const Operands &operands,
-                 std::initializer_list<memory_access> accesses, bool waits = true) {
+                 std::initializer_list<memory_access> accesses, wait_kind waits = ALL_WAIT) {
     static_assert(sizeof operands <= MOST_OPERAND_BYTES, "as reserve_instructions() counts them");
     return *(Operands *)append_instruction(cuda, kind, sizeof operands, accesses, waits) = operands;
+}
+
+/* Says that the latest instruction has only so many items, which are dealt from the last block down. */
+static inline void keep_to_last_blocks(recorder &r, int items) {
+    r.p.list[r.p.count - 1].few = items <= UINT8_MAX ? (uint8_t)items : 0;
 }
 
 /* Only the blocks that have work in it wait, for its operands' `after`. */
@@ -80,12 +90,13 @@ template <typename Operands>
 void append_for_few(cuda_backend *cuda, instruction_kind kind, Operands operands,
                     std::initializer_list<memory_access> accesses) {
     operands.after = await_early(*cuda->decode, accesses);
-    append(cuda, kind, operands, accesses, false);
+    append(cuda, kind, operands, accesses, NONE_WAIT);
+    keep_to_last_blocks(*cuda->decode, operands.items);
 }
 
-/* Says that the latest instruction has only so many items, which are dealt from the last block down. */
-static inline void keep_to_last_blocks(recorder &r, int items) {
-    r.p.list[r.p.count - 1].few = items <= UINT8_MAX ? (uint8_t)items : 0;
+/* Whether it waits for more than the instruction before does. */
+static inline bool waits_anew(const recorder &r, int index) {
+    return r.p.list[index].after > r.p.list[index - 1].after;
 }
 
 template <typename Operands>

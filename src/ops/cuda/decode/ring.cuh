@@ -47,6 +47,12 @@ struct weight_ring {
         return dynamic_shared() + p.shared.ring_at + start;
     }
 
+    /* For one of the latest RING_SLOTS. */
+    MEMBER bool is_given_back(uint32_t earlier) const {
+        return earlier < slot &&
+               barrier_test(&control().emptied[earlier % RING_SLOTS], earlier / RING_SLOTS % 2);
+    }
+
     MEMBER void copy(uint8_t *to, const uint8_t *from, int bytes) {
         copied_bytes += bytes;
         if (HAS_BULK_COPIES) {
@@ -73,13 +79,15 @@ struct weight_ring {
 };
 
 /* Many would queue in the memory system, and every read or meeting that the workers wait for would queue
- * behind them. That matters most while a task's first weights fill the ring, ahead of the workers. */
-DEVICE uint32_t slots_in_flight(const program &p, int slot_bytes, int fetched_bytes) {
-    constexpr int LARGE_BYTES = 12 << 10;
-    return HAS_BULK_COPIES && slot_bytes > LARGE_BYTES && fetched_bytes < p.shared.ring_bytes ? 2 : 3;
+ * behind them. So fewer are sent ahead of the workers, and fewest where there is time to spare. */
+DEVICE uint32_t slots_in_flight(int slot_bytes, bool is_ahead, bool has_time) {
+    constexpr int SMALL_BYTES = 12 << 10, LARGE_BYTES = 20 << 10;
+    if (slot_bytes <= SMALL_BYTES || !is_ahead) return 3;
+    return has_time || slot_bytes > LARGE_BYTES ? 1 : 2;
 }
 
-/* The fetcher's part of a GEMV's task. Each batch begins with a new slot. */
+/* The fetcher's part of a GEMV's task. Each batch begins with a new slot. The first slot does not wait for
+ * the last of the task before. */
 DEVICE void fetch_tiles(const program &p, const task &t, weight_ring &ring) {
     const task::copy_plan plan = t.copies;
     const uint8_t *run = (const uint8_t *)uniform((uintptr_t)plan.run);
@@ -87,12 +95,17 @@ DEVICE void fetch_tiles(const program &p, const task &t, weight_ring &ring) {
               band_bytes = agreed(plan.band_bytes), tile_bytes = agreed(t.walk.tile_bytes),
               all_tiles = agreed(t.walk.tiles), batch_tiles = agreed(t.walk.batch_tiles),
               slot_tiles = agreed(1 << t.walk.slot_shift);
+    const uint32_t first_slot = ring.slot;
+    const bool has_time = agreed(plan.has_time);
+    bool is_ahead = HAS_BULK_COPIES; /* other copies are too small to matter */
 #pragma unroll 1
     for (int left = all_tiles, in_batch = batch_tiles, at = 0; left > 0;) {
         const int tiles = min(min(left, in_batch), slot_tiles);
         int room = tiles * tile_bytes;
+        is_ahead = is_ahead && !ring.is_given_back(first_slot);
+        const uint32_t in_flight = slots_in_flight(room, is_ahead, has_time);
         uint8_t *to =
-            ring.open_slot(p, tiles, room, slots_in_flight(p, room, (all_tiles - left) * tile_bytes));
+            ring.open_slot(p, tiles, room, ring.slot == first_slot ? max(in_flight, 2u) : in_flight);
 #pragma unroll 1
         do {
             const int taken = min(room, run_room - at);

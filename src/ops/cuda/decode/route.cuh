@@ -2,7 +2,7 @@
  *
  * Every block does all of it for itself, which is quicker than telling each other. The rows that chose one
  * expert are served together, up to eight in a reading. The readings are laid end to end by their cost, and
- * each block takes an equal length. */
+ * each block takes an equal length. With one row the planner does most of it. */
 #ifndef SLUICE_OPS_CUDA_DECODE_ROUTE_CUH
 #define SLUICE_OPS_CUDA_DECODE_ROUTE_CUH
 
@@ -86,8 +86,9 @@ struct cost_share {
 
 /* The whole warp lists those of an expert's readings that lie in the block's share. Lane l speaks for rows l
  * and l + 32. */
-DEVICE void list_readings(const program &p, const route_op &op, const route_work &work, int expert, int start,
-                          cost_share share) {
+DEVICE void list_readings(const program &p, const route_operands &r, const route_work &work, int expert,
+                          int start, cost_share share) {
+    const route_op &op = r.op;
     const uint64_t rows = rows_that_chose(work, expert);
     const int lane = lane_id(), all = agreed(__popcll(rows));
 #pragma unroll 1
@@ -99,8 +100,10 @@ DEVICE void list_readings(const program &p, const route_op &op, const route_work
         if (from >= to) continue;
         expert_reading &own =
             readings(p)[__reduce_max_sync(ALL_LANES, lane == 0 ? atomicAdd(&control().readings, 1) : 0)];
-        if (lane == 0)
-            own.expert = expert, own.vectors = vectors, own.from = from, own.to = to, own.cost = cost;
+        if (lane == 0) {
+            own.address = r.table[expert];
+            own.vectors = vectors, own.from = from, own.to = to, own.cost = cost;
+        }
 #pragma unroll 1
         for (int rows_before = 0; rows_before < p.s.rows; rows_before += WARP) {
             const int row = rows_before + lane, v = __popcll(rows & ((1ull << row) - 1)) - first;
@@ -114,7 +117,7 @@ DEVICE void list_readings(const program &p, const route_op &op, const route_work
 }
 
 /* Thread i has experts i and i + WORKER_THREADS. `present` says whether they have addresses. */
-DEVICE void list_share(const worker &w, const route_op &op, route_work &work, const bool (&present)[2]) {
+DEVICE void list_share(const worker &w, const route_operands &r, route_work &work, const bool (&present)[2]) {
     const program &p = w.p;
     int own[2];
 #pragma unroll
@@ -132,13 +135,13 @@ DEVICE void list_share(const worker &w, const route_op &op, route_work &work, co
     int start =
         ((in_warp + __reduce_add_sync(ALL_LANES, lane_id() < w.warp ? of_warp : 0)) >> 16) * share.blocks;
 #pragma unroll 1
-    for (int first = 0; first < op.experts; first += WORKER_THREADS) {
+    for (int first = 0; first < r.op.experts; first += WORKER_THREADS) {
         const int end = start + ((first ? own[1] : own[0]) >> 16) * share.blocks;
 #pragma unroll 1
         for (uint32_t lanes = __ballot_sync(ALL_LANES, max(start, share.from) < min(end, share.to)); lanes;
              lanes &= lanes - 1) {
             const int lane = __ffs(lanes) - 1;
-            list_readings(p, op, work, first + w.warp * WARP + lane,
+            list_readings(p, r, work, first + w.warp * WARP + lane,
                           agreed(__shfl_sync(ALL_LANES, start, lane)), share);
         }
         start = end;
@@ -149,7 +152,7 @@ DEVICE void list_share(const worker &w, const route_op &op, route_work &work, co
 DEVICE void publish_rows(const worker &w, const route_operands &r, const route_work &work) {
     const route_op &op = r.op;
 #pragma unroll 1
-    for (int row = gridDim.x - 1 - blockIdx.x + (WORKERS - 1 - w.warp) * gridDim.x; row < w.p.s.rows;
+    for (int row = last_blocks_first() + (WORKERS - 1 - w.warp) * gridDim.x; row < w.p.s.rows;
          row += WORKERS * gridDim.x) {
         const int32_t expert = work.expert_ids[row * op.used + min(lane_id(), op.used - 1)];
         if (r.table && !r.table[expert].part[EXPERT_GATE] && !expert_set_has(&w.p.deferred, expert))
@@ -158,7 +161,43 @@ DEVICE void publish_rows(const worker &w, const route_operands &r, const route_w
     }
 }
 
+/* ---- One row. The choice is one warp's work, so the workers only rank the experts, and go on. */
+
+DEVICE uint32_t *own_keys(const program &p) {
+    return (uint32_t *)(dynamic_shared() + p.shared.keys_at);
+}
+
+DEVICE void rank_experts(const worker &w, const route_op &op) {
+    w.begin();
+#pragma unroll 1
+    for (int first = w.warp * WARP; first < op.experts; first += WORKER_THREADS)
+        own_keys(w.p)[first + lane_id()] = expert_key(w.p.s, op, 0, first + lane_id());
+    w.end();
+}
+
+/* For the planner, once the workers have ended the instruction. Lane i has pick i, which is a reading. */
+DEVICE void finish_route(const program &p, const route_operands &r) {
+    const int lane = lane_id();
+    const int32_t expert = choose_experts(p.s, r.op, 0, own_keys(p));
+    const expert_address address = r.table[expert];
+    const bool is_wanted = lane < r.op.used && !expert_set_has(&p.deferred, expert),
+               is_listed = is_wanted && address.part[EXPERT_GATE];
+    const uint32_t before = (1u << lane) - 1, listed = __ballot_sync(ALL_LANES, is_listed);
+    const cost_share share(__popc(listed) * readings_and_cost(1));
+    const int cost = (DECODING_COST + VECTOR_COST) * share.blocks, start = __popc(listed & before) * cost,
+              from = max(share.from - start, 0), to = min(share.to - start, cost);
+    const uint32_t taken = __ballot_sync(ALL_LANES, is_listed && from < to);
+    if (taken >> lane & 1)
+        readings(p)[__popc(taken & before)] = {address, from, to, cost, {(uint16_t)lane}, 1};
+    if (lane == 0) control().readings = __popc(taken);
+    __syncwarp();
+    if (last_blocks_first() > 0) return;
+    if (is_wanted && !is_listed) raise_fault(p.s, 0, FAULT_EXPERT_ABSENT);
+    store_choice(r.op, 0, expert);
+}
+
 DEVICE void run_route(worker &w, const route_operands &r) {
+    if (r.only_ranks) return rank_experts(w, r.op);
     route_work &work = *(route_work *)work_area();
     bool present[2];
 #pragma unroll
@@ -170,7 +209,7 @@ DEVICE void run_route(worker &w, const route_operands &r) {
     if (threadIdx.x == 0) control().readings = 0;
     w.begin();
     choose_for_all(w, r, work);
-    if (r.table) list_share(w, r.op, work, present);
+    if (r.table) list_share(w, r, work, present);
     publish_rows(w, r, work);
     w.end();
 }

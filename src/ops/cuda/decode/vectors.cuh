@@ -72,12 +72,14 @@ template <bool FLOATS, bool SWIGLU>
 struct span_input {
     static constexpr int TO_HIGH = FLOATS ? 4 * WARP : 4;
     eight_values x, up; /* zeros past the last column */
-    int span;
+    int span, col, at;
 
-    MEMBER span_input(const task &t, const task::staging_plan &plan, int number, int lane) : x(), up() {
-        span = number * plan.inverse_vectors >> 16;
-        const int col = span * SPAN_COLS + (FLOATS ? 4 : 8) * lane,
-                  at = t.x_offset[number - span * plan.vectors] + col;
+    MEMBER span_input(const task &t, const task::staging_plan &plan, int number, int lane)
+        : x(), up(), span(number * plan.inverse_vectors >> 16),
+          col(span * SPAN_COLS + (FLOATS ? 4 : 8) * lane),
+          at(t.x_offset[number - span * plan.vectors] + col) {}
+
+    MEMBER void read(const task::staging_plan &plan) {
         const bool has_low = col < plan.cols, has_high = FLOATS ? col + TO_HIGH < plan.cols : has_low;
         if (has_low) x.low = load4(plan.x + at);
         if (has_high) x.high = load4(plan.x + at + TO_HIGH);
@@ -98,14 +100,16 @@ DEVICE void stage_spans(const worker &w, const task &t, uint8_t *staged) {
     constexpr int FLOAT_SPANS = FLOAT_TILE_COLS / SPAN_COLS;
     const task::staging_plan plan = t.staging;
     const int spans = agreed(plan.spans), lane = lane_id();
+    span_input<FLOATS, SWIGLU> next(t, plan, w.warp, lane);
     w.begin();
     if (w.warp >= spans) return;
-    span_input<FLOATS, SWIGLU> next(t, plan, w.warp, lane);
+    next.read(plan);
 #pragma unroll 1
     for (int number = w.warp; number < spans; number += WORKERS) {
         const eight_values in = next.values(plan.clamp);
         const int span = next.span;
-        if (number + WORKERS < spans) next = span_input<FLOATS, SWIGLU>(t, plan, number + WORKERS, lane);
+        if (number + WORKERS < spans)
+            next = span_input<FLOATS, SWIGLU>(t, plan, number + WORKERS, lane), next.read(plan);
         if (FLOATS) {
             const int place = (span / FLOAT_SPANS - span) * plan.vectors + number;
             float4 *to = (float4 *)staged + (place * FLOAT_SPANS + span % FLOAT_SPANS) * (SPAN_COLS / 4);

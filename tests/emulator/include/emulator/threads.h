@@ -103,6 +103,7 @@ void note_wait_for_previous_kernel();
 /* Barriers with phases, known by their address. Copies tied to one land only when a thread tests it. */
 void open_phases(const void *barrier, int arrivals, site where);
 void arrive_in_phase(const void *barrier, uint32_t expected_bytes, site where);
+uint32_t phase_number(const void *barrier, site where);
 void tie_copies(const void *barrier, site where);
 void start_bulk_copy(void *shared, const void *global, uint32_t bytes, const void *barrier, site where);
 

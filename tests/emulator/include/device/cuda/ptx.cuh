@@ -197,6 +197,10 @@ EMULATED_INLINE void barrier_wait(phase_barrier *b, uint32_t parity, emulator::s
     emulator::wait_for(emulator::combine_phase_wait, {b, parity, where});
 }
 
+EMULATED_INLINE bool barrier_test(phase_barrier *b, uint32_t parity, emulator::site where = {}) {
+    return __all_sync(~0u, emulator::phase_number(b, where) % 2 != parity, where);
+}
+
 DEVICE void barrier_tie_copies(phase_barrier *b, emulator::site where = {}) {
     emulator::tie_copies(b, where);
 }
