@@ -123,6 +123,10 @@ test-install: package
 	@tools/install-packages.sh debootstrap git curl
 	tools/try-in-minimal-root.sh $(BUILD)-package/dist
 
+# In a file that is compiled for several programs, the checks of va_list may take any call for va_end() (LLVM's
+# bug 41311). So they see only the files that use one.
+TIDY_EACH = xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+
 lint: $(LINTERS)/installed
 	@tools/install-packages.sh $(LINT_PACKAGES)
 	$(call configure,-DSLUICE_TESTS=ON)
@@ -130,8 +134,8 @@ lint: $(LINTERS)/installed
 	$(LINTERS)/ruff check .
 	$(LINTERS)/ruff format --check .
 	@echo mypy; echo $(call sources,tools bench examples,py) | xargs -r $(LINTERS)/mypy --strict
-	@echo clang-tidy; echo $(call sources,$(CODE_DIRS),c) | \
-	    xargs -n 1 -P $(JOBS) clang-tidy -p $(BUILD) --quiet --extra-arg=-fno-caret-diagnostics
+	@echo clang-tidy; grep -l va_list $(call sources,$(CODE_DIRS),c) | $(TIDY_EACH)
+	@grep -L va_list $(call sources,$(CODE_DIRS),c) | $(TIDY_EACH) --checks='-clang-analyzer-valist.*'
 
 format: $(LINTERS)/installed
 	@tools/install-packages.sh clang-format
