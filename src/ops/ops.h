@@ -139,7 +139,9 @@ typedef struct {
  * `width` below is heads * KDA_DIM. */
 
 typedef struct {
-    float memory[KDA_DIM][KDA_DIM];      /* [key channel][value channel] */
+    /* [key channel][value channel]. CUDA's kernels keep it transposed, so that a warp's share is whole lines.
+     */
+    float memory[KDA_DIM][KDA_DIM];
     float ring[RING_TOKENS][3][KDA_DIM]; /* q, k and v before the convolution, by position */
 } kda_head_state;
 

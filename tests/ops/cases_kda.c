@@ -5,11 +5,23 @@
 #include "ops/models.h"
 #include "ops/trial.h"
 
-/* A continuing sequence has a memory and the last three inputs. A new one has NaN. */
+static void transpose(kda_head_state *state) {
+    for (int i = 0; i < KDA_DIM; i++)
+        for (int j = 0; j < i; j++) {
+            const float below = state->memory[i][j];
+            state->memory[i][j] = state->memory[j][i];
+            state->memory[j][i] = below;
+        }
+}
+
+/* A continuing sequence has a memory and the last three inputs. A new one has NaN. The memory is symmetric,
+ * and so serves a GPU too. A step that is cut up shows that it is read as it is written. */
 static void fill_history(trial *t, const kda_op *op, const step_segment *segment) {
     for (int head = 0; head < op->heads && segment->count > 0 && segment->start > 0; head++) {
         kda_head_state *state = kda_state_of(op, segment->sequence) + head;
         fill_floats(t, (float *)state->memory, sizeof state->memory / sizeof(float), 0, 0.1f);
+        for (int i = 0; i < KDA_DIM; i++)
+            for (int j = 0; j < i; j++) state->memory[i][j] = state->memory[j][i];
         for (int position = MAX_OF(segment->start - (KDA_TAPS - 1), 0); position < segment->start; position++)
             fill_floats(t, (float *)state->ring[position % RING_TOKENS],
                         sizeof state->ring[0] / sizeof(float), 0, 1);
@@ -50,7 +62,8 @@ static void kda_case(trial_suite *suite, trial_size size, layout rows, int heads
 
     if (trial_run(&t, &call, 0)) {
         expect_rows(&t, op->out, t.step.rows, width, F32_BOUND);
-        for (const kda_head_state *state = op->state; state < op->state + states; state++) {
+        for (kda_head_state *state = op->state; state < op->state + states; state++) {
+            if (suite->tested->device->is_gpu) transpose(state);
             expect_rows(&t, (const float *)state->memory, 1, sizeof state->memory / sizeof(float), F32_BOUND);
             expect_rows(&t, (const float *)state->ring, RING_TOKENS, sizeof state->ring[0] / sizeof(float),
                         0);
@@ -72,6 +85,14 @@ void kda_cases(trial_suite *suite) {
         kda_case(suite, SMALL, prefill_rows(2, start), 1, false);
     }
     kda_case(suite, SMALL, (layout){.decode = true, .run = {{7, SEGMENT_ROWS}}}, 1, true);
+    /* Segments that begin and end anywhere in a batch of tokens, and more heads than a small GPU has blocks.
+     */
+    for (int heads = 1; heads <= 7; heads += 3)
+        kda_case(
+            suite, SMALL,
+            (layout){.decode = true, .run = {{5, 7}, {2, 3}, {0, 5}, {9, SEGMENT_ROWS}, {1, 1}, {30, 9}}},
+            heads, false);
+    kda_case(suite, REAL, decode_rows(DECODE_ROWS, 1000), MODEL_HEADS, false);
     for (int rows = 1; rows <= DECODE_ROWS; rows *= 2)
         kda_case(suite, SMALL, tentative(decode_rows(rows, 13)), 2, false);
     kda_case(suite, SMALL, prefill_rows(40, MODEL_CONTEXT - 200), 1, true);

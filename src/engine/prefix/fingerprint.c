@@ -9,7 +9,7 @@ enum { PROBE_TOKENS = 5, SAMPLE_BYTES = 1024 };
 
 /* Rises when what a GPU has stored must be computed again for a reason that the probe may miss. Files with no
  * revision do not say where CPU offload had a part. */
-enum { GPU_REVISION = 2 };
+enum { GPU_REVISION = 3 };
 
 static void mix(node_key *key, const void *data, size_t size) {
     for (size_t done = 0; done < size; done += SAMPLE_BYTES)

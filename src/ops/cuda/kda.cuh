@@ -70,20 +70,28 @@ struct memory_share {
         : key_lane(lane_id() / VALUE_LANES),
           first_value((warp * VALUE_LANES + lane_id() % VALUE_LANES) * VALUES) {}
 
-    MEMBER values &stored(kda_head_state *state, int i) const {
-        float *first = &state->memory[4 * key_lane][first_value];
-        return *(values *)(first + (i / 4 * 4 * KEY_LANES + i % 4) * KDA_DIM);
+    /* Of value j, and the keys of cell[m]. */
+    MEMBER float *stored(kda_head_state *state, int m, int j) const {
+        return &state->memory[first_value][4 * key_lane] + (j * KDA_DIM + 4 * KEY_LANES * m);
     }
 
     MEMBER void load(kda_head_state *state, const step_segment &segment) {
 #pragma unroll
-        for (int i = 0; i < 4 * KEY_QUADS; i++)
-            cell[i / 4][i % 4] = segment.start > 0 ? stored(state, i) : values{};
+        for (int i = 0; i < KEY_QUADS * VALUES; i++) {
+            const int m = i / VALUES, j = i % VALUES;
+            const float4 keys = segment.start > 0 ? load4(stored(state, m, j)) : splat4(0);
+#pragma unroll
+            for (int e = 0; e < 4; e++) cell[m][e].at[j] = component(keys, e);
+        }
     }
 
     MEMBER void store(kda_head_state *state) const {
 #pragma unroll
-        for (int i = 0; i < 4 * KEY_QUADS; i++) stored(state, i) = cell[i / 4][i % 4];
+        for (int i = 0; i < KEY_QUADS * VALUES; i++) {
+            const int m = i / VALUES, j = i % VALUES;
+            store4(stored(state, m, j),
+                   make_float4(cell[m][0].at[j], cell[m][1].at[j], cell[m][2].at[j], cell[m][3].at[j]));
+        }
     }
 
     /* Writes this warp's channels of out[KDA_DIM]. */

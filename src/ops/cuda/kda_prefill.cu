@@ -168,8 +168,9 @@ struct thread_cells {
     int share, first_value;
     float cell[4 * OWN_QUADS][4]; /* row 4m + e is key channel 4 * (m * KEY_SHARES + share) + e */
 
-    MEMBER float *stored(kda_head_state *state, int i) const {
-        return &state->memory[4 * (i / 4 * KEY_SHARES + share) + i % 4][first_value];
+    /* Of the j-th of its values in the state's order, and the keys of rows 4m on. */
+    MEMBER float *stored(kda_head_state *state, int m, int j) const {
+        return &state->memory[first_value + j][4 * (m * KEY_SHARES + share)];
     }
 
     /* Between the state's order and the lane's, either way. */
@@ -178,19 +179,36 @@ struct thread_cells {
         return share & 2 ? make_float4(v.z, v.w, v.x, v.y) : v;
     }
 
+    DEVICE float4 across(const float4 (&four)[4], int i) {
+        return make_float4(component(four[0], i), component(four[1], i), component(four[2], i),
+                           component(four[3], i));
+    }
+
     MEMBER void load(kda_head_state *state, const step_segment &segment) {
 #pragma unroll
-        for (int i = 0; i < 4 * OWN_QUADS; i++) {
-            const float4 v = reordered(segment.start > 0 ? load4(stored(state, i)) : splat4(0));
+        for (int m = 0; m < OWN_QUADS; m++) {
+            float4 of_value[4];
 #pragma unroll
-            for (int j = 0; j < 4; j++) cell[i][j] = component(v, j);
+            for (int j = 0; j < 4; j++)
+                of_value[j] = segment.start > 0 ? load4(stored(state, m, j)) : splat4(0);
+#pragma unroll
+            for (int i = 0; i < 16; i++)
+                cell[4 * m + i / 4][i % 4] = component(reordered(across(of_value, i / 4)), i % 4);
         }
     }
 
     MEMBER void store(kda_head_state *state) const {
 #pragma unroll
-        for (int i = 0; i < 4 * OWN_QUADS; i++)
-            store4(stored(state, i), reordered(make_float4(cell[i][0], cell[i][1], cell[i][2], cell[i][3])));
+        for (int m = 0; m < OWN_QUADS; m++) {
+            float4 of_key[4];
+#pragma unroll
+            for (int e = 0; e < 4; e++) {
+                const float(&own)[4] = cell[4 * m + e];
+                of_key[e] = reordered(make_float4(own[0], own[1], own[2], own[3]));
+            }
+#pragma unroll
+            for (int j = 0; j < 4; j++) store4(stored(state, m, j), across(of_key, j));
+        }
     }
 
     MEMBER int own_value(void) const {
