@@ -142,6 +142,7 @@ static void type_cases(trial_suite *suite, int index) {
     project_case(suite, SMALL, decode_rows(1, 0), &wide);
     project_case(suite, SMALL, usual_layout(1 + index % 4, 0), &narrow);
     project_case(suite, SMALL, usual_layout(1 + (index + 2) % 4, 0), &trained);
+    project_case(suite, SMALL, decode_rows(17 + index * 5 % 16, 0), &wide);
     project_case(suite, SMALL, prefill_rows(17, 0), &narrow);
     project_case(suite, SMALL, prefill_rows(1, 0), &trained);
     project_case(suite, REAL, decode_rows(1, 0), &real);
@@ -280,4 +281,6 @@ void project_cases(trial_suite *suite) {
     project_case(suite, suite->timing ? TIMED : REAL, prefill_rows(suite->timing ? 4096 : 300, 0), &down);
     const project_shape head = {"head", {{JOB(Q4_K, MODEL_VOCAB, FLASH_HIDDEN)}}, OUTLIERS};
     project_case(suite, REAL, decode_rows(1, 0), &head);
+    const project_shape tall = {"tall", {{JOB(Q4_K, 40000, 2560)}}, PLAIN};
+    if (!suite->timing) project_case(suite, REAL, decode_rows(13, 0), &tall);
 }

@@ -83,11 +83,12 @@ struct basic_group {
         if (has_minimums(TYPE)) m.bits(32 * (D_WORD + 1) + 16 * r, 8 * byte + 16, 16);
     }
 
-    /* Bit planes. A group's WIDTH words from `first` on hold so many bits of each of its levels. Byte j of a
-     * word has those of weight j of several fours, the earliest lowest. */
+    /* Bit planes. A group's WIDTH words from `first` on hold so many bits of each of its levels. The fours
+     * take the words in turn, and byte j of a word has the bits of weight j of its fours, the earliest
+     * lowest. */
     template <int WIDTH>
     DEVICE int plane_bit(int first, int place, int four) {
-        return 32 * (first + WIDTH * place + four * WIDTH / 8) + four * WIDTH % 8;
+        return 32 * (first + WIDTH * place + four % WIDTH) + four / WIDTH * WIDTH;
     }
 
     /* The plane's bits of weights 4 * `four` to 4 * `four` + 3, from bit `to` of each byte on. */
@@ -95,6 +96,16 @@ struct basic_group {
     MEMBER uint32_t plane(int first, int four, int to) const {
         const int at = plane_bit<WIDTH>(first, place(), four);
         return shifted(bits[at / 32], at % 32, to) & ((1u << WIDTH) - 1) * 0x01010101u << to;
+    }
+
+    /* Brings the bits of fours t and 4 + t to where those of fours 0 and 4 were. */
+    template <int WIDTH>
+    DEVICE void turn_plane(lane &own, int first, const uint8_t *tile, int owner, int h, int t) {
+#pragma unroll
+        for (int i = first; i < first + WIDTH * (lane::SHORT ? 2 : 4); i += MIN_OF(WIDTH, 4)) {
+            if (WIDTH > 1) own.word[i] = ((const uint32_t *)(tile + lane::offset_of(i, owner, h)))[t % WIDTH];
+            own.word[i] >>= t / WIDTH * WIDTH;
+        }
     }
 
     /* In the file they lie in 32 consecutive bytes, from bit `shift` of each on. */
@@ -122,6 +133,15 @@ struct planar_group : basic_group<TYPE, STEPS> {
     }
     MEMBER uint2 eight(int i) const {
         return make_uint2(four(2 * i), four(2 * i + 1));
+    }
+
+    /* The bits of lane `owner`, for a lane that decodes a fourth of them: four(0) and four(4) then give fours
+     * t and 4 + t. */
+    DEVICE lane_bits<TYPE> load_fourth(const uint8_t *tile, int owner, int h, int t) {
+        lane_bits<TYPE> own = load_bits<TYPE>(tile, owner, h);
+        planar_group::template turn_plane<LOW>(own, 0, tile, owner, h, t);
+        if constexpr (HIGH > 0) planar_group::template turn_plane<HIGH>(own, HIGH_WORD, tile, owner, h, t);
+        return own;
     }
 };
 

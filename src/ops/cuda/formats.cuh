@@ -103,6 +103,11 @@ constexpr __host__ __device__ bool is_float_type(quant_type type) {
     return type == QUANT_F32 || type == QUANT_F16 || type == QUANT_BF16;
 }
 
+/* Its levels are stored as they are, and not as entries of a table. */
+constexpr __host__ __device__ bool has_bit_planes(quant_type type) {
+    return !is_float_type(type) && codebook_of(type).bytes == 0;
+}
+
 /* Blocks of 32. */
 constexpr __host__ __device__ bool has_short_blocks(quant_type type) {
 #define IS_SHORT(name, id, weights, bytes) || (type == QUANT_##name && (weights) == GROUP_COLS)

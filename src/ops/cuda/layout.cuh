@@ -8,7 +8,9 @@
  *     | 16 bytes of lane 0, of lane 1, ... | the next 16 of each | ... | 8 | 4 | 2 | 1 | header of each g |
  *
  * A plane narrower than 16 bytes is there if that is a binary digit of a lane's size. The header holds the
- * f16 scales, which a row's four lanes share. blocks.cuh says what the bits mean.
+ * f16 scales, which a row's four lanes share. blocks.cuh says what the bits mean. In the formats of bit
+ * planes those four lanes' 16 bytes are shuffled, so that one quarter of all rows can also be read without a
+ * conflict.
  *
  * A row of blocks of 32 may end inside a tile. So there each 32 columns are planes of their own, eight lanes
  * wide, and the band's last tile is only as long as it has columns. */
@@ -66,15 +68,25 @@ struct lane_bits {
     DEVICE void each_part(int lane, int h, Visit visit) {
         const int g = lane >> 2, t = lane & 3;
         const int start = SHORT ? (2 * t + h) * LANES * BYTES : 0,
-                  place = SHORT ? (g + t * (2 - BYTES)) & 7 : lane; /* turned, for the banks' sake */
+                  place = SHORT ? (g + t * (2 - BYTES)) & 7 : lane, /* turned, for the banks' sake */
+            wide_place = !SHORT && has_bit_planes(TYPE) ? lane ^ lane >> 3 : place;
 #pragma unroll
-        for (int at = 0; at < BYTES / 16 * 16; at += 16) visit(start + at * LANES + 16 * place, at, 16);
+        for (int at = 0; at < BYTES / 16 * 16; at += 16) visit(start + at * LANES + 16 * wide_place, at, 16);
 #pragma unroll
         for (int size = 8; size > 0; size /= 2) {
             const int at = BYTES & -2 * size;
             if (BYTES & size) visit(start + at * LANES + size * place, at, size);
         }
         if (HEADER_WORDS > 0) visit(BYTES * LANES + 4 * HEADER_WORDS * g, 4 * HEADER, 4 * HEADER_WORDS);
+    }
+
+    /* Where one of its whole words lies in the tile. */
+    DEVICE int offset_of(int index, int lane, int h) {
+        int found = 0;
+        each_part(lane, h, [&](int offset, int at, int size) {
+            if (at <= 4 * index && 4 * index < at + size) found = offset + 4 * index - at;
+        });
+        return found;
     }
 
     MEMBER void load(const uint8_t *tile, int lane, int h) {

@@ -75,19 +75,23 @@ DEVICE void convert_planes(uint8_t *tile, uint32_t *spans, int own_half) {
     if (!UNDO) bits.store(tile, lane_id(), own_half);
 }
 
-/* Between a span of 16 rows in global memory and in shared memory. Two lanes take a row. */
-template <typename Unit, bool TO_GLOBAL>
+/* Between a span of 16 rows in global memory and in shared memory. Neighbouring lanes take neighbouring
+ * units, of which a whole span has UNITS in a row. */
+template <typename Unit, int UNITS, bool TO_GLOBAL>
 DEVICE void copy_spans(uint32_t *spans, uint8_t *first_row, int row_bytes, int bytes) {
-    Unit *shared = (Unit *)(spans + lane_id() / 2 * ROW_WORDS),
-         *global = (Unit *)(first_row + lane_id() / 2 * row_bytes);
 #pragma unroll 10
-    for (int i = lane_id() % 2; i < bytes / (int)sizeof(Unit); i += 2)
-        TO_GLOBAL ? global[i] = shared[i] : shared[i] = global[i];
+    for (int first = 0; first < TILE_ROWS * UNITS; first += WARP) {
+        const uint32_t i = first + lane_id(), row = i / UNITS, at = i % UNITS * sizeof(Unit);
+        Unit *shared = (Unit *)((uint8_t *)(spans + row * ROW_WORDS) + at),
+             *global = (Unit *)(first_row + (row * row_bytes + at));
+        if (row < TILE_ROWS && (int)at < bytes) TO_GLOBAL ? *global = *shared : *shared = *global;
+    }
 }
 
 template <quant_type TYPE, bool UNDO>
 DEVICE void convert_band(uint8_t *band, uint8_t *aside, int cols) {
     typedef std::conditional_t<TYPE == QUANT_MXFP4, uint8_t, uint16_t> unit; /* that blocks are aligned to */
+    constexpr int UNITS = span_bytes(TYPE) / sizeof(unit);
     uint32_t *spans = (uint32_t *)dynamic_shared() + warp_id() * TILE_ROWS * ROW_WORDS;
     const int row_bytes = (int)(band_bytes(TYPE, cols) / TILE_ROWS);
     for (int span = warp_id(); span * SPAN_COLS < cols; span += WARPS) {
@@ -95,14 +99,14 @@ DEVICE void convert_band(uint8_t *band, uint8_t *aside, int cols) {
         if (UNDO)
             for (int i = lane_id(); i < TILE_ROWS * ROW_WORDS; i += WARP) spans[i] = 0;
         else
-            copy_spans<unit, false>(spans, aside + at, row_bytes, bytes);
+            copy_spans<unit, UNITS, false>(spans, aside + at, row_bytes, bytes);
         __syncwarp();
 #pragma unroll 1
         for (int h = 0; h < (has_short_blocks(TYPE) ? 2 : 1); h++)
             if (span * SPAN_COLS + lane_id() % 4 * QUARTER_COLS + h * GROUP_COLS < cols)
                 convert_planes<TYPE, UNDO>((UNDO ? aside : band) + span * tile_bytes(TYPE), spans, h);
         __syncwarp();
-        if (UNDO) copy_spans<unit, true>(spans, band + at, row_bytes, bytes);
+        if (UNDO) copy_spans<unit, UNITS, true>(spans, band + at, row_bytes, bytes);
         __syncwarp();
     }
 }

@@ -65,10 +65,17 @@ static void divide_blocks(gemv_operands &g, int blocks) {
         deal.each = g.bands / (blocks / heads);
 }
 
+/* Every block of a pass stages all its vectors, so a wide pass needs many bands for each block to pay. */
+static int most_vectors(const matrix &w, int rows, int blocks) {
+    constexpr int MANY_BANDS = 16;
+    if (is_float_type(w.type)) return MOST_VECTORS / 2;
+    const bool is_wide = rows > MOST_PACKED_VECTORS || w.rows / TILE_ROWS >= MANY_BANDS * blocks;
+    return has_bit_planes(w.type) && is_wide ? MOST_PACKED_VECTORS : MOST_VECTORS;
+}
+
 static void record_projection(cuda_backend *cuda, const step *s, const projection &job, wait_kind waits) {
     const int heads = MAX_OF(job.heads, 1), blocks = cuda->gpu->multiprocessors,
-              most_vectors = is_float_type(job.w.type) ? MOST_VECTORS / 2 : MOST_VECTORS,
-              vectors = CEIL_DIV(s->rows, CEIL_DIV(s->rows, most_vectors));
+              vectors = CEIL_DIV(s->rows, CEIL_DIV(s->rows, most_vectors(job.w, s->rows, blocks)));
     for (int64_t row = 0; row < s->rows; row += vectors * blocks) {
         reserve_instructions(cuda, s, 1);
         const int rows = MIN_OF(s->rows - (int)row, vectors * blocks);

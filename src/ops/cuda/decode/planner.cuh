@@ -1,6 +1,6 @@
 /* planner.cuh - the warp that goes ahead of the others, and turns instructions into the block's tasks.
  *
- * A block's share of a GEMV is a few segments: some bands of one matrix, times up to eight vectors. Each is a
+ * A block's share of a GEMV is a few segments: some bands of one matrix, times a few vectors. Each is a
  * task, or several where the vectors do not fit in shared memory whole and the columns go in chunks. */
 #ifndef SLUICE_OPS_CUDA_DECODE_PLANNER_CUH
 #define SLUICE_OPS_CUDA_DECODE_PLANNER_CUH
@@ -80,7 +80,7 @@ DEVICE bool find_dense_segment(const gemv_operands &g, int index, gemv_segment &
               end = min((place + 1) * deal.each - deal.fewer, deal.all_bands);
     const int head = (first < g.bands ? 0 : small_quotient(first, g.bands)) + index, skipped = head * g.bands;
     if (first_row >= deal.step_rows || max(first, skipped) >= end) return false;
-    const int row = first_row + lane_id() % MOST_VECTORS;
+    const int row = first_row + lane_id() % MOST_PACKED_VECTORS;
     out = {g.data + (int64_t)skipped * g.band_bytes,
            max(first - skipped, 0),
            min(end - skipped, g.bands),
@@ -131,7 +131,7 @@ DEVICE void post_chunk(planner &ahead, const gemv_operands &g, const gemv_segmen
                    staged = (lane - small_quotient(lane, tiles) * tiles) * tile_staged;
     task &t = ahead.open_task();
     if (lane < WORKERS) t.first_staged[lane] = staged;
-    if (lane < MOST_VECTORS) t.x_offset[lane] = s.x_offset, t.y_offset[lane] = s.y_offset;
+    if (lane < MOST_PACKED_VECTORS) t.x_offset[lane] = s.x_offset, t.y_offset[lane] = s.y_offset;
     if (lane == WORKERS) {
         t.walk = {.tiles = bands * tiles,
                   .batch_tiles = batch_bands * tiles,

@@ -41,19 +41,43 @@ struct tile_walk {
         plan.staged_step = agreed(plan.staged_step), plan.staged_end = agreed(plan.staged_end);
     }
 
-    /* Calls multiply() for each batch in which the worker has a tile. */
-    template <typename Multiply>
-    MEMBER void each_batch(block_control &c, int vectors, Multiply multiply) {
+    /* Until the adder has summed what was last in this batch's half of the products. */
+    MEMBER void wait_for_adder(block_control &c) const {
+        wait_for_turn_before(c.summed, progress.batches);
+    }
+
+    template <typename Visit>
+    MEMBER void visit_batches(block_control &c, int vectors, Visit visit) {
 #pragma unroll 1
         do {
             const int tiles = min(plan.tiles, plan.batch_tiles);
             left = tiles - warp, slot = progress.slots + (warp >> plan.slot_shift), staged = first_staged;
             products = products_at(progress.batches) + warp * vectors * TILE_ROWS * sizeof(float);
             progress.slots += ((tiles - 1) >> plan.slot_shift) + 1;
-            wait_for_turn_before(c.summed, progress.batches);
-            if (left > 0) multiply();
+            visit();
             warp_arrive(&c.multiplied[progress.batches++ % 2]);
         } while ((plan.tiles -= plan.batch_tiles) > 0);
+    }
+
+    /* Calls multiply() for each batch in which the worker has a tile. */
+    template <typename Multiply>
+    MEMBER void each_batch(block_control &c, int vectors, Multiply multiply) {
+        visit_batches(c, vectors, [&] {
+            wait_for_adder(c);
+            if (left > 0) multiply();
+        });
+    }
+
+    /* The same, but multiply() waits for the adder itself, before it stores. With many vectors a batch has
+     * tiles for only half the workers, so two teams take the batches in turn. */
+    template <typename Multiply>
+    MEMBER void each_batch_in_teams(const task &t, block_control &c, Multiply multiply) {
+        constexpr int TEAM = WORKERS / 2;
+        const uint32_t teams = plan.batch_tiles <= TEAM ? 2 : 1, team = warp / TEAM & (teams - 1);
+        *this = tile_walk(t, warp - team * TEAM, progress);
+        visit_batches(c, plan.vectors, [&] {
+            left > 0 && (progress.batches & (teams - 1)) == team ? multiply() : wait_for_adder(c);
+        });
     }
 
     MEMBER uint32_t next_staged(void) const {
@@ -64,6 +88,11 @@ struct tile_walk {
     MEMBER void advance(int vectors) {
         left -= WORKERS, slot += WORKERS >> plan.slot_shift, staged = next_staged();
         products += WORKERS * TILE_ROWS * sizeof(float) * vectors;
+    }
+
+    /* Whether its next tile ends a band. */
+    MEMBER bool next_is_last(int vector_bytes) const {
+        return staged + plan.vectors * vector_bytes == plan.staged_end;
     }
 
     /* A band's tiles have this column if their `staged` is below the result. */
@@ -97,7 +126,7 @@ struct vector_reader {
     bool has_bytes;
 
     MEMBER vector_reader(const staged_span &first, int lane)
-        : own_bytes(held((const uint8_t *)&first.bytes[0][lane >> 2])),
+        : own_bytes(held((const uint8_t *)&first.first_half[0][lane >> 2])),
           own_unit(held((const uint8_t *)&first.unit[lane & 3])),
           own_sums(held((const uint8_t *)&first.sums[lane & 3])),
           has_bytes(held(lane >> 3 ^ (lane & 3)) == 0) {}
@@ -106,53 +135,27 @@ struct vector_reader {
     MEMBER void read(int offset, bool differs = true) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            if (has_bytes && differs) bytes[i] = ((const uint4 *)(own_bytes + offset))[8 * i];
+            if (has_bytes && differs)
+                bytes[i] = *(const uint4 *)(own_bytes + offset + staged_span::sixteen_at(i));
     }
 };
 
-/* What a lane has of a tile. Each array is [h][r]: half h of row g + 8r. */
+/* The scales of one quarter of two rows. Each array is [h][r]: half h of row g + 8r. */
 template <quant_type TYPE>
-struct integer_tile {
+struct quarter_scales {
     typedef group<TYPE> format;
     static constexpr bool SHORT = has_short_blocks(TYPE), MINIMUMS = has_minimums(TYPE);
     static constexpr int STEPS = format::STEPS;
-    uint2 q[2][2][4];
+    typedef int32_t byte_products[2][STEPS][4]; /* [h][k], as the tensor cores leave them */
     int step[2][2][STEPS], minimum[2][2][STEPS];
     float d[2][2], dmin[2][2];
 
-    MEMBER integer_tile(const lane_bits<TYPE> (&bits)[2], const book_view &book) {
+    MEMBER void take(const format &weights) {
+        const int h = weights.h, r = weights.r;
 #pragma unroll
-        for (int place = 0; place < 4; place++) {
-            const int h = place / 2, r = place % 2;
-            const format weights(bits[h], h, r, book);
-#pragma unroll
-            for (int i = 0; i < 4; i++) q[h][r][i] = weights.eight(i);
-#pragma unroll
-            for (int k = 0; k < STEPS; k++)
-                step[h][r][k] = weights.step(k), minimum[h][r][k] = weights.minimum(k);
-            d[h][r] = weights.d(), dmin[h][r] = MINIMUMS ? weights.dmin() : 0;
-        }
-    }
-
-    /* Or the compiler may decode again for each further vector. */
-    MEMBER void hold(void) {
-#pragma unroll
-        for (int i = 0; i < 16; i++) {
-            uint2 &eight = q[i / 8][i / 4 % 2][i % 4];
-            eight = make_uint2(held((int)eight.x), held((int)eight.y));
-        }
-    }
-
-    typedef int32_t byte_products[2][STEPS][4]; /* [h][k], as the tensor cores leave them */
-
-    MEMBER void multiply(const vector_reader &x, byte_products &c) const {
-#pragma unroll
-        for (int n = 0; n < 8; n++) {
-            const int h = n / 2 % 2, i = n % 2 * 2 + n / 4; /* so that neighbours add to different sums */
-            const uint4 &b = x.bytes[2 * h + i / 2];
-            mma_bytes(c[h][i * STEPS / 4], q[h][0][i].x, q[h][1][i].x, q[h][0][i].y, q[h][1][i].y,
-                      i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
-        }
+        for (int k = 0; k < STEPS; k++)
+            step[h][r][k] = weights.step(k), minimum[h][r][k] = weights.minimum(k);
+        d[h][r] = weights.d(), dmin[h][r] = MINIMUMS ? weights.dmin() : 0;
     }
 
     /* Outside the matrix the weights are any bits, and d may be NaN. */
@@ -177,6 +180,43 @@ struct integer_tile {
                 if (!SHORT || inside[h]) total[r] = sum;
                 products = offsets = 0;
             }
+        }
+    }
+};
+
+/* What a lane has of a tile: its own quarter. */
+template <quant_type TYPE>
+struct integer_tile : quarter_scales<TYPE> {
+    typedef quarter_scales<TYPE> scales;
+    uint2 q[2][2][4]; /* [h][r][eight] */
+
+    MEMBER integer_tile(const lane_bits<TYPE> (&bits)[2], const book_view &book) {
+#pragma unroll
+        for (int place = 0; place < 4; place++) {
+            const int h = place / 2, r = place % 2;
+            const group<TYPE> weights(bits[h], h, r, book);
+#pragma unroll
+            for (int i = 0; i < 4; i++) q[h][r][i] = weights.eight(i);
+            this->take(weights);
+        }
+    }
+
+    /* Or the compiler may decode again for each further vector. */
+    MEMBER void hold(void) {
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            uint2 &eight = q[i / 8][i / 4 % 2][i % 4];
+            eight = make_uint2(held((int)eight.x), held((int)eight.y));
+        }
+    }
+
+    MEMBER void multiply(const vector_reader &x, typename scales::byte_products &c) const {
+#pragma unroll
+        for (int n = 0; n < 8; n++) {
+            const int h = n / 2 % 2, i = n % 2 * 2 + n / 4; /* so that neighbours add to different sums */
+            const uint4 &b = x.bytes[2 * h + i / 2];
+            mma_bytes(c[h][i * scales::STEPS / 4], q[h][0][i].x, q[h][1][i].x, q[h][0][i].y, q[h][1][i].y,
+                      i % 2 ? b.z : b.x, i % 2 ? b.w : b.y);
         }
     }
 };
@@ -257,7 +297,7 @@ DEVICE void multiply_floats(tile_walk &walk) {
 #pragma unroll
             for (int i = 0; i < FOURS; i++) weights[i] = four_floats<TYPE>(data, i * WARP + lane);
             give_back_tile(control(), walk.slot);
-            if (has_short_tile && walk.staged + vectors * VECTOR_BYTES == walk.plan.staged_end)
+            if (has_short_tile && walk.next_is_last(VECTOR_BYTES))
 #pragma unroll
                 for (int i = 0; i < FOURS; i++)
                     if (4 * (i * WARP + lane) >= walk.plan.last_cols) weights[i] = splat4(0);

@@ -63,9 +63,10 @@ struct program {
 /* ---- GEMV: one projection, or one part of the experts that the latest ROUTE listed */
 
 enum {
-    MOST_VECTORS = 8,       /* that one reading of a matrix serves */
-    FLOAT_TILE_COLS = 1024, /* a tile of a float matrix is so much of one row, and its band is that row */
-    STAGED_SPAN_BYTES = 592,
+    MOST_VECTORS = 8,         /* that one reading of a matrix serves, */
+    MOST_PACKED_VECTORS = 16, /* or of a projection that packed_product.cuh multiplies */
+    FLOAT_TILE_COLS = 1024,   /* a tile of a float matrix is so much of one row, and its band is that row */
+    STAGED_SPAN_BYTES = 608,
     BATCH_PRODUCTS = 128, /* of a tile and a vector, in a batch */
     MOST_BOOK_BYTES = 32 << 10
 };
@@ -196,7 +197,7 @@ struct alignas(16) task {
         int continues; /* from what an earlier chunk stored */
         int is_last;   /* of the instruction */
     } sums;
-    int x_offset[MOST_VECTORS], y_offset[MOST_VECTORS];
+    int x_offset[MOST_PACKED_VECTORS], y_offset[MOST_PACKED_VECTORS];
     uint32_t first_staged[WORKERS];
 };
 

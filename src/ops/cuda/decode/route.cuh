@@ -82,6 +82,15 @@ struct cost_share {
         blocks = 16 * even >= 15 * (int)gridDim.x ? even : gridDim.x;
         from = blockIdx.x * (all >> 16), to = from + (all >> 16);
     }
+
+    MEMBER int cost_of(int vectors) const {
+        return (DECODING_COST + VECTOR_COST * vectors) * blocks;
+    }
+
+    /* The block's part of a reading that begins at `start`. It has none unless x < y. */
+    MEMBER int2 part_of(int start, int cost) const {
+        return make_int2(max(from - start, 0), min(to - start, cost));
+    }
 };
 
 /* The whole warp lists those of an expert's readings that lie in the block's share. Lane l speaks for rows l
@@ -93,9 +102,8 @@ DEVICE void list_readings(const program &p, const route_operands &r, const route
     const int lane = lane_id(), all = agreed(__popcll(rows));
 #pragma unroll 1
     for (int first = 0; first < all; first += MOST_VECTORS) {
-        const int vectors = min(all - first, (int)MOST_VECTORS),
-                  cost = (DECODING_COST + VECTOR_COST * vectors) * share.blocks,
-                  from = max(share.from - start, 0), to = min(share.to - start, cost);
+        const int vectors = min(all - first, (int)MOST_VECTORS), cost = share.cost_of(vectors);
+        const auto [from, to] = share.part_of(start, cost);
         start += cost;
         if (from >= to) continue;
         expert_reading &own =
@@ -184,8 +192,8 @@ DEVICE void finish_route(const program &p, const route_operands &r) {
                is_listed = is_wanted && address.part[EXPERT_GATE];
     const uint32_t before = (1u << lane) - 1, listed = __ballot_sync(ALL_LANES, is_listed);
     const cost_share share(__popc(listed) * readings_and_cost(1));
-    const int cost = (DECODING_COST + VECTOR_COST) * share.blocks, start = __popc(listed & before) * cost,
-              from = max(share.from - start, 0), to = min(share.to - start, cost);
+    const int cost = share.cost_of(1);
+    const auto [from, to] = share.part_of(__popc(listed & before) * cost, cost);
     const uint32_t taken = __ballot_sync(ALL_LANES, is_listed && from < to);
     if (taken >> lane & 1)
         readings(p)[__popc(taken & before)] = {address, from, to, cost, {(uint16_t)lane}, 1};

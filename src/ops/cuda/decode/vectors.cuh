@@ -16,10 +16,19 @@ struct eight_values {
     float4 low, high;
 };
 
+/* The parts are so placed that no two lanes meet in a bank, when a span is written or when four are read. */
 struct staged_span {
-    uint4 bytes[4][8]; /* [16 of a quarter's values][2t, and 1 for the low bytes] */
-    int4 sums[4];      /* [t]: of the integers of each 16 */
+    typedef uint4 sixteen[8]; /* of each quarter's values: [2t, and 1 for the low bytes] */
+    sixteen first_half[2];
+    int4 sums[4]; /* [t]: of the integers of each 16 */
+    sixteen second_half[2];
     float unit[4];
+    uint4 gap;
+
+    /* Where the i-th sixteen lies. */
+    DEVICE int sixteen_at(int i) {
+        return i * sizeof(sixteen) + i / 2 * sizeof sums;
+    }
 };
 static_assert(sizeof(staged_span) == STAGED_SPAN_BYTES, "as the recorder counts it");
 
@@ -48,14 +57,15 @@ DEVICE void stage_integers(const eight_values &in, uint32_t order, int lane, sta
     for (int i = 0; i < 8; i++) total += bits[i] = __float_as_uint(fmaf(x[i], inverse, ROUNDER));
 #pragma unroll
     for (int i = 0; i < 4; i++) pair[i] = permute_bytes(bits[2 * i], bits[2 * i + 1], 0x5140);
-    const auto store = [&](int plane, uint32_t selector, uint32_t flip) {
-        const uint32_t first = permute_bytes(pair[0], pair[1], selector) ^ flip,
+#pragma unroll
+    for (int turn = 0; turn < 2; turn++) {
+        const int sixteen = lane / 2 % 4, low = (turn ^ sixteen) & 1;
+        const uint32_t selector = low ? 0x5410 : 0x7632, flip = low ? 0x80808080 : 0,
+                       first = permute_bytes(pair[0], pair[1], selector) ^ flip,
                        second = permute_bytes(pair[2], pair[3], selector) ^ flip;
-        ((uint2 *)&out.bytes[lane / 2 % 4][2 * t + plane])[lane % 2] =
+        ((uint2 *)((uint8_t *)&out + staged_span::sixteen_at(sixteen)))[2 * (2 * t + low) + lane % 2] =
             make_uint2(permute_bytes(first, second, order), permute_bytes(first, second, order >> 16));
-    };
-    store(0, 0x7632, 0);
-    store(1, 0x5410, 0x80808080);
+    }
 
     const uint32_t sum = warp_sum<2>(total - 8 * __float_as_uint(ROUNDER));
     if (lane % 2 == 0) ((uint32_t *)out.sums)[lane / 2] = sum;

@@ -110,6 +110,11 @@ EMULATED_INLINE void mma_bytes(int32_t c[4], uint32_t a0, uint32_t a1, uint32_t 
     c[0] += sum.x, c[1] += sum.y, c[2] += sum.z, c[3] += sum.w;
 }
 
+EMULATED_INLINE void mma_bytes(int32_t c[4], uint32_t a0, uint32_t a1, uint32_t b0,
+                               emulator::site where = {}) {
+    mma_bytes(c, a0, a1, 0, 0, b0, 0, where);
+}
+
 EMULATED_INLINE uint4 load_tiles(const void *row, emulator::site where = {}) {
     emulator::check_shared(row, 16, where);
     return emulator::collective<uint4>(emulator::tile_row{row, where}, emulator::combine_tiles, where);
