@@ -173,6 +173,24 @@ START_TEST(one_stall_at_any_time_is_forgotten) {
 }
 END_TEST
 
+/* In a prompt the trial is one expert among hundreds, and PCIe's time varies by more than it takes. */
+START_TEST(a_late_link_in_the_trial_of_a_long_prompt_does_not_keep_the_cpu_out) {
+    split_miss misses[240];
+    machine m = H200;
+    m.ram = 200e9, m.further_row = 0.2;
+    splitter s = splitter_measuring();
+    const split_layer layer = random_layer(misses, COUNT_OF(misses), 8);
+    for (split choice = {0}; !choice.is_trial;) {
+        split_times times;
+        choice = splitter_choose(&s, &layer);
+        simulate(&m, &layer, choice, &times);
+        times.host_seconds *= choice.is_trial ? 1.03 : 1;
+        splitter_learn(&s, &layer, choice, &times);
+    }
+    ck_assert_int_lt(splitter_choose(&s, &layer).uploaded, layer.count * 4 / 5);
+}
+END_TEST
+
 START_TEST(the_cpu_joins_a_layer_that_reads_only_if_the_link_would_end_last) {
     splitter s = splitter_measuring();
     s.costs.pcie_seconds_per_byte = 1 / 50e9;
@@ -202,6 +220,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, no_machine_is_slower_for_it, 0, 32);
     tcase_add_loop_test(cases, offload_rests_while_the_cpu_is_busy_and_then_returns, 0, 2);
     tcase_add_loop_test(cases, one_stall_at_any_time_is_forgotten, 0, 10);
+    tcase_add_test(cases, a_late_link_in_the_trial_of_a_long_prompt_does_not_keep_the_cpu_out);
     tcase_add_test(cases, the_cpu_joins_a_layer_that_reads_only_if_the_link_would_end_last);
     suite_add_tcase(suite, cases);
     return suite;

@@ -20,7 +20,8 @@ enum {
 #define MOST_LOSS_SECONDS 0.025 /* in one layer: a stopped process is not a slow CPU */
 #define MOST_SAVED_SECONDS 0.1  /* so that a CPU that has become busy is soon noticed */
 
-#define GATE_AND_UP_SHARE (2.0 / 3) /* of an expert's weights, which is what the CPU's time follows */
+#define LEAST_TELLING_SHARE (1.0 / 16) /* of PCIe's time */
+#define GATE_AND_UP_SHARE (2.0 / 3)    /* of an expert's weights, which is what the CPU's time follows */
 
 /* The first samples set the scale of these. The last two are too short to measure from the host. */
 static const split_costs TYPICAL = {.cpu_seconds = {15e-6, 1 / 25e9, 0.5 / 25e9},
@@ -166,11 +167,14 @@ static void learn_cpu(splitter *s, const split_work *work, double seconds) {
     for (int t = 0; t < CPU_TERMS; t++) cost[t] *= 1 + weight * error * cost[t] * work->cpu[t] / largest;
 }
 
-/* If PCIe ended first, its time is only a bound. */
+/* If PCIe ended first, its time is only a bound. A share as small as a long prompt's trial is lost in PCIe's
+ * jitter. It counts as no contention, so that the next is large enough to tell. */
 static void learn_contention(splitter *s, const split_work *work, const split_times *times) {
-    const double delay = times->host_seconds - pcie_seconds(&s->costs, work, 0);
-    const double contention = fmin(fmax(delay / times->cpu_seconds, 0), 1);
-    if (times->pcie_was_last || contention < s->costs.contention)
+    const double alone = pcie_seconds(&s->costs, work, 0);
+    const double contention = fmin(fmax((times->host_seconds - alone) / times->cpu_seconds, 0), 1);
+    if (times->cpu_seconds < LEAST_TELLING_SHARE * alone)
+        s->costs.contention -= s->costs.contention / (s->contention_samples + 1);
+    else if (times->pcie_was_last || contention < s->costs.contention)
         s->costs.contention += next_weight(&s->contention_samples) * (contention - s->costs.contention);
 }
 
