@@ -121,6 +121,7 @@ sluice_status calls_open_stages(rank_group *g, stage *s, int sample_layer, sluic
 }
 
 void calls_end(rank_group *g) {
+    atomic_store(&g->peers.is_ending, true);
     begin_call(&g->calls, CALL_END, 0, 0);
     for (int r = 1; r < g->ranks; r++) send_to(g, r);
 }

@@ -106,7 +106,8 @@ static void read_what_has_come(peer_set *p, peer *from) {
     const bool ended = got == 0 || (errno != EAGAIN && errno != EINTR);
     if (!take_frames(p, from)) blame(p, from->name, "has sent something that this version does not know");
     if (from->received.failed || from->messages.failed) blame(p, p->name, "is out of memory for a message");
-    if (ended) blame(p, from->name, "has died, or the connection to it has broken");
+    if (ended && !atomic_load(&p->is_ending))
+        blame(p, from->name, "has died, or the connection to it has broken");
 }
 
 static bool take_message(peer *from, buffer *message) {

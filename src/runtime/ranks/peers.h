@@ -36,6 +36,7 @@ typedef struct {
     atomic_int timeout_seconds;
     atomic_uint_fast64_t position; /* grows as it works, and alike on all ranks */
     atomic_int due_seconds;   /* unless 0, rank 0 is waiting for work that must not stand still for so long */
+    atomic_bool is_ending;    /* it is telling the others to end, so one that has gone is no failure */
     bool spins;               /* it polls for a moment before it sleeps, which spares a step the waking */
     sluice_progress *on_wait; /* may end a wait, as a failure */
     void *user;
