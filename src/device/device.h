@@ -15,6 +15,13 @@ typedef struct device_event device_event;
 
 typedef enum { STREAM_COMPUTE, STREAM_TRANSFER, STREAM_EXCHANGE, STREAMS } device_stream;
 
+/* A copy of whole words, for host_buffer_copy(). */
+typedef struct {
+    void *to;
+    const void *from;
+    uint64_t bytes;
+} device_piece;
+
 /* Puts kernels and copies on the compute stream, and does nothing else. */
 typedef void graph_body(void *context);
 
@@ -27,6 +34,7 @@ typedef struct {
     sluice_status (*pin)(device_context *dev, void *host, uint64_t bytes, sluice_error *err);
     void (*unpin)(device_context *dev, void *host);
     void (*copy)(device_context *dev, device_stream stream, void *to, const void *from, uint64_t bytes);
+    void (*copy_pieces)(device_context *dev, const device_piece *pieces, int count); /* may be NULL */
     void (*fill)(device_context *dev, device_stream stream, void *to, int byte, uint64_t bytes);
     sluice_status (*synchronize)(device_context *dev, device_stream stream, sluice_error *err);
     sluice_status (*event_create)(device_context *dev, device_event **out, sluice_error *err);
@@ -46,8 +54,9 @@ struct device_context {
     const device_calls *call;
     char name[96];
     bool is_gpu;
-    bool shares_host_memory; /* the CPU, and integrated GPUs */
-    uint64_t unpinned_bytes; /* of the open host buffers that the driver would not pin */
+    bool shares_host_memory;      /* the CPU, and integrated GPUs */
+    bool addresses_pinned_memory; /* its kernels can, at the host's addresses */
+    uint64_t unpinned_bytes;      /* of the open host buffers that the driver would not pin */
 };
 
 /* The CPU as a device, which needs no closing. Its memory is the host's, and all streams run their work at

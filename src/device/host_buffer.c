@@ -28,6 +28,15 @@ sluice_status host_buffer_open(host_buffer *b, device_context *dev, uint64_t byt
     return SLUICE_OK;
 }
 
+void host_buffer_copy(const host_buffer *b, device_context *dev, const device_piece *pieces, int count) {
+    if (b->state == BUFFER_PINNED && dev->addresses_pinned_memory) {
+        dev->call->copy_pieces(dev, pieces, count);
+        return;
+    }
+    for (const device_piece *p = pieces; p < pieces + count; p++)
+        device_copy(dev, STREAM_COMPUTE, p->to, p->from, p->bytes);
+}
+
 void host_buffer_close(host_buffer *b, device_context *dev) {
     if (!b->data) return;
     if (b->state == BUFFER_PINNED) device_unpin(dev, b->data);

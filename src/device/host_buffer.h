@@ -18,6 +18,10 @@ sluice_status host_buffer_open(host_buffer *b, device_context *dev, uint64_t byt
 sluice_status host_buffer_map(host_buffer *b, uint64_t bytes, sluice_error *err);
 void host_buffer_pin(host_buffer *b, device_context *dev);
 
+/* Small copies on the compute stream, each between the device and this buffer. They cost about as much as
+ * one. */
+void host_buffer_copy(const host_buffer *b, device_context *dev, const device_piece *pieces, int count);
+
 /* Safe on a buffer that is all zeros or failed to open. No copy may still be using it. */
 void host_buffer_close(host_buffer *b, device_context *dev);
 

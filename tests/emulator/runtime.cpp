@@ -194,6 +194,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     properties->major = POSE.capability / 10;
     properties->minor = POSE.capability % 10;
     properties->integrated = POSE.integrated;
+    properties->canUseHostPointerForRegisteredMem = 1;
     properties->multiProcessorCount = MULTIPROCESSORS;
     properties->l2CacheSize = 1 << 20;
     properties->totalGlobalMem = DEVICE_BYTES;

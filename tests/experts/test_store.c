@@ -132,6 +132,19 @@ START_TEST(prefetching_takes_each_expert_once_and_a_short_prompt_only_its_picks)
 }
 END_TEST
 
+/* Every row picks the same few, which are not among those sent early. */
+START_TEST(a_prompt_that_would_use_most_experts_sends_the_next_layers_hottest_early) {
+    rig_open(rig_sizes(60, 100, 1, 0), _i, NULL);
+    ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
+    const int rows = rig_prefetch_rows() / 2, early = MIXED.experts / 12;
+    for (int layer = 0; layer < MIXED.layers; layer++)
+        for (int i = 0; i < rows * MIXED.used; i++) rig_ids(layer)[i] = MIXED.experts - 1 - i % MIXED.used;
+    ASSERT_OK(rig_step(false, rows, 0));
+    ck_assert_uint_eq(rig_traffic(false).ram_hits, 6 * MIXED.used + 5 * early);
+    rig_close();
+}
+END_TEST
+
 /* As when other users decode during a long prompt. With an inspector, a vacated slot is overwritten. */
 START_TEST(a_prompt_in_chunks_keeps_its_workspace_through_the_decode_steps_between) {
     rig.random = (uint64_t)_i;
@@ -197,7 +210,7 @@ START_TEST(a_device_failure_at_any_wait_leaves_no_slot_trusted) {
         ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
         lazy_state_of(rig.be)->waits_left = n;
         for (int i = 0; i < 4; i++) {
-            const int rows = i == 1 ? rig_prefetch_rows() : 2;
+            const int rows = i == 1 ? rig_prefetch_rows() : i == 2 ? rig_prefetch_rows() / 2 : 2;
             rig_pick_randomly(rows, MIXED.experts);
             failures += rig_step(rows == 2, rows, 0) == SLUICE_E_DEVICE;
         }
@@ -207,8 +220,8 @@ START_TEST(a_device_failure_at_any_wait_leaves_no_slot_trusted) {
 }
 END_TEST
 
-/* Beside one copy for each miss: the picks, their event and the wait; the hits; then a table, its event, the
- * stream's wait, one repacking for them all, and the misses. */
+/* Beside one copy for each miss: the picks, their event and the wait; the hits; then for each of two chunks a
+ * table, its event, the stream's wait, one repacking, and its misses. */
 START_TEST(a_decoded_layer_makes_few_calls) {
     rig_open(rig_sizes(30, 100, 1, 0), 0, NULL);
     ASSERT_OK(store_fill(rig.store, NULL, NULL, &err));
@@ -216,7 +229,7 @@ START_TEST(a_decoded_layer_makes_few_calls) {
     rig_pick_the_last();
     ASSERT_OK(rig_step(true, 1, 0));
     ck_assert_uint_eq(rig_traffic(true).ram_hits, (uint64_t)6 * MIXED.used);
-    ck_assert_int_le(lazy_state_of(rig.be)->calls - before, 6 * (9 + MIXED.used) + 3);
+    ck_assert_int_le(lazy_state_of(rig.be)->calls - before, 6 * (4 + 2 * 5 + MIXED.used) + 3);
     rig_close();
 }
 END_TEST
@@ -233,6 +246,8 @@ Suite *test_suite(void) {
     tcase_add_test(cases, prefetching_takes_each_expert_once_and_a_short_prompt_only_its_picks);
     tcase_add_loop_test(cases, a_prompt_in_chunks_keeps_its_workspace_through_the_decode_steps_between, 0,
                         24);
+    tcase_add_loop_test(cases, a_prompt_that_would_use_most_experts_sends_the_next_layers_hottest_early, 0,
+                        LAZY_SETTINGS);
     tcase_add_test(cases, an_idle_store_fills_itself);
     tcase_add_test(cases, a_device_failure_at_any_wait_leaves_no_slot_trusted);
     tcase_add_test(cases, a_decoded_layer_makes_few_calls);

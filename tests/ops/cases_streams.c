@@ -2,6 +2,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "device/host_buffer.h"
 #include "ops/trial.h"
 
 enum { ROUNDS = 3, VALUES = 1024 };
@@ -72,7 +73,34 @@ static sluice_status with_events(trial *t, round_trip *r, sluice_error *err) {
     return status;
 }
 
-static sluice_status with_memory(trial *t, sluice_error *err) {
+/* More pieces than one kernel takes, of any length and alignment, go up and come back to other places. */
+static sluice_status copy_pieces(trial *t, round_trip *r, sluice_error *err) {
+    enum { PIECES = 70 };
+    device_context *dev = r->be->device;
+    device_piece up[PIECES], down[PIECES];
+    float want[VALUES] = {0};
+    *r->host = (exchanged){0};
+    for (int i = 0, at = 0; i < PIECES; i++) {
+        const int count = i == 0 ? 300 : 1 + i % 12;
+        for (int k = at; k < at + count; k++) r->host->table[k] = want[k] = (float)(k + 1);
+        up[i] = (device_piece){r->device->table + at, r->host->table + at, count * sizeof(float)};
+        down[i] = (device_piece){r->host->residual + at, r->device->table + at, count * sizeof(float)};
+        at += count + i % 2;
+    }
+    device_fill(dev, STREAM_COMPUTE, r->device, POISON_BYTE, sizeof *r->device);
+    const host_buffer buffer = {(uint8_t *)r->host, sizeof *r->host, BUFFER_PINNED};
+    host_buffer_copy(&buffer, dev, up, PIECES);
+    host_buffer_copy(&buffer, dev, down, PIECES);
+    TRY(device_synchronize(dev, STREAM_COMPUTE, err));
+    for (int i = 0; i < VALUES; i++)
+        if (r->host->residual[i] != want[i])
+            trial_fail(t, "value %d came back as %g", i, r->host->residual[i]);
+    return SLUICE_OK;
+}
+
+typedef sluice_status stream_test(trial *t, round_trip *r, sluice_error *err);
+
+static sluice_status with_memory(trial *t, stream_test *test, sluice_error *err) {
     enum { PINNED_BYTES = 1 << 16 }; /* whole pages on any machine */
     backend *be = t->suite->tested;
     void *device,
@@ -82,7 +110,7 @@ static sluice_status with_memory(trial *t, sluice_error *err) {
     if (status == SLUICE_OK) {
         status = device_allocate(be->device, sizeof(exchanged), &device, err);
         if (status == SLUICE_OK) {
-            status = with_events(t, &(round_trip){.be = be, .host = host, .device = device}, err);
+            status = test(t, &(round_trip){.be = be, .host = host, .device = device}, err);
             device_release(be->device, device);
         }
         device_unpin(be->device, host);
@@ -91,11 +119,16 @@ static sluice_status with_memory(trial *t, sluice_error *err) {
     return status;
 }
 
-void stream_cases(trial_suite *suite) {
+static void stream_case(trial_suite *suite, const char *name, stream_test *test) {
     const layout shape = decode_rows(1, 0);
     trial t;
-    if (!trial_begin(&t, suite, SMALL, &shape, "streams/a-graph-sees-new-contents")) return;
+    if (!trial_begin(&t, suite, SMALL, &shape, "streams/%s", name)) return;
     sluice_error err;
-    if (with_memory(&t, &err) != SLUICE_OK) trial_fail(&t, "%s", err.message);
+    if (with_memory(&t, test, &err) != SLUICE_OK) trial_fail(&t, "%s", err.message);
     trial_end(&t);
+}
+
+void stream_cases(trial_suite *suite) {
+    stream_case(suite, "a-graph-sees-new-contents", with_events);
+    stream_case(suite, "pieces-go-up-and-down", copy_pieces);
 }

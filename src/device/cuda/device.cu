@@ -114,6 +114,10 @@ static void cuda_copy(device_context *dev, device_stream stream, void *to, const
     cuda_check(gpu_of(dev), cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_of(dev, stream)));
 }
 
+static void cuda_copy_by_kernel(device_context *dev, const device_piece *pieces, int count) {
+    cuda_copy_pieces(gpu_of(dev), pieces, count);
+}
+
 static void cuda_fill(device_context *dev, device_stream stream, void *to, int byte, uint64_t bytes) {
     cuda_check(gpu_of(dev), cudaMemsetAsync(to, byte, bytes, stream_of(dev, stream)));
 }
@@ -238,6 +242,7 @@ static const device_calls CUDA_CALLS = {
     .pin = cuda_pin,
     .unpin = cuda_unpin,
     .copy = cuda_copy,
+    .copy_pieces = cuda_copy_by_kernel,
     .fill = cuda_fill,
     .synchronize = cuda_synchronize,
     .event_create = cuda_event_create,
@@ -294,6 +299,7 @@ sluice_status cuda_device_open(cuda_device **out, sluice_error *err) {
     snprintf(gpu->name, sizeof gpu->name, "%.*s", (int)sizeof gpu->name - 1, properties.name);
     gpu->is_gpu = true;
     gpu->shares_host_memory = properties.integrated != 0;
+    gpu->addresses_pinned_memory = properties.canUseHostPointerForRegisteredMem != 0;
     gpu->is_hopper = properties.major == 9;
     gpu->multiprocessors = properties.multiProcessorCount;
     gpu->block_shared_bytes = (int)properties.sharedMemPerBlockOptin;

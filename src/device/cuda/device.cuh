@@ -52,6 +52,8 @@ void cuda_check(cuda_device *gpu, cudaError_t code);
 /* Launches the gathered work, if there is any. */
 void cuda_submit(cuda_device *gpu);
 
+void cuda_copy_pieces(cuda_device *gpu, const device_piece *pieces, int count);
+
 /* Whether `kernel` is launched for the first time. */
 bool cuda_first_launch(cuda_device *gpu, const void *kernel);
 

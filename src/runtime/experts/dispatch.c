@@ -29,7 +29,8 @@ static arenas lay_out(expert_dispatch *d, arenas a) {
     d->ids = ARENA_ARRAY(&a.pinned, int32_t,
                          PREFETCH_ROWS_PER_EXPERT * layout->experts + DECODE_ROWS * layout->used);
     d->misses = ARENA_ARRAY(&a.host, miss, layout->experts);
-    for (expert_chunk *c = d->chunk; c < d->chunk + CHUNK_BUFFERS; c++) {
+    d->head_start.list = ARENA_ARRAY(&a.host, miss, layout->experts);
+    for (expert_chunk *c = d->chunk; c < d->chunk + CHUNKS; c++) {
         c->host_table = ARENA_ARRAY(&a.pinned, expert_address, layout->experts);
         c->device_table = ARENA_ARRAY(&a.device, expert_address, layout->experts);
     }
@@ -50,12 +51,12 @@ uint64_t dispatch_host_bytes(const expert_layout *layout) {
     return layout->resident ? 0 : counted.pinned.used_bytes + counted.host.used_bytes + OFFLOAD_STACK_BYTES;
 }
 
-enum { EVENTS = 2 + 2 * CHUNK_BUFFERS };
+enum { EVENTS = 2 + 2 * CHUNKS };
 
 static void list_events(expert_dispatch *d, device_event **list[EVENTS]) {
     *list++ = &d->ids_arrived;
     *list++ = &d->vacated;
-    for (expert_chunk *c = d->chunk; c < d->chunk + CHUNK_BUFFERS; c++) {
+    for (expert_chunk *c = d->chunk; c < d->chunk + CHUNKS; c++) {
         *list++ = &c->arrived;
         *list++ = &c->used;
     }
@@ -115,7 +116,7 @@ sluice_status dispatch_begin(expert_dispatch *d, expert_store *store, const disp
                   : !next->decode && dispatch_prefetches(d->layout, next->rows) ? FETCH_AHEAD
                                                                                 : FETCH_ON_DEMAND;
     d->ahead.layer = next->first_layer;
-    d->ahead.expert = d->ahead.sent = d->ahead.run = 0;
+    d->ahead.expert = d->ahead.sent = d->ahead.run = d->head_start.count = 0;
     if (!next->keeps_reserved) {
         d->workspace_bytes = ROUND_UP(next->workspace_bytes, ARENA_ALIGNMENT);
         const uint64_t buffer_bytes = d->fetching == FETCH_AHEAD ? CHUNK_BUFFERS * d->options.chunk_bytes : 0;
@@ -128,9 +129,11 @@ sluice_status dispatch_begin(expert_dispatch *d, expert_store *store, const disp
 
 void dispatch_copy_ids(expert_dispatch *d, const int32_t *ids) {
     if (d->fetching != FETCH_ON_DEMAND) return;
-    device_copy(d->device, STREAM_COMPUTE, d->ids, ids,
-                (uint64_t)d->step.rows * d->layout->used * sizeof *ids);
-    offload_copy_input(d);
+    const uint64_t rows = d->step.rows;
+    const device_piece ids_and_input[] = {
+        {d->ids, ids, rows * d->layout->used * sizeof *ids},
+        {d->offload.x, d->step.x, rows * d->layout->hidden * sizeof(float)}};
+    host_buffer_copy(&d->pinned, d->device, ids_and_input, offload_may_join(d) ? 2 : 1);
 }
 
 void dispatch_record_ids(expert_dispatch *d) {
@@ -152,15 +155,17 @@ sluice_status dispatch_launch(expert_dispatch *d, int layer, const step *st, con
  * it. */
 static sluice_status run_hits(expert_dispatch *d, int layer, const step *st, experts_op op,
                               sluice_error *err) {
-    bool any = false;
+    int hits = 0;
     op.table = d->store->device_table + (int64_t)layer * d->layout->experts;
     for (int e = 0; e < d->layout->experts; e++) {
         if (directory_find(&d->store->directory, layout_id(d->layout, layer, e), TIER_DEVICE))
-            any = true;
+            hits++;
         else
             expert_set_add(&op.deferred, e);
     }
-    return any ? dispatch_launch(d, layer, st, &op, err) : SLUICE_OK;
+    for (int i = 0; i < d->head_start.count; i++, hits--)
+        expert_set_add(&op.deferred, layout_expert(d->layout, d->head_start.list[i].id));
+    return hits > 0 ? dispatch_launch(d, layer, st, &op, err) : SLUICE_OK;
 }
 
 sluice_status dispatch_layer(expert_dispatch *d, int layer, const step *st, const experts_op *op,

@@ -4,6 +4,7 @@
  *
  *   On demand (on_demand.c), for decode and short prompts. In each layer the host reads the expert ids.
  * Misses are copied into the device's slots, or are computed by the CPU where they lie in RAM (offload.c).
+ * Where most experts are used, a few leave before the ids are known (head_start.c).
  *
  *   By prefetching (prefetch.c), for prompts long enough to use nearly every expert. Nothing waits for the
  * ids: what the device lacks flows through two buffers, ahead of the layer that needs it, and evicts nothing.
@@ -17,7 +18,7 @@
 #include "runtime/experts/store.h"
 #include "runtime/hook.h"
 
-enum { CHUNK_BUFFERS = 2 };
+enum { CHUNK_BUFFERS = 2, HEAD_START_CHUNK = CHUNK_BUFFERS, CHUNKS };
 
 typedef struct {
     const expert_layout *layout;
@@ -71,6 +72,7 @@ typedef struct {
     uint64_t scratch_bytes;
     step_row *row;         /* all of segment 0 */
     expert_address *table; /* [experts] */
+    device_piece *results; /* the runs of `out` that go up */
     split_miss *split_miss;
 
     /* The layer that is running. */
@@ -93,8 +95,12 @@ typedef struct {
     int32_t *ids; /* pinned [rows][used] */
     miss *misses; /* [experts] */
     device_event *ids_arrived, *vacated;
-    expert_chunk chunk[CHUNK_BUFFERS];
+    expert_chunk chunk[CHUNKS];
     cpu_offload offload;
+    struct {
+        miss *list; /* [experts] */
+        int count;
+    } head_start;        /* on their way for the next layer */
     expert_upload early; /* reads for dispatch_expect() */
     bool is_fetching_early;
 
@@ -166,6 +172,15 @@ sluice_status chunk_run(expert_dispatch *d, const expert_chunk *c, const step *s
 /* Ends what dispatch_expect() has begun, if anything; at once, unless `so_far` is SLUICE_OK. */
 sluice_status on_demand_end_early(expert_dispatch *d, sluice_status so_far, sluice_error *err);
 
+/* Gives slots to as many of the misses as there is room for, says how many, and lists their transfers in the
+ * store. Returns how many of those, the first so many, are from RAM. */
+int on_demand_place(expert_dispatch *d, int class_index, const miss *misses, int *count);
+
+/* The first follows a layer's last copies, if it reads no disk. The second follows the next layer's ids. */
+sluice_status head_start_send(expert_dispatch *d, int after_layer, sluice_error *err);
+sluice_status head_start_run(expert_dispatch *d, int layer, const step *st, const experts_op *op,
+                             sluice_error *err);
+
 /* Some of a layer's misses on their way over PCIe. */
 typedef struct {
     expert_dispatch *d;
@@ -192,8 +207,8 @@ void offload_lay_out(cpu_offload *o, const expert_layout *layout, arena *device,
 sluice_status offload_open(expert_dispatch *d, sluice_error *err);
 void offload_close(expert_dispatch *d);
 
-/* Follows each router, in its graph. */
-void offload_copy_input(expert_dispatch *d);
+/* Whether the CPU may take part in this step, and so needs the experts' input. */
+bool offload_may_join(const expert_dispatch *d);
 
 /* Moves the CPU's share of a layer's misses to the end of d->misses, and returns how many are left to fetch.
  * If any is taken, the device has slots for those all at once. */

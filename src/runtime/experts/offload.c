@@ -7,9 +7,8 @@
  *   other threads       | start of the cut one | whole experts                      |
  *
  * The rows' inputs come down with the ids, so the CPU starts before anything is queued. Results go up on the
- * compute stream, into rows of `out` that no kernel writes, so the next operation finds them in place. They
- * may wait for this layer's uploads, as that operation would anyway; no upload outlasts its layer. The next
- * layer's ids show that they have left the host.
+ * compute stream, into rows of `out` that no kernel writes, so the next operation finds them in place. The
+ * next layer's ids show that they have left the host.
  *
  * PCIe has the hottest misses, and the cache keeps them. One that is colder than all else in the cache
  * needs a slot too, but is the next to leave: so such experts pass through the same few slots. */
@@ -56,6 +55,7 @@ void offload_lay_out(cpu_offload *o, const expert_layout *layout, arena *device,
     o->scratch = arena_take(host, o->scratch_bytes + ARENA_ALIGNMENT);
     o->row = ARENA_ARRAY(host, step_row, rows);
     o->table = ARENA_ARRAY(host, expert_address, layout->experts);
+    o->results = ARENA_ARRAY(host, device_piece, CEIL_DIV(rows * layout->used, 2));
     o->split_miss = ARENA_ARRAY(host, split_miss, layout->experts);
 }
 
@@ -122,7 +122,7 @@ bool dispatch_may_offload(const expert_layout *layout, int rows) {
     return rows <= MOST_OFFLOAD_ROWS && !dispatch_prefetches(layout, rows);
 }
 
-static bool step_may_offload(const expert_dispatch *d) {
+bool offload_may_join(const expert_dispatch *d) {
     return d->offload.cpu &&
            (d->step.decode || (!d->step.reproducible && dispatch_may_offload(d->layout, d->step.rows)));
 }
@@ -131,13 +131,7 @@ static bool step_may_offload(const expert_dispatch *d) {
 static bool layer_may_offload(const expert_dispatch *d, const experts_op *op) {
     for (int part = 0; d->step.decode && part < EXPERT_PARTS; part++)
         if (!quant_has_blocks(op->type[part])) return false;
-    return step_may_offload(d);
-}
-
-void offload_copy_input(expert_dispatch *d) {
-    if (step_may_offload(d))
-        device_copy(d->device, STREAM_COMPUTE, d->offload.x, d->step.x,
-                    (uint64_t)d->step.rows * d->layout->hidden * sizeof(float));
+    return offload_may_join(d);
 }
 
 /* While the CPU computes, the host starts no more reads and no second round of copies. A layer that would
@@ -243,6 +237,13 @@ static void compute_cut(expert_dispatch *d, const experts_op *op) {
     o->cpu->ops->project(o->cpu, &ONE_ROW, &first);
 }
 
+static void send_cut_products(expert_dispatch *d, const experts_op *op) {
+    const cpu_offload *o = &d->offload;
+    const device_piece products = {o->device_gate_and_up, o->gate_and_up,
+                                   rows_before_cut(o, op->width) * sizeof(float)};
+    host_buffer_copy(&d->pinned, d->device, &products, 1);
+}
+
 static void launch_cut(expert_dispatch *d, const experts_op *op) {
     const cpu_offload *o = &d->offload;
     const expert_address on_device = layout_address(d->layout, o->taken->id, o->device_record);
@@ -281,15 +282,17 @@ static experts_op on_host(expert_dispatch *d, experts_op op, int first) {
     return op;
 }
 
-/* Neighbouring results go in one copy. */
+/* Neighbouring results are one piece. */
 static void send_results(expert_dispatch *d, const experts_op *host, float *out) {
     const int64_t pairs = (int64_t)d->step.rows * host->used, hidden = host->hidden;
+    int count = 0;
     for (int64_t first = 0, end; first < pairs; first = end + 1) {
         for (end = first; end < pairs && !expert_set_has(&host->deferred, d->ids[end]);) end++;
         if (end > first)
-            device_copy(d->device, STREAM_COMPUTE, out + first * hidden, host->out + first * hidden,
-                        (end - first) * hidden * sizeof(float));
+            d->offload.results[count++] = (device_piece){out + first * hidden, host->out + first * hidden,
+                                                         (end - first) * hidden * sizeof(float)};
     }
+    host_buffer_copy(&d->pinned, d->device, d->offload.results, count);
 }
 
 static void run_whole(expert_dispatch *d, const experts_op *op, int first) {
@@ -347,9 +350,7 @@ static void queue_work(void *context) {
     for (; q->next <= q->last && q->status == SLUICE_OK; q->next++) {
         if (q->next == QUEUE_COPIES) q->status = round_start(q->round);
         if (q->next == QUEUE_LAUNCHES) q->status = round_launch(q->round);
-        if (q->next == QUEUE_CUT_INPUT && cut)
-            device_copy(d->device, STREAM_COMPUTE, o->device_gate_and_up, o->gate_and_up,
-                        rows_before_cut(o, op->width) * sizeof(float));
+        if (q->next == QUEUE_CUT_INPUT && cut) send_cut_products(d, op);
         if (q->next == QUEUE_CUT_REPACK && cut) repack_cut(d, q->round->layer, op);
         if (q->next == QUEUE_CUT && cut) launch_cut(d, op);
     }

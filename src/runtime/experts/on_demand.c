@@ -6,8 +6,9 @@
  *
  * The CPU may take some of the misses off PCIe: see offload.c.
  *
- * The arrival of the ids shows that all earlier work has ended, on both streams. What is still running
- * touches only this layer's chosen experts, and those are held: any other slot can be refilled with no event.
+ * The arrival of the ids shows that the earlier layers' work has ended, on both streams. What is still
+ * running touches only this layer's chosen experts and its head start, and those are held: any other slot can
+ * be refilled with no event.
  */
 #include "base/arith.h"
 #include "runtime/experts/dispatch.h"
@@ -15,9 +16,9 @@
 /* However long a prompt is, it warms its experts as this many tokens would, and so flushes no hot set. */
 enum { PROMPT_WEIGHT_TOKENS = 8 };
 
-/* From so many misses on, the last few are a chunk of their own, and the others run while those cross PCIe.
- */
-enum { FEWEST_IN_TWO_CHUNKS = 4, MISSES_PER_LATE_ONE = 16 };
+/* The last few misses are a chunk of their own, and the others are repacked and run while those cross PCIe.
+ * An H200 does that in about a ninth of the time that they took to come. */
+enum { MISSES_PER_LATE_ONE = 8 };
 
 static double use_weight(const expert_dispatch *d) {
     return d->step.decode ? 1 : MIN_OF(1, (double)PROMPT_WEIGHT_TOKENS / d->step.rows);
@@ -29,6 +30,7 @@ static sluice_status read_ids(expert_dispatch *d, int layer, int *misses, sluice
     const double weight = use_weight(d);
     miss *miss_of[MAX_EXPERTS] = {0};
     directory_release_all(dir);
+    for (int i = 0; i < d->head_start.count; i++) directory_hold(dir, d->head_start.list[i].id);
     TRY(device_event_synchronize(d->device, d->ids_arrived, err));
     for (int i = 0; i < d->step.rows * d->layout->used; i++) {
         const int32_t expert = d->ids[i];
@@ -72,9 +74,7 @@ static void send_chunk(expert_dispatch *d, expert_chunk *chunk, int layer, const
     chunk_send(d, chunk);
 }
 
-/* Gives slots to as many of the misses as there is room for, and says how many. Returns how many of their
- * transfers, the first so many, are from RAM. */
-static int place_round(expert_dispatch *d, int class_index, const miss *misses, int *count) {
+int on_demand_place(expert_dispatch *d, int class_index, const miss *misses, int *count) {
     directory *dir = &d->store->directory;
     if (make_room(d, class_index, *count)) {
         device_event_record(d->device, STREAM_COMPUTE, d->vacated);
@@ -94,14 +94,16 @@ sluice_status round_start(miss_round *r) {
     expert_dispatch *d = r->d;
     const int class_index = d->layout->layer[r->layer].class_index;
     const transfer *list = d->store->transfers;
-    r->from_ram = place_round(d, class_index, r->misses, &r->count);
-    const bool in_two = r->from_ram == r->count && r->count >= FEWEST_IN_TWO_CHUNKS;
+    const int wanted = r->count;
+    r->from_ram = on_demand_place(d, class_index, r->misses, &r->count);
+    const bool in_two = r->from_ram == r->count && r->count > 1;
     const int late = in_two ? CEIL_DIV(r->count, MISSES_PER_LATE_ONE) : 0;
     for (int sent = 0, count = r->from_ram - late; sent < r->from_ram; sent += count, count = late) {
         TRY(store_upload(d->store, list + sent, count, r->err));
         send_chunk(d, &d->chunk[r->chunks++], r->layer, list + sent, count);
     }
     offload_end_copies(d);
+    if (r->from_ram == wanted) TRY(head_start_send(d, r->layer, r->err));
     make_room(d, class_index, store_spare_slots(d->layout, d->store->options.sizes, class_index));
     return store_begin_upload(d->store, &r->reads, list + r->from_ram, r->count - r->from_ram, r->err);
 }
@@ -125,6 +127,7 @@ sluice_status on_demand_run_misses(expert_dispatch *d, int layer, const step *st
     directory *dir = &d->store->directory;
     int misses = 0;
     TRY(read_ids(d, layer, &misses, err));
+    TRY(head_start_run(d, layer, st, op, err));
     if (misses == 0) return SLUICE_OK;
 
     const int fetched = offload_take(d, layer, op, misses);

@@ -39,7 +39,7 @@ const char *cudaGetErrorString(cudaError_t error);
 
 struct cudaDeviceProp {
     char name[256];
-    int major, minor, multiProcessorCount, integrated, l2CacheSize;
+    int major, minor, multiProcessorCount, integrated, l2CacheSize, canUseHostPointerForRegisteredMem;
     size_t totalGlobalMem, sharedMemPerBlock, sharedMemPerBlockOptin, sharedMemPerMultiprocessor;
     int pciDomainID, pciBusID, pciDeviceID;
 };
