@@ -163,6 +163,7 @@ RUNS = (
     Run("flash-256k", "Flash", FLASH, depths=(262144,)),
     varied(RESIDENT, "4-users", "4 users", "--parallel", "4"),
     varied(RESIDENT, "16-users", "16 users", "--parallel", "16"),
+    replace(varied(RESIDENT, "64-users", "64 users", "--parallel", "64"), decode=32),
     varied(RESIDENT, "drafts", "3 drafts", "--draft", "3"),
     varied(RESIDENT, "drafts-trace", "3 drafts (a projection)", "--draft", "3", traced=True),
     varied(RESIDENT, "auto", "automatic drafts", "--draft", "auto"),
@@ -175,6 +176,7 @@ RUNS = (
     other_tower("BF16"),
     other_tower("Q8_0"),
     *with_and_without_offload(ON_24G),
+    replace(ON_24G, name="flash-24g-300", prefill=(300, 600), decode=0),
     *with_and_without_offload(varied(ON_24G, "trace", "a projection", traced=True)),
     varied(ON_24G, "auto", "automatic drafts", "--draft", "auto"),
     Run("deepseek", "DeepSeek V4 Flash", DEEPSEEK, prefill=(512, 4096), depths=(0, 32768), peer_depths=(0,)),
@@ -242,6 +244,7 @@ PROFILES = (
     ("At depth 131,072", "flash", 0, 131072),
     ("4 users", "flash-4-users", 0, 0),
     ("16 users", "flash-16-users", 0, 0),
+    ("64 users", "flash-64-users", 0, 0),
     ("Prefill of 4,096", "flash", 4096, 0),
 )
 
