@@ -72,6 +72,14 @@ def test_full_size_experts_from_disk_give_the_resident_bits(logits, wide_flash, 
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["400M", "4G"])
+def test_full_size_experts_sent_before_their_router_give_the_resident_bits(logits, wide_flash, cache):
+    """200 tokens use most experts, and are too few for prefetching all."""
+    common = [wide_flash, (IDS * 7)[:600], "--device", "cuda", "--chunk", 200, *NO_OFFLOAD]
+    assert np.array_equal(logits(*common, "--expert-cache", cache, "--no-ssd-streaming"), logits(*common))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("chunk", "cache"), [(1, "400M"), (4, "1G"), (20, "4G")])
 def test_full_size_experts_give_those_bits_unless_the_cpu_reads_a_prompt(logits, wide_flash, chunk, cache):
     """The CPU is tried whatever its speed, but only where the cache has room for a layer's other misses."""
