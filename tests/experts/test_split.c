@@ -6,7 +6,7 @@
 #include "runtime/experts/split.h"
 #include "support/harness.h"
 
-enum { MOST_MISSES = 64 };
+enum { MOST_MISSES = 256 };
 #define EXPERT_BYTES 8.2e6
 #define GATE_AND_UP_BYTES 4.9e6
 
@@ -14,8 +14,11 @@ typedef struct {
     double link, cpu, ram; /* bytes a second */
     double further_row;    /* what it costs the CPU, as a share of the first */
     double stall_chance;   /* that another program takes a core for 4 ms */
+    double link_jitter;    /* the most that a layer's copies are late by, as a share */
+    double queue_seconds;  /* for each copy; the CPU's call lasts until the host has queued them all */
     int most_rows;
-    bool unpinned; /* so the CPU starts only when the copies have ended */
+    int more_misses, more_rows; /* for a prompt: in each layer, and for each miss */
+    bool unpinned;              /* so the CPU starts only when the copies have ended */
 } machine;
 
 static const machine H200 = {.link = 48e9, .cpu = 45e9, .ram = 83e9, .most_rows = 1};
@@ -41,11 +44,12 @@ static double simulate(const machine *m, const split_layer *layer, split choice,
     if (choice.cut) link += EXPERT_BYTES - cut * GATE_AND_UP_BYTES;
     for (int i = choice.uploaded + (choice.cut > 0); i < layer->count; i++)
         cpu += EXPERT_BYTES * (1 + m->further_row * (layer->miss[i].rows - 1));
-    link /= m->link;
+    link *= (1 + m->link_jitter * fraction()) / m->link;
     cpu *= (0.9 + 0.2 * fraction()) / m->cpu;
     const double delay = fmin(link, cpu) * fmax((m->link + m->cpu) / m->ram - 1, 0);
     link += delay;
     if (cpu > 0) cpu += delay + 15e-6 + (fraction() < m->stall_chance) * 4e-3;
+    if (cpu > 0) cpu = fmax(cpu, choice.uploaded * m->queue_seconds);
     const double cpu_end = cpu + (m->unpinned ? link : 0), end = fmax(link, cpu_end);
     *times = (split_times){cpu, choice.times_pcie ? end : cpu_end, choice.times_pcie && link > cpu_end};
     return end + 25e-6;
@@ -57,8 +61,9 @@ static double speedup(splitter *s, const machine *m, int layers) {
     for (int i = 0; i < layers; i++) {
         split_miss misses[MOST_MISSES];
         split_times times;
-        const int count = (5 + (int)random_below(&seed, 4)) * MIN_OF(m->most_rows, MOST_MISSES / 8);
+        const int count = (5 + (int)random_below(&seed, 4)) * m->most_rows + m->more_misses;
         const split_layer layer = random_layer(misses, count, m->most_rows);
+        for (int miss = 0; miss < count; miss++) misses[miss].rows += m->more_rows;
         const split choice = splitter_choose(s, &layer);
         alone += simulate(m, &layer, (split){.uploaded = count}, &times);
         shared += simulate(m, &layer, choice, &times);
@@ -191,6 +196,24 @@ START_TEST(a_late_link_in_the_trial_of_a_long_prompt_does_not_keep_the_cpu_out) 
 }
 END_TEST
 
+/* As on a shared host. PCIe is timed in prompts of 32 tokens, and is slower by the time that those of 256
+ * come. */
+START_TEST(a_link_that_slows_does_not_keep_the_cpu_out_of_prompts) {
+    enum { LAYERS = 42 };
+    seed = (uint64_t)_i;
+    machine m = {.link = 53e9, .cpu = 45e9, .ram = 83e9, .further_row = 0.3, .queue_seconds = 5e-6};
+    splitter s = splitter_measuring();
+    m.most_rows = 2, m.more_misses = 140;
+    speedup(&s, &m, 2 * LAYERS + _i);
+
+    m.most_rows = 6, m.more_misses = 200, m.more_rows = 4;
+    m.link *= 0.3 + 0.6 * fraction(), m.link_jitter = 0.3 * fraction();
+    const double cpu = m.cpu / (1 + m.further_row * m.more_rows);
+    speedup(&s, &m, LAYERS);
+    ck_assert_double_gt(speedup(&s, &m, 5 * LAYERS), 0.85 * (m.link + cpu) / m.link);
+}
+END_TEST
+
 START_TEST(the_cpu_joins_a_layer_that_reads_only_if_the_link_would_end_last) {
     splitter s = splitter_measuring();
     s.costs.pcie_seconds_per_byte = 1 / 50e9;
@@ -221,6 +244,7 @@ Suite *test_suite(void) {
     tcase_add_loop_test(cases, offload_rests_while_the_cpu_is_busy_and_then_returns, 0, 2);
     tcase_add_loop_test(cases, one_stall_at_any_time_is_forgotten, 0, 10);
     tcase_add_test(cases, a_late_link_in_the_trial_of_a_long_prompt_does_not_keep_the_cpu_out);
+    tcase_add_loop_test(cases, a_link_that_slows_does_not_keep_the_cpu_out_of_prompts, 0, 32);
     tcase_add_test(cases, the_cpu_joins_a_layer_that_reads_only_if_the_link_would_end_last);
     suite_add_tcase(suite, cases);
     return suite;

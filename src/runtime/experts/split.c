@@ -9,6 +9,7 @@ enum {
     PCIE_ALONE_PERIOD = 1024, /* layers from one such sample to the next */
     CONTENTION_PERIOD = 4,    /* waiting for PCIe delays the next layer a little, so few layers do */
     TRIAL_PERIOD = 32,        /* layers that the CPU sits out before its costs count as stale */
+    MANY_MISSES = 16,         /* enough to hide the latency of the first copy */
     MEMORY_SAMPLES = 16,      /* estimates are means of about so many */
     OUTLIER_CLAMP = 8         /* a time counts as at most so many times the expected one */
 };
@@ -133,8 +134,12 @@ split splitter_choose(const splitter *s, const split_layer *layer) {
     split choice = s->cpu_samples > 0 ? cheapest(s, layer) : (split){.uploaded = layer->count};
     if (choice.uploaded == layer->count && s->layers_since_cpu >= TRIAL_PERIOD)
         choice = (split){.uploaded = layer->count - 1, .is_trial = true};
-    const bool both_run = choice.uploaded < layer->count && (choice.uploaded > 0 || choice.cut > 0);
-    choice.times_pcie = can_time && both_run && (choice.is_trial || s->layers % CONTENTION_PERIOD == 0);
+    /* A link that has slowed looks like contention, and may be why the CPU sits out. */
+    if (choice.uploaded == layer->count)
+        choice.times_pcie =
+            can_time && layer->count >= MANY_MISSES && s->layers_since_pcie_alone >= TRIAL_PERIOD;
+    else if (choice.uploaded > 0 || choice.cut > 0)
+        choice.times_pcie = can_time && (choice.is_trial || s->layers % CONTENTION_PERIOD == 0);
     return choice;
 }
 
@@ -145,12 +150,13 @@ static double next_weight(int *samples) {
     return 1.0 / *samples;
 }
 
-/* A stall on the host makes PCIe look slow, and nothing makes it look fast. */
+/* A stall on the host makes PCIe look slow, and nothing makes it look fast. So a far slower sample is only
+ * partly believed, and another stays due. */
 static void learn_pcie(splitter *s, double seconds_per_byte) {
     double *known = &s->costs.pcie_seconds_per_byte;
     *known = s->pcie_samples == 0 ? seconds_per_byte : fmin(seconds_per_byte, 1.25 * *known);
     s->pcie_samples = MIN_OF(s->pcie_samples + 1, FIRST_PCIE_SAMPLES);
-    s->layers_since_pcie_alone = 0;
+    if (*known == seconds_per_byte) s->layers_since_pcie_alone = 0;
 }
 
 /* Each term takes the blame for an error in proportion to its part in the prediction. */
